@@ -1,0 +1,77 @@
+"""Imports a Python kernel source from its snapshot, and from nowhere else."""
+
+import builtins
+import importlib
+import importlib.abc
+import importlib.machinery
+import linecache
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from jitkern._sources import Snapshot
+
+# Under a package of their own, files named `copy.py` or `select.py` shadow nothing.
+_ROOT = "jitkern_source"
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, files: Snapshot) -> None:
+        self._files = files
+        self._names = {_module_name(name): name for name in files}
+
+    def _is_package(self, module: str) -> bool:
+        below = any(name.startswith(f"{module}.") for name in self._names)
+        return below or self._names.get(module, "").endswith("/__init__.py")
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        package = self._is_package(fullname)
+        if package or fullname in self._names:
+            return importlib.machinery.ModuleSpec(fullname, self, is_package=package)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if name := self._names.get(module.__name__):
+            text = self._files[name]
+            # Triton reads a function's source through linecache.
+            linecache.cache[name] = (len(text), None, (text + "\n").splitlines(True), name)
+            module.__file__ = name
+            module.__dict__["__builtins__"] = {**vars(builtins), "__import__": self._import}
+            exec(compile(text, name, "exec"), module.__dict__)
+
+    def _import(
+        self, name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if not level and top != "triton" and self.find_spec(f"{_ROOT}.{top}", None):
+            module = __import__(f"{_ROOT}.{name}", scope, local, members)
+            return module if members else sys.modules[f"{_ROOT}.{top}"]
+        if level or top == "triton" or top in sys.stdlib_module_names:
+            return __import__(name, scope, local, members, level)
+        raise ImportError(
+            f"a kernel source may import Triton, the standard library and project files, which "
+            f"the cache tracks, but {name!r} is none of them. Move host code to another file, or "
+            f"add the module's folder to include_dirs."
+        )
+
+
+def _module_name(file_name: str) -> str:
+    stem = file_name.removesuffix(".py").removesuffix("/__init__")
+    return f"{_ROOT}.{stem.replace('.', '_').replace('/', '.')}"
+
+
+@contextmanager
+def imported(files: Snapshot) -> Iterator[ModuleType]:
+    """The snapshot's first file as a module, which is forgotten afterwards."""
+    importer = _Importer(files)
+    sys.meta_path.insert(0, importer)
+    try:
+        yield importlib.import_module(_module_name(next(iter(files))))
+    finally:
+        sys.meta_path.remove(importer)
+        for name in [name for name in sys.modules if name.partition(".")[0] == _ROOT]:
+            del sys.modules[name]

@@ -1,0 +1,150 @@
+"""Triton and Gluon, compiled with no GPU. All that depends on Triton's version is here."""
+
+import re
+import subprocess
+import tempfile
+import traceback
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource
+from triton.compiler.errors import CompilationError
+from triton.runtime.jit import JITFunction
+
+from jitkern._arch import KNOWN, OLDEST
+from jitkern._compilers.child import Binary
+from jitkern._compilers.modules import imported
+from jitkern._compilers.ptx import parameter_sizes
+from jitkern._dtypes import DTYPES
+from jitkern._entry import Launch
+from jitkern._errors import CompileError
+from jitkern._key import Key
+from jitkern._parameters import parameter_codes
+from jitkern._signature import Arg
+from jitkern._sources import Snapshot
+
+_SWIZZLE_BYTES = (0, 32, 64, 128)
+
+
+def supported_archs() -> list[int]:
+    archs = set()
+    for ptxas in {get_ptxas(arch).path for arch in KNOWN}:
+        usage = subprocess.run([ptxas, "--help"], capture_output=True, text=True, check=True).stdout
+        archs |= {
+            n for n in map(int, re.findall(r"'sm_(\d+)", usage)) if get_ptxas(n).path == ptxas
+        }
+    return sorted(arch for arch in archs if arch >= OLDEST)
+
+
+def build(key: Key, distributions: list[str]) -> Binary:
+    # Line info would put paths into the cubin.
+    triton.knobs.compilation.disable_line_info = True
+    # Triton's cache is thrown away below, so its key need not hash all of Triton first.
+    triton.compiler.compiler.get_cache_key = lambda *args, **kwargs: "unused"
+    try:
+        with tempfile.TemporaryDirectory() as scratch, imported(key.files) as module:
+            triton.knobs.cache.dir = scratch
+            source = _source(getattr(module, key.entry, None), key)
+            kernel = triton.compile(source, GPUTarget("cuda", key.arch, 32), dict(key.options))
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(_explain(error, key)) from None
+    ptx = kernel.asm["ptx"]
+    return Binary(kernel.asm["cubin"], ptx, get_ptxas(key.arch).version, _launch(kernel, ptx, key))
+
+
+def compile_time_values(key: Key) -> dict[str, Any]:
+    types = {name: tl.str_to_ty(DTYPES[dtype].triton, None) for name, dtype in key.types.items()}
+    return {**key.constants, **types}
+
+
+def _source(function: Any, key: Key) -> Any:
+    main = next(iter(key.files))
+    if not isinstance(function, JITFunction):
+        raise CompileError(
+            f"{main} has no function {key.entry!r} decorated with @triton.jit or @gluon.jit alone"
+        )
+    names = [arg.name for arg in key.args]
+    if (run_time := [p.name for p in function.params if not p.is_constexpr]) != names:
+        raise CompileError(f"{key.entry} in {main} takes {run_time}, but {names} are declared")
+    parameters = [p for p in function.params if p.is_constexpr]
+    values = {p.name: p.default for p in parameters if p.has_default} | compile_time_values(key)
+    if missing := [p.name for p in parameters if p.name not in values]:
+        raise CompileError(f"{key.entry} in {main} needs the undeclared constants {missing}")
+    # A misspelt name would otherwise leave the parameter at its default.
+    if unused := [name for name in key.constants if name not in function.arg_names]:
+        raise CompileError(f"{key.entry} in {main} has no constexpr parameters {unused}")
+
+    signature = dict.fromkeys(function.arg_names, "constexpr")
+    signature |= {arg.name: _triton_type(arg, function.is_gluon()) for arg in key.args}
+    attributes = {
+        (function.arg_names.index(arg.name),): [["tt.divisibility", arg.multiple]]
+        for arg in key.args
+        if arg.kind != "tensor_map" and arg.multiple > 1
+    }
+    constants = {p.name: values[p.name] for p in parameters}
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource(function, signature, constants, attributes)
+    return ASTSource(function, signature, constants, attributes)
+
+
+def _triton_type(arg: Arg, gluon: bool) -> str:
+    element = DTYPES[arg.dtype].triton
+    if arg.kind != "tensor_map":
+        return f"*{element}" if arg.kind == "pointer" else element
+    if not gluon:
+        return f"tensordesc<{element}{list(arg.box)}>"
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    layout = NVMMASharedLayout.get_default_for(list(arg.box), tl.str_to_ty(element, None))
+    return f"tensordesc<{element}{list(arg.box)},{layout!r}>"
+
+
+def _launch(kernel: Any, ptx: str, key: Key) -> Launch:
+    metadata = kernel.metadata
+    launch = Launch(
+        symbol=metadata.name,
+        threads=[32 * metadata.num_warps, 1, 1],
+        shared_bytes=metadata.shared,
+        cluster=[metadata.num_ctas, 1, 1],
+        blocks_per_program=metadata.num_ctas,
+        tensor_maps=[
+            (list(tensor_map["block_size"]), _SWIZZLE_BYTES[tensor_map["swizzle"]])
+            for tensor_map in getattr(metadata, "tensordesc_meta", None) or ()
+        ],
+        tensor_map_extents=True,
+        scratch_bytes=metadata.global_scratch_size,
+    )
+    hidden = len(parameter_sizes(ptx, launch.symbol)) - len(parameter_codes(key.args, launch))
+    return launch._replace(hidden_pointers=max(hidden, 0))
+
+
+def _explain(error: Exception, key: Key) -> str:
+    """The error with its file and line, which Triton gives only relative to a function."""
+    place = next(iter(key.files))
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename in key.files:
+            place = f"{frame.filename}:{frame.lineno}"
+    messages = []
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, CompilationError):
+            place = _locate(cause, key.files) or place
+        messages.append(f"{type(cause).__name__}: {cause}")
+        cause = cause.__cause__
+    return f"{place}: " + "\n".join(messages)
+
+
+def _locate(error: Any, files: Snapshot) -> str | None:
+    function = (error.src or "").strip()
+    for name, text in files.items():
+        if function and (start := text.find(function)) >= 0:
+            lines_before = text.count("\n", 0, start)
+            return f"{name}:{lines_before + getattr(error.node, 'lineno', 1)}"
+    return None

@@ -1,0 +1,28 @@
+"""The exceptions that jitkern raises, beside `TypeError` and `ValueError` for bad arguments."""
+
+
+class JitkernError(Exception):
+    """Base of jitkern's own errors."""
+
+
+class CacheMiss(JitkernError, LookupError):
+    """Strict mode is on and the kernel is not in the cache.
+
+    Not a `RuntimeError`, so that nobody's fallback hides it.
+    """
+
+
+class CompileError(JitkernError, RuntimeError):
+    """A kernel could not be compiled. The message holds the compiler's log."""
+
+
+class CompilerMissing(CompileError, ImportError):
+    """The kernel is not in the cache and its compiler is not installed."""
+
+
+class DriverError(JitkernError, RuntimeError):
+    """The CUDA driver is absent or refused a call. The device is still usable."""
+
+
+class DamagedEntry(JitkernError):
+    """A file is not the cache entry that it should be."""

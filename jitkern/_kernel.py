@@ -1,0 +1,268 @@
+"""The declaration of a kernel: the one list from which warm-up, listing and launching derive."""
+
+import itertools
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jitkern._arch import OLDEST, arch_name, arch_names, parse_arch, parse_archs
+from jitkern._dtypes import parse_dtype
+from jitkern._key import Constant, Key
+from jitkern._memo import Memo
+from jitkern._options import resolve_options
+from jitkern._signature import TensorMap, resolve_arg
+from jitkern._sources import Snapshot, snapshot_cuda, snapshot_python
+from jitkern._variant import Variant
+
+MAX_VARIANTS = 10_000
+NO_DTYPE = "any"
+NO_TILE = "none"
+
+_OP_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+_COMPILERS = {".py": "triton", ".cu": "nvrtc"}
+
+declared: list["Kernel"] = []
+
+
+class Kernel:
+    """Declares a kernel. Nothing is read, compiled or loaded until a variant is used.
+
+    Args:
+        op: The name shown in paths, listings and errors. Kernels may share one.
+        source: A `.py` file (Triton or Gluon) or a `.cu` file (CUDA C++). A relative path starts
+            at the folder of the file that declares the kernel.
+        entry: The kernel function's name in that file; by default `op`.
+        args: The run-time arguments in order, with types such as `"*T"`, `"*f32:16"`, `"i64"` or
+            a `TensorMap`. `T` is the variant's dtype; `:16` promises a multiple of 16.
+        dtypes: The dtypes that `T` may be.
+        tiles: One mapping of named sizes per tile shape, such as `{"BLOCK": 1024}`.
+        constants: Other compile-time values, each with the list of its choices.
+        types: Further type names like `T`, each with the list of its choices.
+        archs: The archs that it runs on: a list, or the oldest with a plus, as in `"sm_90+"`.
+        options: Compiler and launch options, or a function from a variant's values to them.
+        where: A function of a variant's values that is false for combinations to leave out.
+        include_dirs: More folders to search for included or imported project files.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        *,
+        source: str | os.PathLike[str],
+        args: Mapping[str, str | TensorMap],
+        entry: str | None = None,
+        dtypes: Sequence[object] = (),
+        tiles: Sequence[Mapping[str, int]] = (),
+        constants: Mapping[str, Sequence[Constant]] | None = None,
+        types: Mapping[str, Sequence[object]] | None = None,
+        archs: str | Sequence[object] = "sm_80+",
+        options: Mapping[str, Any] | Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        where: Callable[[dict[str, Any]], bool] | None = None,
+        include_dirs: Sequence[str | os.PathLike[str]] = (),
+    ) -> None:
+        if not isinstance(op, str) or not _OP_NAME.fullmatch(op):
+            raise ValueError(f"op name {op!r:.120} must be 1 to 100 letters, digits, _, . or -")
+        caller = sys._getframe(1).f_globals.get("__file__")
+        folder = Path(caller).parent if caller else Path()
+        self.op = op
+        self.source = Path(os.path.abspath(folder / source))
+        self._entry = entry or op
+        self._options = options or {}
+        self._where = where
+        self._args = dict(args)
+        self._snapshot: Memo[None, Snapshot] = Memo()
+        self._variants: dict[tuple[object, ...], Variant] = {}
+        self._by_spelling: dict[tuple[object, ...], Variant] = {}
+        try:
+            self._compiler = _compiler_for(self.source)
+            self._include_dirs = [(folder / d).absolute() for d in _listed(include_dirs)]
+            self._archs = _parse_range(archs)
+            self._dtypes = _dtype_choices(dtypes)
+            self._tiles = _name_tiles(_listed(tiles))
+            self._constants = {k: _constant_choices(k, v) for k, v in (constants or {}).items()}
+            self._types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
+            self._check()
+        except ValueError as error:
+            raise ValueError(f"kernel {op}: {error}") from None
+        declared.append(self)
+
+    def __repr__(self) -> str:
+        return f"<jitkern.Kernel {self.op} from {self.source.name}>"
+
+    def variant(self, dtype: object = None, tile: object = None, **choices: object) -> Variant:
+        """The variant for a dtype, a tile (`64` or `(64, 32)`), and constants and types by name.
+
+        Whatever has only one declared choice may be left out.
+        """
+        try:
+            return self._by_spelling[dtype, tile, *choices.items()]
+        except KeyError:
+            found = self._by_spelling[dtype, tile, *choices.items()] = self._find(
+                dtype, tile, choices
+            )
+            return found
+        except TypeError:  # a tile given as a list or a mapping
+            return self._find(dtype, tile, choices)
+
+    def variants(self, arch: object = None) -> list[Variant]:
+        """Every declared variant, or those that run on `arch`."""
+        number = None if arch is None else parse_arch(arch)
+        if number is not None and number not in self._archs:
+            return []
+        combinations = itertools.product(*self._axes().values())
+        return [self._variant(chosen) for chosen in combinations if self._wanted(chosen)]
+
+    def _axes(self) -> dict[str, Sequence[Any]]:
+        dtypes = self._dtypes or [NO_DTYPE]
+        return {"dtype": dtypes, "tile": list(self._tiles), **self._constants, **self._types}
+
+    def _values(self, chosen: Sequence[Any]) -> dict[str, Any]:
+        values = dict(zip(self._axes(), chosen, strict=True))
+        return {**self._tiles[values.pop("tile")], **values}
+
+    def _wanted(self, chosen: Sequence[Any]) -> bool:
+        return self._where is None or self._where(self._values(chosen))
+
+    def _find(self, dtype: object, tile: object, choices: Mapping[str, object]) -> Variant:
+        axes = self._axes()
+        if unknown := sorted(choices.keys() - axes.keys()):
+            known = ", ".join(list(axes)[2:]) or "none"
+            raise ValueError(f"{self.op} has no constant {unknown[0]}; it declares {known}")
+        given = {**choices, "dtype": dtype, "tile": self._tile_name(tile)}
+        chosen = []
+        for name, declared_choices in axes.items():
+            value = given.get(name)
+            if value is None and len(declared_choices) == 1:
+                value = declared_choices[0]
+            elif value not in (None, NO_DTYPE) and (name == "dtype" or name in self._types):
+                value = parse_dtype(value)
+            if value not in declared_choices:
+                listed = ", ".join(map(str, declared_choices))
+                raise ValueError(f"{self.op} needs a {name} from {listed}, not {value}")
+            chosen.append(declared_choices[declared_choices.index(value)])
+        if not self._wanted(chosen):
+            raise ValueError(f"{self.op} leaves out the variant {self._values(chosen)}")
+        return self._variant(tuple(chosen))
+
+    def _tile_name(self, tile: object) -> str | None:
+        if isinstance(tile, Mapping):
+            return next((name for name, sizes in self._tiles.items() if sizes == tile), str(tile))
+        if isinstance(tile, tuple | list):
+            return "x".join(map(str, tile))
+        return None if tile is None else str(tile).lower()
+
+    def _variant(self, chosen: tuple[Any, ...]) -> Variant:
+        if chosen not in self._variants:
+            values = self._values(chosen)
+            types = {name: values[name] for name in self._types}
+            constants = {k: v for k, v in values.items() if k != "dtype" and k not in types}
+            if self._dtypes:
+                types["T"] = values["dtype"]
+            args = tuple(resolve_arg(k, spec, types, constants) for k, spec in self._args.items())
+            variant = Variant(self, chosen[0], chosen[1], constants, types, args)
+            self._variants.setdefault(chosen, variant)
+        return self._variants[chosen]
+
+    def _key(self, variant: Variant, arch: int) -> Key:
+        if arch not in self._archs:
+            raise ValueError(f"{self.op} runs on {self._arch_text()}, not on {arch_name(arch)}")
+        snapshot = snapshot_python if self._compiler == "triton" else snapshot_cuda
+        options = self._options
+        if callable(options):
+            options = options({**variant._values(), "arch": arch})
+        try:
+            resolved = resolve_options(self._compiler, options)
+        except ValueError as error:
+            raise ValueError(f"kernel {self.op}: {error}") from None
+        return Key(
+            op=self.op,
+            dtype=variant.dtype,
+            tile=variant.tile,
+            arch=arch,
+            compiler=self._compiler,
+            entry=self._entry,
+            args=variant._args,
+            constants=dict(variant.constants),
+            types=variant._types,
+            options=resolved,
+            files=self._snapshot.once(None, lambda: snapshot(self.source, self._include_dirs)),
+        )
+
+    def _arch_text(self) -> str:
+        if isinstance(self._archs, range):
+            return f"{arch_name(self._archs.start)}+"
+        return arch_names(self._archs)
+
+    def _check(self) -> None:
+        tile_names = next(iter(self._tiles.values()))
+        names = [*self._args, *tile_names, *self._constants, *self._types]
+        for name in [*names, *self._entry.split("::")]:
+            if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+                raise ValueError(f"{name!r:.80} cannot be the name of an entry, argument or value")
+        values = names[len(self._args) :]
+        for name in values:
+            if names.count(name) > 1 or name in ("T", "dtype", "tile", "arch"):
+                raise ValueError(f"the name {name} is reserved or is used twice")
+        if not 0 < math.prod(map(len, self._axes().values())) <= MAX_VARIANTS:
+            raise ValueError(f"a kernel has 1 to {MAX_VARIANTS} variants; pass sizes at run time")
+        if not callable(self._options):
+            resolve_options(self._compiler, self._options)
+        first = next(filter(self._wanted, itertools.product(*self._axes().values())), None)
+        if first is None:
+            raise ValueError("`where` leaves out every variant")
+        kinds = {arg.kind for arg in self._variant(first)._args}
+        if kinds <= {"scalar"}:
+            raise ValueError("at least one argument must be an array, which gives the device")
+        if "tensor_map" in kinds and min(self._archs) < 90:
+            raise ValueError("tensor maps need archs='sm_90+' or newer")
+
+
+def _listed(value: Any) -> list[Any]:
+    """A lone value counts as a list of one."""
+    lone = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    return [value] if lone else list(value)
+
+
+def _compiler_for(source: Path) -> str:
+    if source.suffix not in _COMPILERS:
+        raise ValueError(f"source {source.name!r} must end in .py (Triton) or .cu (CUDA C++)")
+    return _COMPILERS[source.suffix]
+
+
+def _parse_range(archs: object) -> Sequence[int]:
+    if isinstance(archs, str) and archs.strip().endswith("+"):
+        return range(max(parse_arch(archs.strip()[:-1]), OLDEST), 1000)
+    return parse_archs(_listed(archs) or [""])
+
+
+def _dtype_choices(dtypes: object) -> list[str]:
+    return list(dict.fromkeys(map(parse_dtype, _listed(dtypes))))
+
+
+def _constant_choices(name: str, choices: object) -> list[Constant]:
+    values = _listed(choices)
+    for value in values:
+        whole = type(value) is int and -(2**63) < value < 2**63
+        finite = type(value) is float and math.isfinite(value)
+        if not (whole or finite or type(value) in (bool, str)):
+            raise ValueError(f"{name} must be a bool, string or finite number, not {value!r:.80}")
+    return list(dict.fromkeys(values))
+
+
+def _name_tiles(tiles: Sequence[Any]) -> dict[str, dict[str, int]]:
+    named = {}
+    for tile in tiles:
+        if not isinstance(tile, Mapping) or not tile or set(tile) != set(tiles[0]):
+            raise ValueError("each tile must map the same names to sizes, as in {'BLOCK': 128}")
+        if not all(type(size) is int and size > 0 for size in tile.values()):
+            raise ValueError(f"the sizes of tile {tile} must be positive integers")
+        sizes = {name: tile[name] for name in tiles[0]}
+        name = "x".join(map(str, sizes.values()))
+        if len(name) > 100:
+            raise ValueError(f"the tile name {name:.100}... is longer than 100 characters")
+        named[name] = sizes
+    return named or {NO_TILE: {}}

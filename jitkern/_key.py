@@ -1,0 +1,52 @@
+"""The key: everything that decides a binary, and so everything that the compiler is told."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jitkern._arch import arch_name
+from jitkern._signature import Arg
+from jitkern._sources import Snapshot
+
+FORMAT = 1
+
+Constant = bool | int | float | str
+
+
+class Key(NamedTuple):
+    op: str
+    dtype: str
+    tile: str
+    arch: int
+    compiler: str
+    entry: str
+    args: tuple[Arg, ...]
+    constants: Mapping[str, Constant]
+    types: Mapping[str, str]
+    options: Mapping[str, Any]
+    files: Snapshot
+
+    def recipe(self) -> dict[str, Any]:
+        """The key as an entry records it: plain JSON, with a hash in place of each file's text."""
+        recipe = self._asdict()
+        recipe["format"] = FORMAT
+        recipe["arch"] = arch_name(self.arch)
+        recipe["args"] = [arg._asdict() for arg in self.args]
+        recipe["files"] = [[name, _sha256(text)] for name, text in self.files.items()]
+        return recipe
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.dtype}, tile {self.tile}, {arch_name(self.arch)})"
+
+
+def canonical_json(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def digest(recipe: Mapping[str, Any]) -> str:
+    return _sha256(canonical_json(recipe))[:32]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

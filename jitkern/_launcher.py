@@ -1,0 +1,155 @@
+"""An entry loaded on one device, and the call that launches it."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_void_p
+from typing import Any
+
+from jitkern import _driver, _tensor_map
+from jitkern._arguments import MAX_GRID, Array
+from jitkern._dtypes import DTYPES
+from jitkern._entry import Entry
+from jitkern._errors import DriverError
+from jitkern._parameters import parameter_codes
+from jitkern._signature import Arg
+
+_FUNC_MAX_THREADS_PER_BLOCK = 0
+_FUNC_STATIC_SHARED_BYTES = 1
+_FUNC_MAX_DYNAMIC_SHARED_BYTES = 8
+_LAUNCH_CLUSTER_DIMENSION = 4
+
+# CUlaunchConfig: grid, block and shared bytes, stream, attributes and their count.
+_CONFIG = "=III20sQ16s"
+_BLOCK = struct.Struct("=4I4x")
+_ATTRIBUTES = struct.Struct("=QI4x")
+_CLUSTER_ATTRIBUTE = struct.Struct("=I4x3I52x")
+
+
+class _Frame(threading.local):
+    """One thread's launch buffer: the config, then the parameters, all packed by one call."""
+
+    def __init__(self, size: int, offsets: Sequence[int]) -> None:
+        buffer = ctypes.create_string_buffer(size)
+        start = ctypes.addressof(buffer)
+        parameters = (c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        context = c_void_p()
+        self.parts = memoryview(buffer), byref(buffer), byref(parameters), context, byref(context)
+
+
+class Launcher:
+    """Modules are never unloaded, since a captured graph may still hold their kernels."""
+
+    def __init__(self, label: str, entry: Entry, args: Sequence[Arg], ordinal: int) -> None:
+        self._label = label
+        self._args = args
+        self._launch = launch = entry.launch
+        self._context = _driver.primary_context(ordinal)
+        with _driver.entered(self._context), _driver.capture_relaxed():
+            self._function = _load(label, entry, ordinal)
+        self._get_context = _driver.library().cuCtxGetCurrent
+        self._launch_kernel = _driver.library().cuLaunchKernelEx
+
+        clustered = launch.cluster != [1, 1, 1]
+        self._cluster = ctypes.create_string_buffer(
+            _CLUSTER_ATTRIBUTE.pack(_LAUNCH_CLUSTER_DIMENSION, *launch.cluster)
+        )
+        self._block = _BLOCK.pack(*launch.threads, launch.shared_bytes)
+        self._attributes = _ATTRIBUTES.pack(ctypes.addressof(self._cluster), clustered)
+        self.is_plain = not (clustered or launch.tensor_maps or launch.scratch_bytes)
+        self._null_pointers = (0,) * launch.hidden_pointers if self.is_plain else ()
+
+        layout, offsets = _CONFIG, []
+        for code in parameter_codes(args, launch):
+            layout += f"{-struct.calcsize(layout) % 8}x"
+            offsets.append(struct.calcsize(layout))
+            layout += code
+        self._pack = struct.Struct(layout).pack_into
+        self._frame = _Frame(struct.calcsize(layout), offsets)
+
+    def submit(self, x: int, y: int, z: int, stream: int, values: Sequence[Any]) -> None:
+        """Every launch ends here, so each line costs. Packing checks the scalars' range."""
+        buffer, config, parameters, context, context_out = self._frame.parts
+        self._pack(
+            buffer, 0, x, y, z, self._block, stream, self._attributes, *values, *self._null_pointers
+        )
+        self._get_context(context_out)
+        if context.value == self._context:
+            status = self._launch_kernel(config, self._function, parameters, None)
+        else:
+            with _driver.entered(self._context):
+                status = self._launch_kernel(config, self._function, parameters, None)
+        if status:
+            raise _driver.failure(status, f"cannot launch {self._label}")
+
+    def launch(self, grid: tuple[int, int, int], first: Array, args: Sequence[Any]) -> None:
+        """Launch with checked arguments."""
+        launch = self._launch
+        x, y, z = grid[0] * launch.blocks_per_program, grid[1], grid[2]
+        if x > MAX_GRID[0] or any(n % c for n, c in zip((x, y, z), launch.cluster, strict=True)):
+            raise ValueError(
+                f"{self._label}: the grid {grid} is not whole clusters of {tuple(launch.cluster)}, "
+                f"or has more than {MAX_GRID[0]} blocks"
+            )
+        values = self._parameters(args)
+        if not self.is_plain:
+            hidden = [0] * launch.hidden_pointers
+            if launch.scratch_bytes:
+                _scratch, hidden[0] = first.allocate(launch.scratch_bytes * x * y * z)
+            values += hidden
+        self.submit(x, y, z, first.current_stream(), values)
+
+    def _parameters(self, args: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        maps = iter(self._launch.tensor_maps)
+        for arg, value in zip(self._args, args, strict=True):
+            if arg.kind != "tensor_map":
+                values.append(value.address if arg.kind == "pointer" else value)
+                continue
+            box, swizzle = next(maps)
+            with _driver.entered(self._context):
+                values.append(_tensor_map.encode(value, tuple(box), swizzle))
+            if self._launch.tensor_map_extents:
+                size = DTYPES[arg.dtype].size
+                values += [*value.shape, *(stride // size for stride in value.strides)]
+        return values
+
+
+def _load(label: str, entry: Entry, ordinal: int) -> c_void_p:
+    launch = entry.launch
+    module, function = c_void_p(), c_void_p()
+    try:
+        _driver.call("cuModuleLoadData", byref(module), entry.cubin)
+        _driver.call("cuModuleGetFunction", byref(function), module, launch.symbol.encode())
+    except DriverError as error:
+        raise DriverError(f"cannot load {label}: {error}. {_versions(entry)}") from None
+
+    device = _driver.device_facts(ordinal)
+    static = _driver.query("cuFuncGetAttribute", _FUNC_STATIC_SHARED_BYTES, function)
+    most_threads = _driver.query("cuFuncGetAttribute", _FUNC_MAX_THREADS_PER_BLOCK, function)
+    for needed, most, unit in (
+        (launch.shared_bytes + static, device.max_shared_bytes, "bytes of shared memory"),
+        (math.prod(launch.threads), most_threads, "threads"),
+    ):
+        if needed > most:
+            raise DriverError(f"{label} needs {needed} {unit} a block; {device.name} allows {most}")
+    if launch.shared_bytes:
+        _driver.call(
+            "cuFuncSetAttribute", function, _FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes
+        )
+    return function
+
+
+def _versions(entry: Entry) -> str:
+    major, minor = _driver.driver_version()
+    facts = (
+        f"It was built by {entry.built_by} for CUDA {entry.cuda_version}, "
+        f"and the driver supports CUDA {major}.{minor}."
+    )
+    if tuple(map(int, entry.cuda_version.split(".")[:2])) <= (major, minor):
+        return facts
+    return (
+        f"{facts} Upgrade the driver, or warm the cache with a compiler for CUDA {major}.{minor}."
+    )

@@ -1,0 +1,57 @@
+"""The build and launch options that each compiler takes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_TRITON = {
+    "num_warps": int,
+    "num_stages": int,
+    "num_ctas": int,
+    "maxnreg": int,
+    "enable_fp_fusion": bool,
+}
+_NVRTC = ("threads", "shared_bytes", "cluster", "flags")
+
+# These would let the compiler read files that the key has not hashed, or change the target.
+_RESERVED_FLAGS = ("-I", "--include-path", "-include", "--pre-include", "-arch", "--gpu-arch")
+
+
+def resolve_options(compiler: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    known = _TRITON if compiler == "triton" else _NVRTC
+    if unknown := sorted(set(given) - set(known)):
+        raise ValueError(f"unknown option {unknown[0]!r}; {compiler} takes {', '.join(known)}")
+    return _triton(given) if compiler == "triton" else _nvrtc(given)
+
+
+def _triton(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in given.items():
+        if type(value) is not _TRITON[name]:
+            raise ValueError(f"option {name} must be {_TRITON[name].__name__}, not {value!r}")
+    return dict(given)
+
+
+def _nvrtc(given: Mapping[str, Any]) -> dict[str, Any]:
+    if "threads" not in given:
+        raise ValueError("a CUDA C++ kernel needs its block size: options={'threads': 256}")
+    shared_bytes, flags = given.get("shared_bytes", 0), given.get("flags", ())
+    if type(shared_bytes) is not int or shared_bytes < 0:
+        raise ValueError(f"option shared_bytes must be a count of bytes, not {shared_bytes!r}")
+    if isinstance(flags, str) or not all(isinstance(flag, str) for flag in flags):
+        raise ValueError(f"option flags must be a list of NVRTC flags, not {flags!r}")
+    if reserved := [flag for flag in flags if flag.strip().startswith(_RESERVED_FLAGS)]:
+        raise ValueError(f"flag {reserved[0]!r} is not allowed; use include_dirs or archs")
+    return {
+        "threads": _dims("threads", given["threads"], 1024),
+        "shared_bytes": shared_bytes,
+        "cluster": _dims("cluster", given.get("cluster", 1), 8),
+        "flags": list(flags),
+    }
+
+
+def _dims(name: str, value: Any, most: int) -> list[int]:
+    dims = list(value) if isinstance(value, tuple | list) else [value]
+    sound = 1 <= len(dims) <= 3 and all(type(dim) is int and dim > 0 for dim in dims)
+    if not sound or math.prod(dims) > most:
+        raise ValueError(f"option {name} must be 1 to 3 sizes, at most {most} in all: {value!r}")
+    return dims + [1] * (3 - len(dims))

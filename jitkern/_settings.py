@@ -1,0 +1,115 @@
+"""Settings: a value given to `configure`, else the variable, else the default.
+
+They are read when a kernel is looked up, never at import and never during a launch.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitkern._memo import Memo
+
+log = logging.getLogger("jitkern")
+
+MAX_LOCK_TIMEOUT = 86_400
+
+overrides: Memo[str, Any] = Memo()
+
+
+class Settings(NamedTuple):
+    cache_dir: Path | None = None
+    strict: bool = False
+    lock_timeout: float = 60.0
+    log: int | None = None
+
+
+def _directory(value: Any) -> Path:
+    if value == "":
+        raise ValueError("a directory")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("1 or 0")
+    return word in ("1", "true", "yes", "on")
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip()
+    if not text.replace(".", "", 1).isdecimal() or float(text) > MAX_LOCK_TIMEOUT:
+        raise ValueError(f"0 to {MAX_LOCK_TIMEOUT} seconds")
+    return float(text)
+
+
+def _level(value: object) -> int:
+    word = str(value).strip().upper()
+    level = int(word) if word.isdecimal() else logging.getLevelNamesMapping().get(word)
+    if level is None:
+        raise ValueError("debug, info, warning, error or critical")
+    return level
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "cache_dir": _directory,
+    "strict": _switch,
+    "lock_timeout": _seconds,
+    "log": _level,
+}
+VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
+
+
+def _parse(name: str, value: object, label: str) -> Any:
+    try:
+        return _PARSERS[name](value)
+    except ValueError as wanted:
+        raise ValueError(f"{label} must be {wanted}, not {value!r:.80}") from None
+
+
+def configure(**settings: object) -> None:
+    """Set `cache_dir`, `strict`, `lock_timeout` or `log` for this process.
+
+    A value takes the place of its `JITKERN_*` variable, and `None` gives the variable its say back.
+    """
+    if unknown := sorted(settings.keys() - _PARSERS.keys()):
+        raise TypeError(f"unknown setting {unknown[0]!r}; choose from {', '.join(_PARSERS)}")
+    parsed = {k: _parse(k, value, k) for k, value in settings.items() if value is not None}
+    for name in settings.keys() - parsed.keys():
+        overrides.pop(name, None)
+    overrides.update(parsed)
+    if "log" in settings:
+        _show_log(parsed.get("log", logging.NOTSET))
+
+
+def current() -> Settings:
+    values = dict(overrides)
+    for name, variable in VARIABLES.items():
+        if name not in values and (text := os.environ.get(variable, "").strip()):
+            values[name] = _parse(name, text, variable)
+    if "cache_dir" not in values:
+        values["cache_dir"] = _default_cache_dir()
+    if "log" in values:
+        _show_log(values["log"])
+    return Settings(**values)
+
+
+def _default_cache_dir() -> Path | None:
+    """The user's cache directory. Without a home there is none: a shared one would be unsafe."""
+    from platformdirs import user_cache_path
+
+    try:
+        path = user_cache_path("jitkern")
+    except RuntimeError:
+        return None
+    return path if path.is_absolute() else None
+
+
+def _show_log(level: int) -> None:
+    log.setLevel(level)
+    if level and not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("jitkern: %(message)s"))
+        log.addHandler(handler)

@@ -1,0 +1,106 @@
+"""One variant of a kernel: the object that is compiled, loaded and launched."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from jitkern import _cache
+from jitkern._arch import parse_arch
+from jitkern._arguments import check_arguments, check_grid
+from jitkern._devices import cuda_ordinal
+from jitkern._driver import device_facts, is_device_fault
+from jitkern._events import count, warn_once
+from jitkern._fast_launch import FastLaunch, decline, specialise
+from jitkern._key import Constant
+from jitkern._launcher import Launcher
+from jitkern._memo import Memo
+from jitkern._signature import Arg
+
+if TYPE_CHECKING:
+    from jitkern._kernel import Kernel
+
+
+class Variant:
+    """A kernel with its dtype, tile and constants chosen. Get one from `Kernel.variant`."""
+
+    def __init__(
+        self,
+        kernel: "Kernel",
+        dtype: str,
+        tile: str,
+        constants: dict[str, Constant],
+        types: dict[str, str],
+        args: tuple[Arg, ...],
+    ) -> None:
+        self.kernel = kernel
+        self.dtype = dtype
+        self.tile = tile
+        self.constants: Mapping[str, Constant] = MappingProxyType(constants)
+        self._types = types
+        self._args = args
+        self._launchers: Memo[int, Launcher] = Memo()
+        self._usable: Memo[int, bool] = Memo()
+        self._fast: FastLaunch = decline
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value}" for name, value in self._values().items())
+        return f"<jitkern.Variant {self.kernel.op}: {values}>"
+
+    def launch(self, grid: int | Sequence[int], *args: Any) -> None:
+        """Run on the arrays' device and its current stream, compiling and loading if need be.
+
+        `grid` is one to three block counts; with a zero among them nothing runs.
+        """
+        if not self._fast(grid, args):
+            self._checked_launch(grid, args)
+
+    def compile(self, arch: object) -> bytes:
+        """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
+        return _cache.get(self.kernel._key(self, parse_arch(arch))).cubin
+
+    def load(self, device: object = "cuda") -> None:
+        """Do now what the first launch on `device` would: look up or compile, then load."""
+        self._launcher(cuda_ordinal(device))
+
+    def try_load(self, device: object = "cuda") -> bool:
+        """`load`, for a tuned variant: false means that the caller should run the portable one.
+
+        It is quietly false on an arch that the kernel was not declared for. A failure to build or
+        load is warned of once and remembered. `CacheMiss` and device faults are raised.
+        """
+        ordinal = cuda_ordinal(device)
+        return self._usable.once(ordinal, lambda: self._attempt(ordinal))
+
+    def _attempt(self, ordinal: int) -> bool:
+        if device_facts(ordinal).arch not in self.kernel._archs:
+            return False
+        try:
+            self._launcher(ordinal)
+        except (ImportError, RuntimeError) as error:
+            if is_device_fault(error):
+                raise
+            count("fallbacks")
+            warn_once(self.kernel, f"{self.kernel.op} falls back to a slower kernel: {error}")
+            return False
+        return True
+
+    def _values(self) -> dict[str, Any]:
+        named_types = {name: dtype for name, dtype in self._types.items() if name != "T"}
+        return {"dtype": self.dtype, **self.constants, **named_types}
+
+    def _launcher(self, ordinal: int) -> Launcher:
+        def load() -> Launcher:
+            key = self.kernel._key(self, device_facts(ordinal).arch)
+            return Launcher(str(key), _cache.get(key), self._args, ordinal)
+
+        return self._launchers.once(ordinal, load)
+
+    def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
+        blocks = check_grid(self.kernel.op, grid)
+        first_array, values = check_arguments(self.kernel.op, self._args, args)
+        if 0 in blocks:
+            return
+        launcher = self._launcher(first_array.ordinal)
+        launcher.launch(blocks, first_array, values)
+        if self._fast is decline and first_array.library.__name__ == "torch" and launcher.is_plain:
+            self._fast = specialise(self._args, self._launchers, first_array.library)

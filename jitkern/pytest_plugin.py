@@ -1,0 +1,58 @@
+"""The `jitkern_cache` fixture. pytest loads this in every suite, so it imports nothing of ours."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+__all__ = ["TemporaryCache", "jitkern_cache"]
+
+
+class TemporaryCache:
+    """A test's own cache at `path`. The counts are this process's, since the test began."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def hits(self) -> int:
+        """Look-ups answered from memory or disk. Launching a loaded kernel needs no look-up."""
+        return _count("hits")
+
+    @property
+    def compiles(self) -> int:
+        return _count("compiles")
+
+    @property
+    def fallbacks(self) -> int:
+        """Tuned variants that could not be built or loaded."""
+        return _count("fallbacks")
+
+    def clear_memory(self) -> None:
+        """Forget what a new process would not know. Files, settings and counts stay."""
+        from jitkern import _events, _memo, _settings
+
+        _memo.forget(keep=[_events.counts, _settings.overrides])
+
+
+def _count(event: str) -> int:
+    from jitkern._events import counts
+
+    return counts.get(event, 0)
+
+
+@pytest.fixture
+def jitkern_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[TemporaryCache]:
+    """An empty kernel cache with default settings, for this test and the processes it starts."""
+    from jitkern import _memo, _settings
+
+    path = tmp_path_factory.mktemp("jitkern")
+    level = _settings.log.level
+    with pytest.MonkeyPatch.context() as patch, _memo.set_aside():
+        for name, variable in _settings.VARIABLES.items():
+            if name != "log" and variable in os.environ:
+                patch.delenv(variable)
+        patch.setenv(_settings.VARIABLES["cache_dir"], str(path))
+        yield TemporaryCache(path)
+    _settings.log.setLevel(level)
