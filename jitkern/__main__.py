@@ -1,0 +1,3 @@
+from jitkern._cli import main
+
+main()

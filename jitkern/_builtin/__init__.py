@@ -1,0 +1,5 @@
+"""Declarations of the built-in kernels, apart from `jitkern.ops` so that warming needs no torch."""
+
+from jitkern._builtin import varlen
+
+__all__ = ["varlen"]

@@ -1,0 +1,45 @@
+"""Variable-length pack and scatter. `WIDE` moves 16 bytes at a time; without it, one element."""
+
+from typing import Any
+
+from jitkern import Kernel
+from jitkern._builtin.sources import SOURCES
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+_SHARED: dict[str, Any] = {
+    "source": SOURCES / "varlen.py",
+    "dtypes": DTYPES,
+    "constants": {"WIDE": [True, False]},
+    "types": {"INDEX": ["int32", "int64"]},
+}
+
+PACK = Kernel(
+    "fused_pack_qkv",
+    args={
+        **dict.fromkeys(("q", "k", "v"), "*T"),
+        **dict.fromkeys(("q_out", "k_out", "v_out"), "*T:16"),
+        "indices": "*INDEX",
+        "total_units": "i64",
+        **dict.fromkeys(("row_units", "head_units", "seqlen", "source_rows"), "i32"),
+        **{f"{x}_{axis}": "i64" for x in "qkv" for axis in ("batch", "token", "head")},
+    },
+    tiles=[{"BLOCK": 256}],
+    options={"num_warps": 8},
+    **_SHARED,
+)
+
+SCATTER = Kernel(
+    "fused_scatter_to_padded",
+    args={
+        "packed": "*T",
+        "out": "*T:16",
+        "inverse": "*INDEX",
+        "total_units": "i64",
+        **dict.fromkeys(("row_units", "head_units", "source_rows"), "i32"),
+        **dict.fromkeys(("packed_token", "packed_head"), "i64"),
+    },
+    tiles=[{"BLOCK": 512}],
+    options={"num_warps": 4},
+    **_SHARED,
+)

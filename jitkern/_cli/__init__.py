@@ -1,0 +1,45 @@
+"""The `jitkern` command. Results go to stdout; progress and errors go to stderr."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from jitkern import __version__
+from jitkern._cli import contents, warm
+from jitkern._cli.common import CacheDir, Failure
+
+app = typer.Typer(
+    help="Compile GPU kernels ahead of time, and look after the cache that holds them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (warm.warm, contents.ls, contents.ops, contents.verify, contents.clear):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jitkern {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    cache_dir: CacheDir = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """`--cache-dir` may stand before the command as well as after it."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="jitkern")
+    except (Failure, OSError) as error:
+        print(f"jitkern: {error}", file=sys.stderr)
+        sys.exit(error.status if isinstance(error, Failure) else 1)

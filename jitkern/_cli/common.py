@@ -1,0 +1,90 @@
+"""What the commands share: options, exit statuses and output."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from jitkern import _settings
+from jitkern._cache import NO_HOME
+from jitkern._errors import DriverError
+from jitkern._store import Store
+
+
+class Failure(Exception):
+    """Work that could not be done, told in one message without a traceback."""
+
+    status = 1
+
+
+class BadUsage(Failure):
+    status = 2
+
+
+@contextmanager
+def user_input() -> Iterator[None]:
+    """Inside, a refused value is the user's mistake."""
+    try:
+        yield
+    except (ValueError, DriverError) as error:
+        raise BadUsage(error) from None
+
+
+def _use_cache_dir(directory: str | None) -> None:
+    if directory is not None:
+        with user_input():
+            _settings.configure(cache_dir=directory)
+
+
+CacheDir = Annotated[
+    str | None,
+    typer.Option(
+        "--cache-dir",
+        metavar="DIR",
+        callback=_use_cache_dir,
+        help="The cache, in place of JITKERN_CACHE_DIR.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Modules = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--module", metavar="M", help="Add the kernels that a module or .py file declares."
+    ),
+]
+
+
+def open_store() -> Store:
+    with user_input():
+        directory = _settings.current().cache_dir
+    if directory is None:
+        raise Failure(f"there is no cache: {NO_HOME}")
+    if directory.exists() and not directory.is_dir():
+        raise Failure(f"the cache {directory} is not a directory")
+    return Store(directory)
+
+
+def print_json(rows: Sequence[object]) -> None:
+    print(json.dumps(rows, indent=2))
+
+
+def print_counts(counts: dict[str, int], store: Store, as_json: bool) -> None:
+    words = ", ".join(f"{count} {name}" for name, count in counts.items())
+    print(json.dumps(counts) if as_json else f"{words} in {store.directory}")
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*columns, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000  # one row a line, for grep
+    console.print(table)

@@ -1,0 +1,123 @@
+"""The commands that show and remove things: `ls`, `ops`, `verify` and `clear`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jitkern._cli.common import (
+    AsJson,
+    CacheDir,
+    Modules,
+    open_store,
+    print_counts,
+    print_json,
+    print_table,
+)
+from jitkern._cli.discovery import discover
+from jitkern._entry import Entry
+from jitkern._errors import DamagedEntry
+from jitkern._store import Store
+
+
+def _read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
+    for path in store.paths():
+        try:
+            if entry := store.read(path):
+                yield path, entry
+        except (DamagedEntry, OSError) as error:
+            yield path, error
+
+
+def _values(constants: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in constants.items())
+
+
+def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
+    """List the entries in the cache."""
+    rows: list[dict[str, Any]] = []
+    for path, entry in _read_all(open_store()):
+        if isinstance(entry, Exception):
+            print(f"jitkern: skipping {path}: {entry}", file=sys.stderr)
+            continue
+        recipe = entry.recipe
+        types = {name: dtype for name, dtype in recipe["types"].items() if name != "T"}
+        rows.append(
+            {name: recipe[name] for name in ("op", "dtype", "tile", "arch", "compiler")}
+            | {
+                "compiler_version": entry.compiler_version,
+                "constants": recipe["constants"] | types,
+                "path": str(path),
+                "bytes": len(entry.encode()),
+            }
+        )
+    if as_json:
+        print_json(rows)
+    else:
+        columns = ("op", "dtype", "tile", "arch", "compiler", "compiler_version", "bytes")
+        table = ([*(row[name] for name in columns), _values(row["constants"])] for row in rows)
+        print_table((*columns, "constants"), table)
+
+
+def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
+    """List the declared kernels and their variants."""
+    kernels = sorted(discover(module or []), key=lambda kernel: kernel.op)
+    rows: list[dict[str, Any]] = [
+        {
+            "op": kernel.op,
+            "source": str(kernel.source),
+            "compiler": kernel._compiler,
+            "archs": kernel._arch_text(),
+            "variants": [{"tile": v.tile, **v._values()} for v in kernel.variants()],
+        }
+        for kernel in kernels
+    ]
+    if as_json:
+        print_json(rows)
+        return
+
+    table = []
+    for row in rows:
+        variants = row["variants"]
+        choices = [
+            ", ".join(dict.fromkeys(v[name] for v in variants)) for name in ("dtype", "tile")
+        ]
+        table.append([row["op"], row["compiler"], row["archs"], len(variants), *choices])
+    print_table(("op", "compiler", "archs", "variants", "dtypes", "tiles"), table)
+
+
+def verify(
+    fix: Annotated[bool, typer.Option("--fix", help="Remove the damaged entries.")] = False,
+    as_json: AsJson = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Check every entry against its checksum."""
+    store = open_store()
+    counts = dict.fromkeys(("sound", "damaged", "unreadable", "removed"), 0)
+    for path, entry in _read_all(store):
+        if isinstance(entry, Entry):
+            counts["sound"] += 1
+            continue
+        damaged = isinstance(entry, DamagedEntry)
+        counts["damaged" if damaged else "unreadable"] += 1
+        print(f"{path}: {entry}", file=sys.stderr if as_json else sys.stdout)
+        if fix and damaged:
+            store.remove(path)
+            counts["removed"] += 1
+    if fix:
+        store.sweep()
+    print_counts(counts, store, as_json)
+    if counts["unreadable"] or counts["damaged"] > counts["removed"]:
+        raise typer.Exit(1)
+
+
+def clear(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
+    """Remove every entry, and nothing that is not jitkern's."""
+    store = open_store()
+    paths = list(store.paths())
+    for path in paths:
+        store.remove(path)
+    store.sweep()
+    print_counts({"removed": len(paths)}, store, as_json)

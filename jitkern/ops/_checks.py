@@ -1,0 +1,69 @@
+"""The checks that every op makes on its inputs."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Triple = tuple[int, int, int]
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def check_tensor(
+    op: str, name: str, tensor: Tensor, layout: Sequence[str], dtypes: Collection[torch.dtype]
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        accepted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise ValueError(f"{op}: {name} must be {accepted}, not {tensor.dtype}")
+    if tensor.dim() != len(layout):
+        raise ValueError(f"{op}: {name} must be [{', '.join(layout)}], not {list(tensor.shape)}")
+
+
+def check_gpu_inputs(op: str, *tensors: Tensor) -> None:
+    """All on one CUDA device, and none in need of a gradient."""
+    device = tensors[0].device
+    for tensor in tensors:
+        if not on_gpu(tensor) or tensor.device != device:
+            places = ", ".join(str(tensor.device) for tensor in tensors)
+            raise ValueError(f"{op} takes tensors on one CUDA device, not on {places}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{op} has no backward pass, but an input requires a gradient; "
+                "call it under torch.no_grad() or detach the input"
+            )
+
+
+def check_alike(op: str, names: str, first: Tensor, *others: Tensor) -> None:
+    for other in others:
+        if other.shape != first.shape or other.dtype != first.dtype:
+            found = ", ".join(f"{list(x.shape)} {x.dtype}" for x in (first, *others))
+            raise ValueError(f"{op}: {names} must have one shape and dtype, not {found}")
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """`value` as an int. A symbolic size stays symbolic."""
+    if not isinstance(value, int | torch.SymInt):
+        if not hasattr(value, "__index__"):
+            raise ValueError(f"{name} must be an integer, not {value!r}")
+        value = operator.index(value)
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be between {least} and {most}, not {value}")
+    return value  # type: ignore[no-any-return]
+
+
+def triple(name: str, value: Any) -> Triple:
+    """Three positive sizes, for T, H and W."""
+    if not hasattr(value, "__len__") or len(value) != 3:
+        raise ValueError(f"{name} must be three positive integers (T, H, W), not {value!r}")
+    t, h, w = value
+    if type(t) is type(h) is type(w) is int and t > 0 and h > 0 and w > 0:
+        return t, h, w
+    t, h, w = (whole_number(f"each size of {name}", size, 1, 2**31 - 1) for size in value)
+    return t, h, w

@@ -1,0 +1,50 @@
+"""Makes an op visible to tracers, and leaves plain eager calls a direct path to the kernel.
+
+`torch.library.custom_op` would import Dynamo and Triton at its first call and slow every call.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+R = TypeVar("R")
+
+_LIBRARY = torch.library.Library("jitkern", "FRAGMENT")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a fake mode or another tracer is watching the calls."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()  # type: ignore[attr-defined,unused-ignore]
+    )
+
+
+def register(
+    schema: str, *, check: Callable[..., None], allocate: Callable[..., R], run: Callable[..., R]
+) -> Callable[..., R]:
+    """Define `torch.ops.jitkern.<name>`, and return the function that the public op calls.
+
+    All three take the op's arguments. `allocate` gives the outputs without filling them, and so
+    serves as the fake kernel too.
+    """
+
+    def checked(*args: Any) -> R:
+        check(*args)
+        return run(*args)
+
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, checked, "CUDA")
+    _LIBRARY.impl(name, allocate, "Meta")
+    op: Callable[..., R] = getattr(torch.ops.jitkern, name).default
+
+    def call(*args: Any) -> R:
+        check(*args)
+        if type(args[0]) not in _PLAIN or is_traced():
+            return op(*args)
+        return run(*args)
+
+    return call

@@ -1,0 +1,158 @@
+"""Tile metadata: how a (T, H, W) grid of tokens is reordered into tiles and padded.
+
+Tiles are numbered with W fastest. Inside a tile its real tokens come in raster order, and padding
+follows them. Results are cached per device and shared between callers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from jitkern import device_cache
+from jitkern.ops._checks import Triple, check_tensor, triple, whole_number
+from jitkern.ops._registration import is_traced
+
+VSA_TILE_SIZE = (4, 4, 4)
+
+MAX_TOKENS = 2**31 - 1
+
+_VOLUMES = (64, 128, 256)
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+Device = torch.device | str | int
+
+
+class _Tiling(NamedTuple):
+    partition: Tensor
+    reverse: Tensor
+    sizes: Tensor
+    non_pad: Tensor
+
+
+# For block sizes that we made: their version then, and their grid and tile.
+_origins = WeakTensorKeyDictionary()
+
+
+def get_tile_partition_indices(
+    dit_seq_shape: Sequence[int], tile_size: Sequence[int], device: Device
+) -> Tensor:
+    """int64 `[T*H*W]`: the raster ids of the tokens, tile after tile."""
+    return _tiling(device, *_triples(dit_seq_shape, tile_size)).partition
+
+
+def get_reverse_tile_partition_indices(
+    dit_seq_shape: Sequence[int], tile_size: Sequence[int], device: Device
+) -> Tensor:
+    """The inverse permutation of `get_tile_partition_indices`."""
+    return _tiling(device, *_triples(dit_seq_shape, tile_size)).reverse
+
+
+def construct_variable_block_sizes(
+    dit_seq_shape: Sequence[int],
+    num_tiles: Sequence[int],
+    device: Device,
+    tile_size: Sequence[int] = VSA_TILE_SIZE,
+) -> Tensor:
+    """int32 `[tiles]`: how many real tokens each tile holds."""
+    grid, tile = _triples(dit_seq_shape, tile_size)
+    if triple("num_tiles", num_tiles) != (counts := _count_tiles(grid, tile)):
+        raise ValueError(f"grid {grid} has {counts} tiles of {tile}, but num_tiles is {num_tiles}")
+    return _tiling(device, grid, tile).sizes
+
+
+def get_non_pad_index(variable_block_sizes: Tensor, max_block_size: int) -> Tensor:
+    """int64, ascending: the rows of real tokens when each block is padded to `max_block_size`.
+
+    The length depends on the sizes, so sizes that did not come from this module are read back from
+    the device.
+    """
+    sizes = variable_block_sizes
+    check_tensor("get_non_pad_index", "variable_block_sizes", sizes, ("blocks",), _INTEGERS)
+    block = whole_number("max_block_size", max_block_size, 1, MAX_TOKENS)
+    if not is_traced() and sizes in _origins:
+        version, grid, tile = _origins[sizes]
+        if version == sizes._version and block == math.prod(tile):
+            return _tiling(sizes.device, grid, tile).non_pad
+    real = torch.arange(block, device=sizes.device) < sizes[:, None]
+    return real.flatten().nonzero().flatten()
+
+
+def build_vsa_metadata(
+    dit_seq_shape: Sequence[int], tile_size: Sequence[int] = VSA_TILE_SIZE, device: Device = "cuda"
+) -> dict[str, Any]:
+    """All the tile metadata of a grid, for tiles of 64, 128 or 256 tokens."""
+    grid, tile = _triples(dit_seq_shape, tile_size)
+    if (volume := tile[0] * tile[1] * tile[2]) not in _VOLUMES:
+        raise ValueError(f"Unsupported VSA tile volume {volume} of tile {tile}; use 64, 128 or 256")
+    tiling = _tiling(device, grid, tile)
+    return {
+        "tile_partition_indices": tiling.partition,
+        "reverse_tile_partition_indices": tiling.reverse,
+        "variable_block_sizes": tiling.sizes,
+        "non_pad_index": tiling.non_pad,
+        "num_tiles": _count_tiles(grid, tile),
+        "max_block_size": volume,
+    }
+
+
+def _triples(grid: Sequence[int], tile: Sequence[int]) -> tuple[Triple, Triple]:
+    return triple("dit_seq_shape", grid), triple("tile_size", tile)
+
+
+def _count_tiles(grid: Triple, tile: Triple) -> Triple:
+    return -(-grid[0] // tile[0]), -(-grid[1] // tile[1]), -(-grid[2] // tile[2])
+
+
+@device_cache()
+def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
+    if math.prod(grid) > MAX_TOKENS or math.prod(tile) > MAX_TOKENS:
+        raise ValueError(f"grid {grid} and tile {tile} may each hold at most {MAX_TOKENS} tokens")
+    if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        *tables, sizes = _tables(partial(torch.arange, device=device), grid, tile)
+        return _Tiling(tables[0], tables[1], sizes.int(), tables[2])
+    # On the host, because a process's first use of each torch kernel takes longer than all of this.
+    partition, reverse, non_pad, sizes = _tables(np.arange, grid, tile)
+    arrays = partition, reverse, sizes.astype(np.int32), non_pad
+    on_gpu = device.type == "cuda"
+    tiling = _Tiling(*(torch.from_numpy(x).to(device, non_blocking=on_gpu) for x in arrays))
+    _origins[tiling.sizes] = tiling.sizes._version, grid, tile
+    return tiling
+
+
+class _Axis(NamedTuple):
+    """For each position on an axis, shaped to broadcast over the grid."""
+
+    tile: Any
+    start: Any  # of its tile
+    offset: Any  # inside its tile
+    extent: Any  # of its tile, which is short at the far edge
+
+
+def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> tuple[Any, Any, Any, Any]:
+    """Partition, reverse, non-pad and sizes in closed form, as NumPy arrays or tensors."""
+
+    def axis(index: int, shape: Triple) -> _Axis:
+        length, side = grid[index], tile[index]
+        position = arange(length).reshape(shape)
+        start = position // side * side
+        return _Axis(position // side, start, position - start, (length - start).clip(max=side))
+
+    t, h, w = axis(0, (-1, 1, 1)), axis(1, (1, -1, 1)), axis(2, (1, 1, -1))
+    _, tiles_h, tiles_w = _count_tiles(grid, tile)
+    volume, tokens = math.prod(tile), math.prod(grid)
+
+    inside = (t.offset * h.extent + h.offset) * w.extent + w.offset
+    before = (t.start * grid[1] + t.extent * h.start) * grid[2] + t.extent * h.extent * w.start
+    padded_before = (t.tile * tiles_h + h.tile) * tiles_w * volume + w.tile * volume
+    reverse = (before + inside).reshape(-1)
+    partition, non_pad = arange(tokens), arange(tokens)
+    partition[reverse] = arange(tokens)
+    non_pad[reverse] = (padded_before + inside).reshape(-1)
+    sizes = t.extent[:: tile[0]] * h.extent[:, :: tile[1]] * w.extent[:, :, :: tile[2]]
+    return partition, reverse, non_pad, sizes.reshape(-1)
