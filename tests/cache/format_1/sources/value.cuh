@@ -1,0 +1,1 @@
+constexpr float ONE = 1;

@@ -1,0 +1,72 @@
+import logging
+from pathlib import Path
+
+import pytest
+
+import jitkern
+from jitkern._settings import current
+from tests.support.processes import finish, python
+
+
+@pytest.mark.parametrize(
+    ("text", "strict"), [("1", True), ("TRUE\r", True), ("on", True), ("0", False), ("", False)]
+)
+def test_strict_as_people_type_it(monkeypatch, text, strict):
+    monkeypatch.setenv("JITKERN_STRICT", text)
+    assert current().strict is strict
+
+
+@pytest.mark.parametrize("variable", ["JITKERN_STRICT", "JITKERN_LOG", "JITKERN_LOCK_TIMEOUT"])
+def test_a_bad_value_names_its_variable(monkeypatch, variable):
+    monkeypatch.setenv(variable, "perhaps")
+    with pytest.raises(ValueError, match=f"{variable} must be .*'perhaps'"):
+        current()
+
+
+def test_configure_overrides_the_variable_until_given_none(jitkern_cache, tmp_path):
+    jitkern.configure(cache_dir=tmp_path, strict=True, log="Debug")
+    assert current()[:2] == (tmp_path, True)
+    assert logging.getLogger("jitkern").level == logging.DEBUG
+    jitkern.configure(cache_dir=None)
+    assert current()[:2] == (jitkern_cache.path, True)
+
+
+def test_a_refused_configure_changes_nothing():
+    with pytest.raises(ValueError, match="lock_timeout"):
+        jitkern.configure(strict=True, lock_timeout=-1)
+    with pytest.raises(TypeError, match="cache_dir"):
+        jitkern.configure(strict=True, cachedir="x")
+    assert not current().strict
+
+
+def test_the_default_is_the_users_cache_directory(monkeypatch, tmp_path):
+    monkeypatch.setenv("JITKERN_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert current().cache_dir == tmp_path / "jitkern"
+
+
+def test_a_tilde_is_expanded(monkeypatch):
+    monkeypatch.setenv("JITKERN_CACHE_DIR", "~/kernels")
+    assert current().cache_dir == Path.home() / "kernels"
+
+
+def test_the_log_shows_compiles_only_when_asked(project):
+    assert finish(project.start_worker("fetch(32)")).stderr == ""
+    logged = finish(project.start_worker("fetch(64)", JITKERN_LOG="info")).stderr
+    assert "compiled fill (float32, tile 64, sm_90) with triton" in logged
+
+
+def test_importing_and_declaring_touch_nothing(tmp_path):
+    code = """
+        import sys, jitkern, jitkern._builtin
+        print(sorted({"torch", "triton", "cupy", "filelock", "typer"} & sys.modules.keys()))
+        print("libcuda" in open("/proc/self/maps").read())
+    """
+    result = python(code, cwd=tmp_path, HOME=tmp_path, JITKERN_CACHE_DIR=tmp_path / "cache")
+    assert result.stdout.split() == ["[]", "False"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_public_name_exists():
+    assert all(getattr(jitkern, name) for name in jitkern.__all__)
+    assert set(jitkern.__all__) <= set(dir(jitkern))

@@ -1,0 +1,196 @@
+import os
+import runpy
+import shutil
+import signal
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
+
+import pytest
+
+from jitkern import CompileError, Kernel
+from jitkern._arch import KNOWN
+from jitkern._compilers import installed_version
+from jitkern._compilers.process import CompilerProcess
+from tests.kernels import declared
+from tests.support.manual import write_examples
+from tests.support.processes import cli, cli_json
+from tests.support.project import entries, write
+
+TRITON = "import triton\nimport triton.language as tl\n"
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with CompilerProcess() as process:
+        yield process
+
+
+@pytest.fixture
+def build(compiler, tmp_path):
+    """Compile the first of some files, whose kernel is `k(out)`."""
+
+    def build(files, arch=90, **changes):
+        source = write(tmp_path, files) / next(iter(files))
+        options = {"threads": 32} if source.suffix == ".cu" else {}
+        kernel = Kernel(
+            "k", source=source, **{"args": {"out": "*i32"}, "options": options, **changes}
+        )
+        return compiler.compile(kernel._key(kernel.variant(), arch))
+
+    return build
+
+
+def disassemble(cubin, tmp_path):
+    (tmp_path / "k.cubin").write_bytes(cubin)
+    tool = distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
+    command = [tool, "-sass", tmp_path / "k.cubin"]
+    environment = {"PATH": str(tool.parent)}
+    return subprocess.run(command, capture_output=True, text=True, env=environment).stdout
+
+
+@pytest.mark.parametrize("arch", KNOWN)
+def test_the_manuals_examples_compile_for_every_arch(compiler, tmp_path, arch):
+    module = runpy.run_path(str(write_examples(tmp_path) / "my_kernels.py"))
+    for kernel in (module["SCALE"], module["ADD"]):
+        entry = compiler.compile(kernel._key(kernel.variants()[0], arch))
+        assert f"code for sm_{arch}" in disassemble(entry.cubin, tmp_path)
+
+
+@pytest.mark.parametrize("kernel", declared.ALL, ids=repr)
+def test_every_kind_of_argument_compiles_to_a_whole_elf(compiler, kernel):
+    cubin = compiler.compile(kernel._key(kernel.variant(), 90)).cubin
+    (programs,), (size, count) = (
+        struct.unpack_from("<Q", cubin, 32),
+        struct.unpack_from("<2H", cubin, 54),
+    )
+    assert cubin.startswith(b"\x7fELF")
+    assert len(cubin) >= programs + size * count
+
+
+def test_two_builds_in_different_places_give_the_same_bytes(tmp_path):
+    here = write_examples(tmp_path / "here")
+    there = shutil.copytree(here, tmp_path / "a longer path")
+    meddling = {"TRITON_INTERPRET": 1, "TRITON_DEBUG": 1, "PTXAS_OPTIONS": "-O0", "PATH": ""}
+    for folder, jobs, env in ((here, 1, {}), (there, 2, meddling)):
+        words = ["--op", "scale,add", "--module", "my_kernels", "--cache-dir", "cache", "-j", jobs]
+        cli("warm", "--arch", "sm_90", *words, cwd=folder, **env)
+    first, second = ({p.relative_to(f): p.read_bytes() for p in entries(f)} for f in (here, there))
+    assert len(first) == 6
+    assert first == second
+    assert not any(b"site-packages" in data or b"/jitkern-" in data for data in first.values())
+
+
+def test_compiling_leaves_nothing_outside_the_cache(tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    words = ["--module", write_examples(tmp_path) / "my_kernels.py", "--op", "scale,add"]
+    places = dict.fromkeys(["HOME", "TMPDIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR"], home)
+    assert cli_json("warm", "--arch", "80", *words, "--dtype", "fp32", **places)["compiled"] == 3
+    assert list(home.iterdir()) == []
+
+
+def test_headers_of_one_name_are_told_apart(build, tmp_path):
+    files = {
+        "k.cu": '#include "a/x.cuh"\n#include "b/x.cuh"\n#include "a/../a/x.cuh"\n'
+        "__global__ void k(int* out) { *out = A + B; }",
+        "a/x.cuh": '#pragma once\n#include "util.cuh"',
+        "a/util.cuh": "constexpr int A = 0x1200;",
+        "b/x.cuh": '#include "util.cuh"',
+        "b/util.cuh": "constexpr int B = 0x34;",
+    }
+    assert "0x1234" in disassemble(build(files, arch=80).cubin, tmp_path)
+
+
+def test_helpers_are_imported_in_every_style_and_never_remembered(build, tmp_path):
+    def files(last):
+        return {
+            "pkg/copy.py": TRITON + "import pkg.a\nfrom . import b\nfrom c import C\n"
+            "SUM = tl.constexpr(pkg.a.A + b.B + C)\n@triton.jit\ndef k(out):\n  tl.store(out, SUM)",
+            "pkg/__init__.py": "import torch",
+            "pkg/a.py": "A = 0x1000",
+            "pkg/b.py": "import math\nB = math.isqrt(0x200**2)",
+            "pkg/c.py": f"C = {last}",
+        }
+
+    assert "0x1234" in disassemble(build(files(0x34), arch=80).cubin, tmp_path)
+    assert "0x1256" in disassemble(build(files(0x56), arch=80).cubin, tmp_path)
+
+
+def test_a_string_constant_stays_text(build):
+    text = 'é"; \\\n#error no'
+    source = (
+        f"static_assert(sizeof(TEXT) == {len(text.encode()) + 1}); __global__ void k(int*) {{}}"
+    )
+    assert build({"k.cu": source}, constants={"TEXT": [text]}).recipe["constants"] == {"TEXT": text}
+
+
+def test_hopper_instructions_are_allowed(build, tmp_path):
+    source = 'extern "C" __global__ void k(void*) { asm volatile("wgmma.fence.sync.aligned;"); }'
+    assert build({"k.cu": source}).launch.symbol == "k"
+    with pytest.raises(CompileError, match="wgmma"):
+        build({"k.cu": source}, arch=80)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"k.cu": '#include "h.cuh"', "h.cuh": "\n\nint x = y;"}, r'h\.cuh\(3\).*"y" is undefined'),
+        ({"k.cu": "__global__ void k(float* out) {}"}, r"argument out is declared as int\*"),
+        ({"k.cu": "__global__ void k(int* out, int n) {}"}, "k must take 1 arguments"),
+        ({"k.cu": "__global__ void other(int* out) {}"}, '"k" is undefined'),
+        ({"k.cu": '#define H "h.cuh"\n#include H', "h.cuh": ""}, r"k\.cu:2: .*of a macro"),
+        (
+            {"k.py": TRITON + "\n@triton.jit\ndef k(out):\n  tl.store(out, y)"},
+            r"(?s)k\.py:6.*y is not",
+        ),
+        (
+            {
+                "k.py": TRITON + "from h import f\n@triton.jit\ndef k(out):\n  f()",
+                "h.py": TRITON + "@triton.jit\ndef f():\n  pass\n  tl.arange(0, 3)",
+            },
+            r"(?s)h\.py:6.*power of 2",
+        ),
+        ({"k.py": "\n1 / 0"}, r"k\.py:2: ZeroDivisionError"),
+        ({"k.py": "import numpy"}, r"k\.py:1: .*'numpy' is none of them"),
+        ({"k.py": "def k(out): pass"}, "no function 'k' decorated"),
+        ({"k.py": TRITON + "@triton.jit\ndef k(x): pass"}, r"takes \['x'\], but \['out'\]"),
+        ({"k.py": TRITON + "@triton.jit\ndef k(out, N: tl.constexpr): pass"}, r"constants \['N'\]"),
+        (
+            {"k.py": "import os\nprint('last words', flush=True)\nos.abort()"},
+            "(?s)crashed.*last words",
+        ),
+    ],
+)
+def test_a_kernel_that_does_not_compile_is_explained(build, files, message):
+    with pytest.raises(CompileError, match=message):
+        build(files)
+
+
+def test_a_float_is_not_taken_for_an_int(build):
+    with pytest.raises(CompileError, match="argument n is declared as int"):
+        build({"k.cu": "__global__ void k(int*, float) {}"}, args={"out": "*i32", "n": "i32"})
+
+
+def test_a_misspelt_constant_is_not_left_at_its_default(build):
+    source = TRITON + "@triton.jit\ndef k(out, CAUSAL: tl.constexpr = False): pass"
+    with pytest.raises(CompileError, match="CASUAL"):
+        build({"k.py": source}, constants={"CASUAL": [True]})
+
+
+@pytest.mark.parametrize(("source", "name"), [("k.py", "triton"), ("k.cu", "nvrtc")])
+def test_a_compiler_too_old_for_the_arch_is_named(build, source, name):
+    with pytest.raises(CompileError, match=r"not support sm_990, only .*sm_90.*Upgrade") as error:
+        build({source: ""}, arch=990)
+    assert f"{name} {installed_version(name)}" in str(error.value)
+
+
+def test_a_killed_compiler_is_named_and_nothing_is_cached(jitkern_cache, project):
+    with ThreadPoolExecutor() as pool:
+        compiling = project.hold(lambda: pool.submit(project.variant().compile, 90))
+        os.kill(project.compilers()[0], signal.SIGKILL)
+        with pytest.raises(CompileError, match=r"fill \(float32, tile 32, sm_90\).*memory"):
+            compiling.result()
+    assert entries(jitkern_cache.path) == []
+    assert project.variant().compile(90)

@@ -1,0 +1,138 @@
+// A stand-in CUDA driver with two devices, which records calls and runs nothing. It is built
+// against NVIDIA's cuda.h, so a wrong number or struct layout on the Python side shows in tests.
+#include <cuda.h>
+#include <stdio.h>
+#include <string.h>
+
+// What a test may set.
+int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64];
+// What a test may read.
+int loads, launches, load_device, load_was_relaxed, dynamic_shared_limit;
+
+static __thread CUcontext stack[8];
+static __thread int depth;
+static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static __thread char last_launch[4096], last_map[512];
+
+static int current(void) { return (int)(long)stack[depth] - 100; }
+const char *describe_launch(void) { return last_launch; }
+const char *describe_map(void) { return last_map; }
+int current_device(void) { return stack[depth] ? current() : -1; }
+void set_device(int device) { stack[depth] = (CUcontext)(100L + device); }
+
+CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *out) { *out = version; return CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *out) { *out = 2; return CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *out, int ordinal) { *out = ordinal; return CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult error, const char **out) { *out = "as asked"; return CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *out) { *out = stack[depth]; return CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { stack[++depth] = context; return CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext *out) { *out = stack[depth--]; return CUDA_SUCCESS; }
+
+CUresult cuGetErrorName(CUresult error, const char **out) {
+  *out = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : NULL;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *out) {
+  if (!stack[depth]) return CUDA_ERROR_INVALID_CONTEXT;
+  *out = current();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+  snprintf(name, size, "Stand-in %d", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *out = capability[device] / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *out = capability[device] % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *out = 132; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *out = 232448; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
+  *out = (CUcontext)(100L + device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  CUstreamCaptureMode before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *out, const void *image) {
+  if (load_error) return load_error;
+  if (!stack[depth]) return CUDA_ERROR_INVALID_CONTEXT;
+  if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE;
+  ++loads;
+  load_device = current();
+  load_was_relaxed = capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+  *out = (CUmodule)stack[depth];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {
+  *out = (CUfunction)module;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetAttribute(int *out, CUfunction_attribute attribute, CUfunction function) {
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) *out = 512;
+  else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) *out = 16;
+  else return CUDA_ERROR_INVALID_VALUE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+  dynamic_shared_limit = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(
+    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+    const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+    const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+    CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!stack[depth]) return CUDA_ERROR_INVALID_CONTEXT;
+  if ((long)map % 64 || rank != 2 || steps[0] != 1 || steps[1] != 1 ||
+      interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+    return CUDA_ERROR_INVALID_VALUE;
+  memset(map, 0xAB, sizeof *map);
+  snprintf(last_map, sizeof last_map,
+           "{\"bf16\": %d, \"swizzle_128\": %d, \"address\": %ld, \"shape\": [%ld, %ld], "
+           "\"stride\": %ld, \"box\": [%u, %u]}",
+           type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
+           (long)address, (long)shape[0], (long)shape[1], (long)strides[0], box[0], box[1]);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **values, void **extra) {
+  if (launch_error) return launch_error;
+  if ((CUcontext)function != stack[depth]) return CUDA_ERROR_INVALID_HANDLE;
+  unsigned cluster[3] = {1, 1, 1};
+  for (unsigned i = 0; i < c->numAttrs; ++i) {
+    if (c->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_INVALID_VALUE;
+    memcpy(cluster, &c->attrs[i].value.clusterDim, sizeof cluster);
+  }
+  char *at = last_launch;
+  at += sprintf(at,
+                "{\"device\": %d, \"stream\": %ld, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "
+                "\"cluster\": [%u, %u, %u], \"shared\": %u, \"values\": \"",
+                current(), (long)c->hStream, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
+                c->blockDimY, c->blockDimZ, cluster[0], cluster[1], cluster[2], c->sharedMemBytes);
+  for (int i = 0; parameter_sizes[i]; ++i)
+    for (int byte = 0; byte < parameter_sizes[i]; ++byte)
+      at += sprintf(at, "%02x", ((unsigned char *)values[i])[byte]);
+  sprintf(at, "\"}");
+  __sync_fetch_and_add(&launches, 1);
+  return CUDA_SUCCESS;
+}

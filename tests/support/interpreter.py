@@ -1,0 +1,24 @@
+"""Runs the ops' own host code on CPU tensors, with each launch going to Triton's interpreter."""
+
+import torch
+
+from jitkern._compilers.modules import imported
+from jitkern._compilers.triton_backend import compile_time_values
+from jitkern._dtypes import DTYPES
+
+
+def launch(variant, grid, *args):
+    key = variant.kernel._key(variant, 80)
+    for arg, value in zip(key.args, args, strict=True):
+        if arg.kind == "pointer":
+            assert value.dtype == getattr(torch, arg.dtype), arg.name
+            assert value.data_ptr() % arg.multiple == 0, arg.name
+        elif "int" in arg.dtype:
+            assert value.bit_length() < 8 * DTYPES[arg.dtype].size, arg.name
+            assert value % arg.multiple == 0, arg.name
+    grid = grid if isinstance(grid, tuple) else (grid,)
+    if 0 not in grid:
+        with imported(key.files) as module:
+            function = getattr(module, key.entry)
+            values = compile_time_values(key)
+            function[grid](*args, **{k: v for k, v in values.items() if k in function.arg_names})

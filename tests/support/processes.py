@@ -1,0 +1,65 @@
+"""Real processes: the command line, and workers that run a few lines of Python."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+REPO = Path(__file__).parents[2]
+
+
+def environment(**changes):
+    """This process's variables with `changes`; `None` removes one."""
+    merged = {**os.environ, "TRITON_INTERPRET": None, **changes}
+    paths = [merged.get("PYTHONPATH"), REPO]
+    merged["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def start(*arguments, cwd=None, **env):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=environment(**env),
+        cwd=cwd,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, f"{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def start_python(code, **options):
+    return start("-c", textwrap.dedent(code), **options)
+
+
+def python(code, status=0, **options):
+    return finish(start_python(code, **options), status)
+
+
+def cli(*arguments, status=0, **options):
+    result = finish(start("-m", "jitkern", *arguments, **options), status)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
