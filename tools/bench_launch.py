@@ -84,12 +84,15 @@ GATHERS = {"jitkern": with_jitkern, "triton": with_triton, "bare cuda-bindings":
 PACKS = {"fused_pack_qkv": with_pack, "3 index_select": with_index_selects}
 
 
-def first_call(name: str) -> tuple[Launch, float]:
+def first_call(
+    name: str, wait_for_turn: Callable[[], object] = lambda: None
+) -> tuple[Launch, float]:
     """A contender whose result has been checked, and the milliseconds that the result took."""
     source = torch.randn(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda")
     out, indices = torch.zeros_like(source), torch.randperm(ROWS, device="cuda")
     expected = source[indices]
     torch.cuda.synchronize()
+    wait_for_turn()
     start = time.perf_counter()
     launch = (GATHERS | PACKS)[name](source, out, indices)
     result = launch()
@@ -99,8 +102,15 @@ def first_call(name: str) -> tuple[Launch, float]:
     return launch, elapsed
 
 
-def first_result_ms(name: str) -> float:
-    return float(subprocess.check_output([sys.executable, __file__, name]))
+def first_results_ms(names: list[str], repeats: int) -> dict[str, float]:
+    """Medians over new processes, which start torch together and are then timed one by one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    order = names * repeats
+    workers = [subprocess.Popen([sys.executable, __file__, name], **pipes) for name in order]
+    for worker in workers:
+        worker.stdout.readline()
+    times = [float(worker.communicate(b"\n")[0]) for worker in workers]
+    return {name: statistics.median(times[i :: len(names)]) for i, name in enumerate(names)}
 
 
 def main(folder: str) -> None:
@@ -110,14 +120,12 @@ def main(folder: str) -> None:
         GATHER_CUBIN=f"{folder}/gather.cubin",
     )
     print_machine()
-    cold = {name: first_result_ms(name) for name in ("jitkern", "triton")}
+    cold = first_results_ms(["jitkern", "triton"], repeats=1)
     with open(os.environ["GATHER_CUBIN"], "wb") as cubin:
         cubin.write(declare().variant().compile("native"))
 
     host = host_us({name: first_call(name)[0] for name in GATHERS | PACKS})
-    names = [*GATHERS, "fused_pack_qkv"]
-    runs = [[first_result_ms(name) for name in names] for _ in range(3)]
-    warm = dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))
+    warm = first_results_ms([*GATHERS, "fused_pack_qkv"], repeats=3)
 
     print(f"{'':20}{'launch, us':>12}{'first result, ms':>18}{'from empty, ms':>16}")
     for name, launch in host.items():
@@ -133,7 +141,7 @@ def main(folder: str) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(first_call(sys.argv[1])[1])
+        print(first_call(sys.argv[1], wait_for_turn=lambda: input("ready\n"))[1])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(scratch)

@@ -1,5 +1,6 @@
 """The built-in ops. docs/ops.md says what each computes."""
 
+from jitkern.ops._neighborhood import fna3d, neighborhood_attention_3d
 from jitkern.ops._tiles import (
     VSA_TILE_SIZE,
     build_vsa_metadata,
@@ -15,9 +16,11 @@ __all__ = [
     "build_inv_indices",
     "build_vsa_metadata",
     "construct_variable_block_sizes",
+    "fna3d",
     "fused_pack_qkv",
     "fused_scatter_to_padded",
     "get_non_pad_index",
     "get_reverse_tile_partition_indices",
     "get_tile_partition_indices",
+    "neighborhood_attention_3d",
 ]

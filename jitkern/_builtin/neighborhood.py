@@ -1,0 +1,107 @@
+"""3D neighbourhood attention: a portable and a Hopper kernel for each of the two layouts."""
+
+from typing import Any, NamedTuple
+
+from jitkern import Kernel, TensorMap
+from jitkern._builtin.sources import SOURCES
+
+DTYPES = ("bfloat16", "float16")
+DIMS = (64, 128)
+
+PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
+# A frame's halo is 8x8 keys at window 5, 10x10 at window 7, and two boxes of 7x14 at window 11.
+# Any number of 8x8 boxes can cover a patch, so they serve every window that the others cannot.
+HOPPER_BOXES = {64: ((8, 8), (10, 10), (7, 14)), 128: ((8, 8),)}
+
+_HOPPER_SHARED_BYTES = 227 * 1024
+
+
+class Block(NamedTuple):
+    """How a Hopper block spends its threads and shared memory."""
+
+    groups: int  # warpgroups that compute, beside the one that loads
+    stages: int  # slabs in the ring
+    slab_rows: int  # of K and V together, each padded as its product needs
+    shared_bytes: int
+
+
+def hopper_block(box: tuple[int, int], dim: int) -> Block:
+    groups = 4 if dim == 64 else 3  # as many as the registers hold
+    keys = box[0] * box[1]
+    slab_rows = -(-keys // 8) * 8 + -(-keys // 16) * 16
+    query_bytes, stage_bytes = groups * 64 * dim * 2, slab_rows * dim * 2 + 16
+    stages = (_HOPPER_SHARED_BYTES - query_bytes) // stage_bytes
+    return Block(groups, stages, slab_rows, query_bytes + stages * stage_bytes)
+
+
+def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
+    block = hopper_block((values["BOX_H"], values["BOX_W"]), values["DIM"])
+    return {"threads": 128 * (block.groups + 1), "shared_bytes": block.shared_bytes}
+
+
+def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
+    # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
+    return {"num_warps": 4, "num_stages": 3 if values["DIM"] == 64 else 2}
+
+
+_TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
+_AXES = ("batch", "t", "h", "w", "head")
+_SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
+_PROBLEM = {**dict.fromkeys(_SIZES, "i32"), "scale": "f32"}
+_RUNS = dict.fromkeys(("runs", "tiles_per_run", "heads_together"), "i32")
+_KEY_MAP = TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)
+
+
+def _portable(op: str, tiled: bool) -> Kernel:
+    return Kernel(
+        op,
+        source=SOURCES / "neighborhood.py",
+        entry="neighborhood_attention",
+        args={
+            **_TENSORS,
+            **_PROBLEM,
+            **{f"{x}_{axis}": "i64:8" for x in _TENSORS for axis in _AXES},
+        },
+        dtypes=DTYPES,
+        tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in PORTABLE_BOXES],
+        constants={"DIM": DIMS, "TILED": [tiled]},
+        options=_portable_options,
+    )
+
+
+def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
+    return Kernel(
+        op,
+        source=SOURCES / f"neighborhood_{layout}.cu",
+        entry=f"neighborhood::neighborhood_{layout}",
+        args={**_TENSORS, **_PROBLEM, **_RUNS, **args},
+        dtypes=DTYPES,
+        tiles=[{"BOX_H": h, "BOX_W": w} for h, w in HOPPER_BOXES[64]],
+        constants={"DIM": DIMS},
+        where=lambda values: (values["BOX_H"], values["BOX_W"]) in HOPPER_BOXES[values["DIM"]],
+        archs="sm_90",
+        options=_hopper_options,
+    )
+
+
+PORTABLE_RASTER = _portable("neighborhood_attention_3d", tiled=False)
+PORTABLE_TILED = _portable("fna3d", tiled=True)
+
+HOPPER_RASTER = _hopper(
+    "neighborhood_attention_3d",
+    "raster",
+    {
+        **dict.fromkeys("kv", _KEY_MAP),
+        **{f"q_{axis}": "i64:8" for axis in _AXES},
+        **dict.fromkeys(("k_head", "v_head"), "i32:8"),
+    },
+)
+HOPPER_TILED = _hopper(
+    "fna3d",
+    "tiled",
+    {
+        f"{x}_{axis}": "u32:8" if axis == "row" else "i64:8"
+        for x in "qkv"
+        for axis in ("batch", "row", "head")
+    },
+)

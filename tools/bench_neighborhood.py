@@ -1,0 +1,85 @@
+"""Neighbourhood attention beside dense cuDNN attention, and NATTEN where it is installed."""
+
+import math
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import torch
+from timing import device_ms, print_machine, verdict
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import jitkern
+from jitkern import ops
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.neighborhood import assert_accurate, from_tiles, inputs, sample, tile_inputs
+
+# Grid, heads, head size, window, and the target in milliseconds on an H100.
+CASES = [
+    ((31, 136, 192), 4, 64, (11, 11, 11), 6.3),
+    ((121, 128, 192), 4, 64, (11, 11, 11), 23.5),
+    ((69, 64, 96), 8, 64, (3, 5, 5), 1.0),
+    ((18, 32, 48), 16, 64, (3, 7, 7), 0.28),
+    ((31, 68, 96), 4, 64, (15, 15, 15), None),
+    ((31, 68, 96), 4, 128, (11, 11, 11), None),
+]
+TILED_ALLOWANCE = 1.25
+DENSE_SHAPE = (1, 16, 16384)  # batch, heads, tokens
+
+
+def portable(run):
+    def call():
+        with mock.patch.object(jitkern.Variant, "try_load", lambda variant, device: False):
+            return run()
+
+    return call
+
+
+def natten_contender(q, k, v, window):
+    """NATTEN's Hopper kernel alone, with its token permutation done beforehand."""
+    from natten.backends.hopper_fna import cutlass_hopper_fna_generic
+
+    return lambda: cutlass_hopper_fna_generic(q, k, v, kernel_size=window, scale=1.0)
+
+
+def measure(grid, heads, dim, window, target) -> None:
+    q, k, v = inputs(1, grid, heads, dim, torch.bfloat16, "cuda")
+    tiled = tile_inputs(q, k, v)
+    contenders = {
+        "jitkern": lambda: ops.neighborhood_attention_3d(q, k, v, window, scale=1),
+        "jitkern fna3d": lambda: ops.fna3d(*tiled, shape=grid, window=window),
+    }
+    contenders |= {f"{name}, portable": portable(run) for name, run in contenders.items()}
+    if find_spec("natten"):
+        contenders["NATTEN"] = natten_contender(q, k, v, window)
+    for name, run in contenders.items():
+        out = from_tiles(run(), grid) if "fna3d" in name else run()
+        assert_accurate(*sample(out, q, k, v, window, 1))
+
+    dense = torch.randn(3, *DENSE_SHAPE, dim, dtype=torch.bfloat16, device="cuda")
+    contenders["dense"] = lambda: torch.nn.functional.scaled_dot_product_attention(*dense)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        times = device_ms(contenders, rounds=3, repeats=5)
+    dense_rate = 4 * dense[0].numel() * DENSE_SHAPE[-1] / times.pop("dense") / 1e9
+
+    print(f"grid {grid}, {heads} heads of {dim}, window {window}; dense {dense_rate:.0f} TFLOP/s")
+    targets = {"jitkern": target, "jitkern fna3d": target and target * TILED_ALLOWANCE}
+    for name, ms in times.items():
+        rate = 4 * q.numel() * math.prod(window) / ms / 1e9
+        line = (
+            f"  {name:24}{ms:8.3f} ms {rate:4.0f} useful TFLOP/s, {rate / dense_rate:.2f} of dense"
+        )
+        if "NATTEN" in times:
+            line += f", {times['NATTEN'] / ms:.1f} x NATTEN"
+        if limit := targets.get(name):
+            line += f" (target {limit:.3g} ms, {verdict(ms <= limit)})"
+        print(line)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print_machine()
+    for case in CASES:
+        measure(*case)
