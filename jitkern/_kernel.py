@@ -98,15 +98,14 @@ class Kernel:
 
         Whatever has only one declared choice may be left out.
         """
+        spelling = (dtype, tile, *choices.items()) if choices else (dtype, tile)
         try:
-            return self._by_spelling[dtype, tile, *choices.items()]
+            return self._by_spelling[spelling]
         except KeyError:
-            found = self._by_spelling[dtype, tile, *choices.items()] = self._find(
-                dtype, tile, choices
-            )
-            return found
+            pass
         except TypeError:  # a tile given as a list or a mapping
             return self._find(dtype, tile, choices)
+        return self._by_spelling.setdefault(spelling, self._find(dtype, tile, choices))
 
     def variants(self, arch: object = None) -> list[Variant]:
         """Every declared variant, or those that run on `arch`."""

@@ -4,9 +4,9 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitkern import _driver, _tensor_map
 from jitkern._arguments import MAX_GRID, Array
@@ -28,15 +28,22 @@ _ATTRIBUTES = struct.Struct("=QI4x")
 _CLUSTER_ATTRIBUTE = struct.Struct("=I4x3I52x")
 
 
-class _Frame(threading.local):
-    """One thread's launch buffer: the config, then the parameters, all packed by one call."""
+class Frame(NamedTuple):
+    """Everything for one thread's launches. One call packs the config and the parameters."""
 
-    def __init__(self, size: int, offsets: Sequence[int]) -> None:
-        buffer = ctypes.create_string_buffer(size)
-        start = ctypes.addressof(buffer)
-        parameters = (c_void_p * len(offsets))(*(start + offset for offset in offsets))
-        context = c_void_p()
-        self.parts = memoryview(buffer), byref(buffer), byref(parameters), context, byref(context)
+    pack: Callable[..., None]  # (buffer, 0, x, y, z, block, stream, attributes, *parameters)
+    buffer: memoryview
+    block: bytes
+    attributes: bytes
+    call: tuple[Any, ...]  # the arguments of cuLaunchKernelEx
+    context: int
+    current: c_void_p  # receives the thread's context
+    current_out: Any
+
+
+class _PerThread(threading.local):
+    def __init__(self, make: Callable[[], Frame]) -> None:
+        self.frame: tuple[Any, ...] = tuple(make())  # a plain tuple unpacks faster
 
 
 class Launcher:
@@ -49,40 +56,40 @@ class Launcher:
         self._context = _driver.primary_context(ordinal)
         with _driver.entered(self._context), _driver.capture_relaxed():
             self._function = _load(label, entry, ordinal)
-        self._get_context = _driver.library().cuCtxGetCurrent
-        self._launch_kernel = _driver.library().cuLaunchKernelEx
-
-        clustered = launch.cluster != [1, 1, 1]
+        self._clustered = launch.cluster != [1, 1, 1]
         self._cluster = ctypes.create_string_buffer(
             _CLUSTER_ATTRIBUTE.pack(_LAUNCH_CLUSTER_DIMENSION, *launch.cluster)
         )
-        self._block = _BLOCK.pack(*launch.threads, launch.shared_bytes)
-        self._attributes = _ATTRIBUTES.pack(ctypes.addressof(self._cluster), clustered)
-        self.is_plain = not (clustered or launch.tensor_maps or launch.scratch_bytes)
-        self._null_pointers = (0,) * launch.hidden_pointers if self.is_plain else ()
+        self.is_plain = not (self._clustered or launch.tensor_maps or launch.scratch_bytes)
+        self.thread = _PerThread(self._make_frame)
 
+    def _make_frame(self) -> Frame:
+        launch = self._launch
+        codes = parameter_codes(self._args, launch)
+        null_pointers = launch.hidden_pointers - bool(launch.scratch_bytes)
         layout, offsets = _CONFIG, []
-        for code in parameter_codes(args, launch):
+        for code in codes[: len(codes) - null_pointers] + ["8x"] * null_pointers:
             layout += f"{-struct.calcsize(layout) % 8}x"
             offsets.append(struct.calcsize(layout))
             layout += code
-        self._pack = struct.Struct(layout).pack_into
-        self._frame = _Frame(struct.calcsize(layout), offsets)
-
-    def submit(self, x: int, y: int, z: int, stream: int, values: Sequence[Any]) -> None:
-        """Every launch ends here, so each line costs. Packing checks the scalars' range."""
-        buffer, config, parameters, context, context_out = self._frame.parts
-        self._pack(
-            buffer, 0, x, y, z, self._block, stream, self._attributes, *values, *self._null_pointers
+        buffer = ctypes.create_string_buffer(struct.calcsize(layout))
+        parameters = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + n for n in offsets))
+        current = c_void_p()
+        return Frame(
+            pack=struct.Struct(layout).pack_into,
+            buffer=memoryview(buffer),
+            block=_BLOCK.pack(*launch.threads, launch.shared_bytes),
+            attributes=_ATTRIBUTES.pack(ctypes.addressof(self._cluster), self._clustered),
+            call=(
+                byref(buffer),
+                c_void_p.from_param(self._function.value),
+                byref(parameters),
+                None,
+            ),
+            context=self._context,
+            current=current,
+            current_out=byref(current),
         )
-        self._get_context(context_out)
-        if context.value == self._context:
-            status = self._launch_kernel(config, self._function, parameters, None)
-        else:
-            with _driver.entered(self._context):
-                status = self._launch_kernel(config, self._function, parameters, None)
-        if status:
-            raise _driver.failure(status, f"cannot launch {self._label}")
 
     def launch(self, grid: tuple[int, int, int], first: Array, args: Sequence[Any]) -> None:
         """Launch with checked arguments."""
@@ -94,12 +101,21 @@ class Launcher:
                 f"or has more than {MAX_GRID[0]} blocks"
             )
         values = self._parameters(args)
-        if not self.is_plain:
-            hidden = [0] * launch.hidden_pointers
-            if launch.scratch_bytes:
-                _scratch, hidden[0] = first.allocate(launch.scratch_bytes * x * y * z)
-            values += hidden
-        self.submit(x, y, z, first.current_stream(), values)
+        if launch.scratch_bytes:
+            _owner, scratch = first.allocate(launch.scratch_bytes * x * y * z)
+            values.append(scratch)
+        pack, buffer, block, attributes, call, *_ = self.thread.frame
+        pack(buffer, 0, x, y, z, block, first.current_stream(), attributes, *values)
+        self.submit(call)
+
+    def submit(self, call: tuple[Any, ...]) -> None:
+        """Launch a packed frame, whichever context is current."""
+        with _driver.entered(self._context):
+            if status := _driver.library().cuLaunchKernelEx(*call):
+                raise self.failure(status)
+
+    def failure(self, status: int) -> RuntimeError:
+        return _driver.failure(status, f"cannot launch {self._label}")
 
     def _parameters(self, args: Sequence[Any]) -> list[Any]:
         values: list[Any] = []

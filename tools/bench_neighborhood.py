@@ -14,7 +14,15 @@ import jitkern
 from jitkern import ops
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.neighborhood import assert_accurate, from_tiles, inputs, sample, tile_inputs
+from tests.support.neighborhood import (
+    KEY_TILE,
+    QUERY_TILE,
+    assert_accurate,
+    from_tiles,
+    inputs,
+    sample,
+    tile_inputs,
+)
 
 # Grid, heads, head size, window, and the target in milliseconds on an H100.
 CASES = [
@@ -37,11 +45,18 @@ def portable(run):
     return call
 
 
-def natten_contender(q, k, v, window):
-    """NATTEN's Hopper kernel alone, with its token permutation done beforehand."""
-    from natten.backends.hopper_fna import cutlass_hopper_fna_generic
+def natten_contender(tiled, grid, window):
+    """NATTEN's Hopper kernel alone. It works on fna3d's layout, so no permutation is counted."""
+    from natten._libnatten import hopper_na3d_forward
 
-    return lambda: cutlass_hopper_fna_generic(q, k, v, kernel_size=window, scale=1.0)
+    q, k, v = (x.nan_to_num() for x in tiled)  # it multiplies the padding too
+    q_shape, kv_shape = (
+        [-(-n // side) * side for n, side in zip(grid, tile, strict=True)]
+        for tile in (QUERY_TILE, KEY_TILE)
+    )
+    stride = dilation = (1, 1, 1)
+    problem = window, stride, dilation, (False,) * 3, 1.0, q_shape, kv_shape, grid
+    return lambda: hopper_na3d_forward(q, k, v, *problem, QUERY_TILE, KEY_TILE, 0)[0]
 
 
 def measure(grid, heads, dim, window, target) -> None:
@@ -52,10 +67,11 @@ def measure(grid, heads, dim, window, target) -> None:
         "jitkern fna3d": lambda: ops.fna3d(*tiled, shape=grid, window=window),
     }
     contenders |= {f"{name}, portable": portable(run) for name, run in contenders.items()}
-    if find_spec("natten"):
-        contenders["NATTEN"] = natten_contender(q, k, v, window)
-    for name, run in contenders.items():
-        out = from_tiles(run(), grid) if "fna3d" in name else run()
+    if find_spec("natten") and dim == 64 and jitkern.device_info().arch == 90:
+        contenders["NATTEN"] = natten_contender(tiled, grid, window)
+    for run in contenders.values():
+        out = run()
+        out = out if out.shape == q.shape else from_tiles(out, grid)
         assert_accurate(*sample(out, q, k, v, window, 1))
 
     dense = torch.randn(3, *DENSE_SHAPE, dim, dtype=torch.bfloat16, device="cuda")

@@ -111,14 +111,15 @@ def _count_tiles(grid: Triple, tile: Triple) -> Triple:
 
 @device_cache()
 def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
-    if math.prod(grid) > MAX_TOKENS or math.prod(tile) > MAX_TOKENS:
-        raise ValueError(f"grid {grid} and tile {tile} may each hold at most {MAX_TOKENS} tokens")
+    if math.prod(_count_tiles(grid, tile)) * math.prod(tile) > MAX_TOKENS:
+        raise ValueError(f"grid {grid} in tiles of {tile} may hold at most {MAX_TOKENS} tokens")
     if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        *tables, sizes = _tables(partial(torch.arange, device=device), grid, tile)
-        return _Tiling(tables[0], tables[1], sizes.int(), tables[2])
+        partition, reverse, sizes, real = _tables(partial(torch.arange, device=device), grid, tile)
+        non_pad = torch.nonzero_static(real, size=reverse.shape[0]).flatten()
+        return _Tiling(partition, reverse, sizes.int(), non_pad)
     # On the host, because a process's first use of each torch kernel takes longer than all of this.
-    partition, reverse, non_pad, sizes = _tables(np.arange, grid, tile)
-    arrays = partition, reverse, sizes.astype(np.int32), non_pad
+    partition, reverse, sizes, real = _tables(np.arange, grid, tile)
+    arrays = partition, reverse, sizes.astype(np.int32), np.flatnonzero(real)
     on_gpu = device.type == "cuda"
     tiling = _Tiling(*(torch.from_numpy(x).to(device, non_blocking=on_gpu) for x in arrays))
     _origins[tiling.sizes] = tiling.sizes._version, grid, tile
@@ -128,31 +129,30 @@ def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
 class _Axis(NamedTuple):
     """For each position on an axis, shaped to broadcast over the grid."""
 
-    tile: Any
     start: Any  # of its tile
     offset: Any  # inside its tile
     extent: Any  # of its tile, which is short at the far edge
 
 
 def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> tuple[Any, Any, Any, Any]:
-    """Partition, reverse, non-pad and sizes in closed form, as NumPy arrays or tensors."""
+    """Partition, reverse, sizes and which padded rows are real, as NumPy arrays or tensors."""
 
     def axis(index: int, shape: Triple) -> _Axis:
         length, side = grid[index], tile[index]
         position = arange(length).reshape(shape)
         start = position // side * side
-        return _Axis(position // side, start, position - start, (length - start).clip(max=side))
+        return _Axis(start, position - start, (length - start).clip(max=side))
 
     t, h, w = axis(0, (-1, 1, 1)), axis(1, (1, -1, 1)), axis(2, (1, 1, -1))
-    _, tiles_h, tiles_w = _count_tiles(grid, tile)
-    volume, tokens = math.prod(tile), math.prod(grid)
-
-    inside = (t.offset * h.extent + h.offset) * w.extent + w.offset
-    before = (t.start * grid[1] + t.extent * h.start) * grid[2] + t.extent * h.extent * w.start
-    padded_before = (t.tile * tiles_h + h.tile) * tiles_w * volume + w.tile * volume
-    reverse = (before + inside).reshape(-1)
-    partition, non_pad = arange(tokens), arange(tokens)
-    partition[reverse] = arange(tokens)
-    non_pad[reverse] = (padded_before + inside).reshape(-1)
+    # A token's place is the tokens of earlier tiles, plus those before it in its own. In place,
+    # since touching fresh memory is most of the time.
+    reverse = (t.offset * h.extent + h.offset) * w.extent
+    reverse += w.offset
+    reverse += (t.start * grid[1] + t.extent * h.start) * grid[2]
+    reverse += t.extent * h.extent * w.start
+    reverse = reverse.reshape(-1)
+    partition = arange(reverse.shape[0])
+    partition[reverse] = arange(reverse.shape[0])
     sizes = t.extent[:: tile[0]] * h.extent[:, :: tile[1]] * w.extent[:, :, :: tile[2]]
-    return partition, reverse, non_pad, sizes.reshape(-1)
+    real = arange(math.prod(tile)) < sizes.reshape(-1, 1)
+    return partition, reverse, sizes.reshape(-1), real.reshape(-1)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jitkern import _driver
+from jitkern._fast_launch import decline
 from jitkern._tensor_map import encode
 from tests.kernels import declared
 from tests.support import stand_ins
@@ -33,5 +34,5 @@ def driver(driver_library, shared_cache, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", stand_ins.cupy)
     encode.cache_clear()
     for kernel in declared.ALL:  # the fast path is bound to the torch that it first met
-        monkeypatch.setattr(kernel.variant(), "_fast", sys.modules["jitkern._variant"].decline)
+        monkeypatch.setattr(kernel.variant(), "_fast", decline)
     return stand_ins.Driver(path)
