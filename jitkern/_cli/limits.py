@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# A compiler's process peaks at about half of this on the built-in kernels.
+# A compiler's process peaks near 250 MB on the built-in kernels; users' may need more.
 JOB_BYTES = 1 << 30
 
 

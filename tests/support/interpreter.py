@@ -1,10 +1,16 @@
 """Runs the ops' own host code on CPU tensors, with each launch going to Triton's interpreter."""
 
+import dataclasses
+
 import torch
+from triton.runtime.interpreter import interpreter_builder as builder
 
 from jitkern._compilers.modules import imported
 from jitkern._compilers.triton_backend import compile_time_values
 from jitkern._dtypes import DTYPES
+
+# These checks take a third of the time, and assert nothing outside debug mode.
+builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def launch(variant, grid, *args):
