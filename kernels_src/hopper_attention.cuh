@@ -8,6 +8,8 @@
 
 namespace hopper {
 
+__device__ inline float minus_infinity() { return __int_as_float(0xFF800000); }
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -59,7 +61,7 @@ template <class Element, int Dim, int Keys> struct Attention {
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int i = 0; i < K_ROWS / 4; ++i) {
-        if (!(masks[row] & 1u << i)) scores[i / 2 * 4 + row * 2 + i % 2] = __int_as_float(0xFF800000);
+        if (!(masks[row] & 1u << i)) scores[i / 2 * 4 + row * 2 + i % 2] = minus_infinity();
       }
     }
   }

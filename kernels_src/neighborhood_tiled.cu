@@ -13,11 +13,17 @@ template <int Width> __device__ inline u32 tiled_row(const Problem& p, u32 t, u3
 struct Rows {
   const T* data;
   i64 batch;
-  u32 row;
+  int row;
   i64 head;
 
   __device__ const T* first(const Run& run) const {
     return data + run.batch * batch + run.head * head;
+  }
+
+  // In bytes, so that it is one widening multiply-add.
+  __device__ const T* below(const T* start, u32 rows) const {
+    const u32 row_bytes = row * sizeof(T);
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) + u64(rows) * row_bytes);
   }
 };
 
@@ -29,7 +35,7 @@ struct Tiled {
   T* out;
 
   __device__ const T* query(const Problem& p, const Run& run, int t, int h, int w) const {
-    return q.first(run) + u64(tiled_row<4>(p, t, h, w)) * q.row;
+    return q.below(q.first(run), tiled_row<4>(p, t, h, w));
   }
 
   __device__ T* output(const Problem& p, const Run& run, int t, int h, int w) const {
@@ -37,25 +43,27 @@ struct Tiled {
     return out + ((run.batch * rows + tiled_row<4>(p, t, h, w)) * p.heads + run.head) * DIM;
   }
 
-  // Eight threads copy a key. One outside the grid is masked, so the nearest real one stands in.
+  // Eight threads copy a key, so a pass moves 16 keys. Each of the eight finds the row for one
+  // pass. A key outside the grid is masked, so the nearest real one stands in.
   __device__ void load_slab(const Problem& p, const Run& run, int t, int h, int w, u32 slab,
                             Barrier full) const {
-    constexpr int ROWS_AT_ONCE = 16 / BOX_W;
-    const int chunk = threadIdx.x % 8, key = threadIdx.x % GROUP_THREADS / 8;
-    const int down = ROWS_AT_ONCE > 1 ? key / BOX_W : 0;
-    if (key < ROWS_AT_ONCE * BOX_W) {
-      const u32 column = tiled_row<8>(p, t, 0, min(w + key - down * BOX_W, p.w.length - 1));
-      const T *keys = k.first(run) + 8 * chunk, *values = v.first(run) + 8 * chunk;
-#pragma unroll 2
-      for (int step = 0; step < BOX_H; step += ROWS_AT_ONCE) {
-        const u64 row = column + tiled_row<8>(p, 0, min(h + step + down, p.h.length - 1), 0);
-        const u32 to = slab + swizzled(step * BOX_W + key, chunk);
+    constexpr int KEYS = BOX_H * BOX_W;
+    static_assert(KEYS <= 16 * 8);
+    const u32 chunk = threadIdx.x % 8, first = threadIdx.x % GROUP_THREADS / 8;
+    const int key = first + 16 * chunk;
+    const u32 found = tiled_row<8>(p, t, min(h + key / BOX_W, p.h.length - 1),
+                                   min(w + key % BOX_W, p.w.length - 1));
+    const T *keys = k.first(run) + 8 * chunk, *values = v.first(run) + 8 * chunk;
 #pragma unroll
-        for (int panel = 0; panel < Core::PANELS; ++panel) {
-          copy_16_bytes(to + panel * Core::K_PANEL_BYTES, keys + row * k.row + panel * ROW_ELEMENTS);
-          copy_16_bytes(to + K_BYTES + panel * Core::V_PANEL_BYTES,
-                        values + row * v.row + panel * ROW_ELEMENTS);
-        }
+    for (int pass = 0; 16 * pass < KEYS; ++pass) {
+      const u32 row = __shfl_sync(ALL_LANES, found, pass, 8);
+      const u32 to = slab + swizzled(first, chunk) + 16 * pass * ROW_BYTES;
+      if (16 * pass + first >= KEYS) break;  // only in the last pass, after the last shuffle
+#pragma unroll
+      for (int panel = 0; panel < Core::PANELS; ++panel) {
+        const int channel = panel * ROW_ELEMENTS;
+        copy_16_bytes(to + panel * Core::K_PANEL_BYTES, k.below(keys, row) + channel);
+        copy_16_bytes(to + K_BYTES + panel * Core::V_PANEL_BYTES, v.below(values, row) + channel);
       }
     }
     full.arrive_after_copies();
@@ -65,13 +73,13 @@ struct Tiled {
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_tiled(
     const T* q, const T* k, const T* v, T* out,
     int frames, int height, int width, int window_t, int window_h, int window_w, int heads,
-    float scale, int runs, int tiles_per_run, int heads_together,
-    i64 q_batch, u32 q_row, i64 q_head, i64 k_batch, u32 k_row, i64 k_head,
-    i64 v_batch, u32 v_row, i64 v_head) {
+    float scale, int runs, int tiles_per_run,
+    i64 q_batch, int q_row, i64 q_head, i64 k_batch, int k_row, i64 k_head,
+    i64 v_batch, int v_row, i64 v_head) {
   run_block(Tiled{{q, q_batch, q_row, q_head}, {k, k_batch, k_row, k_head},
                   {v, v_batch, v_row, v_head}, out},
             Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale, runs,
-                    tiles_per_run, heads_together});
+                    tiles_per_run});
 }
 
 }  // namespace neighborhood

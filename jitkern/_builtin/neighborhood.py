@@ -9,9 +9,22 @@ DTYPES = ("bfloat16", "float16")
 DIMS = (64, 128)
 
 PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
-# A frame's halo is 8x8 keys at window 5, 10x10 at window 7, and two boxes of 7x14 at window 11.
-# Any number of 8x8 boxes can cover a patch, so they serve every window that the others cannot.
-HOPPER_BOXES = {64: ((8, 8), (10, 10), (7, 14)), 128: ((8, 8),)}
+
+
+class Slab(NamedTuple):
+    """The box of keys that the Hopper kernel takes in one step."""
+
+    height: int
+    width: int
+    square: bool  # whether a frame's patch is one square of boxes, rather than any number of them
+
+
+# A frame's patch is 8x8 keys at window 5, 10x10 at window 7, and 14x14 at window 11.
+_GENERAL = Slab(8, 8, square=False)
+HOPPER_SLABS = {
+    64: (Slab(8, 8, square=True), Slab(10, 10, square=True), Slab(7, 14, square=True), _GENERAL),
+    128: (_GENERAL,),
+}
 
 _HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -25,17 +38,21 @@ class Block(NamedTuple):
     shared_bytes: int
 
 
-def hopper_block(box: tuple[int, int], dim: int) -> Block:
+def hopper_block(slab: Slab, dim: int) -> Block:
     groups = 4 if dim == 64 else 3  # as many as the registers hold
-    keys = box[0] * box[1]
+    keys = slab.height * slab.width
     slab_rows = -(-keys // 8) * 8 + -(-keys // 16) * 16
     query_bytes, stage_bytes = groups * 64 * dim * 2, slab_rows * dim * 2 + 16
     stages = (_HOPPER_SHARED_BYTES - query_bytes) // stage_bytes
     return Block(groups, stages, slab_rows, query_bytes + stages * stage_bytes)
 
 
+def _slab(values: dict[str, Any]) -> Slab:
+    return Slab(values["BOX_H"], values["BOX_W"], values["SQUARE_PATCH"])
+
+
 def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
-    block = hopper_block((values["BOX_H"], values["BOX_W"]), values["DIM"])
+    block = hopper_block(_slab(values), values["DIM"])
     return {"threads": 128 * (block.groups + 1), "shared_bytes": block.shared_bytes}
 
 
@@ -48,7 +65,7 @@ _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
 _AXES = ("batch", "t", "h", "w", "head")
 _SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
 _PROBLEM = {**dict.fromkeys(_SIZES, "i32"), "scale": "f32"}
-_RUNS = dict.fromkeys(("runs", "tiles_per_run", "heads_together"), "i32")
+_RUNS = dict.fromkeys(("runs", "tiles_per_run"), "i32")
 _KEY_MAP = TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)
 
 
@@ -76,9 +93,9 @@ def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
         entry=f"neighborhood::neighborhood_{layout}",
         args={**_TENSORS, **_PROBLEM, **_RUNS, **args},
         dtypes=DTYPES,
-        tiles=[{"BOX_H": h, "BOX_W": w} for h, w in HOPPER_BOXES[64]],
-        constants={"DIM": DIMS},
-        where=lambda values: (values["BOX_H"], values["BOX_W"]) in HOPPER_BOXES[values["DIM"]],
+        tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in HOPPER_SLABS[64]],
+        constants={"DIM": DIMS, "SQUARE_PATCH": [True, False]},
+        where=lambda values: _slab(values) in HOPPER_SLABS[values["DIM"]],
         archs="sm_90",
         options=_hopper_options,
     )
@@ -100,7 +117,7 @@ HOPPER_TILED = _hopper(
     "fna3d",
     "tiled",
     {
-        f"{x}_{axis}": "u32:8" if axis == "row" else "i64:8"
+        f"{x}_{axis}": "i32:8" if axis == "row" else "i64:8"
         for x in "qkv"
         for axis in ("batch", "row", "head")
     },

@@ -119,7 +119,7 @@ class _Hopper(NamedTuple):
     plan: HopperPlan
 
     def launch(self, problem: _Problem, inputs: Sequence[Tensor], strides: Sequence[int]) -> None:
-        schedule = self.plan.runs, self.plan.tiles_per_run, self.plan.heads_together
+        schedule = self.plan.runs, self.plan.tiles_per_run
         self.variant.launch(
             self.blocks, *inputs, problem.out, *problem.scalars(), *schedule, *strides
         )
@@ -133,7 +133,7 @@ def _find_hopper(kernel: Kernel, problem: _Problem) -> _Hopper | None:
     batch, *_, heads, dim = out.shape
     multiprocessors = device_info(out.device).multiprocessors
     plan = hopper_plan(batch, grid, heads, dim, window, multiprocessors)
-    variant = kernel.variant(out.dtype, plan.box, DIM=dim)
+    variant = kernel.variant(out.dtype, plan.slab[:2], DIM=dim, SQUARE_PATCH=plan.slab.square)
     if not variant.try_load(out.device):
         return None
     return _Hopper(variant, min(plan.runs, multiprocessors), plan)

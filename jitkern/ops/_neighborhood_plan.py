@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from jitkern._builtin.neighborhood import HOPPER_BOXES, PORTABLE_BOXES, Block, hopper_block
+from jitkern._builtin.neighborhood import HOPPER_SLABS, PORTABLE_BOXES, Block, Slab, hopper_block
 from jitkern.ops._checks import Triple
 
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
-HEADS_TOGETHER = 2
 
 
 class HopperPlan(NamedTuple):
-    box: tuple[int, int]
+    slab: Slab
     runs: int
     tiles_per_run: int
-    heads_together: int
 
 
 def count_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
@@ -40,17 +38,17 @@ def hopper_plan(
     batch: int, grid: Triple, heads: int, dim: int, window: Triple, multiprocessors: int
 ) -> HopperPlan:
     patch = _halo(grid, window)[1:]
-    slabs = {  # in a frame
-        (h, w): count_tiles(patch, (h, w)) if w == 8 else w // h
-        for h, w in HOPPER_BOXES[dim]
-        if w == 8 or w >= max(patch)
+    per_frame = {
+        slab: slab.width // slab.height if slab.square else count_tiles(patch, slab[:2])
+        for slab in HOPPER_SLABS[dim]
+        if not slab.square or slab.width >= max(patch)
     }
-    box = min(slabs, key=lambda box: slabs[box] * hopper_block(box, dim).slab_rows)
-    block = hopper_block(box, dim)
+    slab = min(per_frame, key=lambda slab: per_frame[slab] * hopper_block(slab, dim).slab_rows)
+    block = hopper_block(slab, dim)
 
     tiles = count_tiles(grid[:1], (4,))
     columns = batch * heads * count_tiles(grid[1:], (4, 4))
-    fits = _frames_kept(grid[0], window[0], block) * slabs[box] <= block.stages
+    fits = _frames_kept(grid[0], window[0], block) * per_frame[slab] <= block.stages
     lengths = [min(tiles, block.groups)]  # in so short a run no group has a second tile
     if fits:
         lengths += (-(-tiles // count) for count in range(1, _MOST_RUNS_PER_COLUMN + 1))
@@ -62,7 +60,7 @@ def hopper_plan(
         return -(-runs(length) // multiprocessors) * min(4 * length + window[0] - 1, grid[0])
 
     length = min(lengths, key=frames_streamed_by_a_block)
-    return HopperPlan(box, runs(length), length, math.gcd(heads, HEADS_TOGETHER))
+    return HopperPlan(slab, runs(length), length)
 
 
 def _frames_kept(frames: int, window: int, block: Block) -> int:

@@ -3,9 +3,7 @@ import runpy
 import shutil
 import signal
 import struct
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import distribution
 
 import pytest
 
@@ -17,6 +15,7 @@ from tests.kernels import declared
 from tests.support.manual import write_examples
 from tests.support.processes import cli, cli_json
 from tests.support.project import entries, write
+from tests.support.sass import disassemble
 
 TRITON = "import triton\nimport triton.language as tl\n"
 
@@ -40,14 +39,6 @@ def build(compiler, tmp_path):
         return compiler.compile(kernel._key(kernel.variant(), arch))
 
     return build
-
-
-def disassemble(cubin, tmp_path):
-    (tmp_path / "k.cubin").write_bytes(cubin)
-    tool = distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
-    command = [tool, "-sass", tmp_path / "k.cubin"]
-    environment = {"PATH": str(tool.parent)}
-    return subprocess.run(command, capture_output=True, text=True, env=environment).stdout
 
 
 @pytest.mark.parametrize("arch", KNOWN)

@@ -22,6 +22,8 @@ def check_samples(q, k, v, window):
     return out
 
 
+@pytest.mark.xdist_group("large")
+@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("portable", [False, True])
 def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
     if torch.cuda.get_device_properties().total_memory < 79e9:
@@ -29,7 +31,7 @@ def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
     if portable:
         monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
     grid, window = (121, 272, 480), (11, 11, 11)
-    tensors = list(inputs(1, grid, 4, 64, torch.bfloat16, "cuda"))
+    tensors = inputs(1, grid, 4, 64, torch.bfloat16, "cuda")
     assert tensors[0].numel() > 2**31
     results, references = sample(
         neighborhood_attention_3d(*tensors, window, scale=1), *tensors, window, 1
@@ -39,8 +41,6 @@ def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
     out = fna3d(*tiled, shape=grid, window=window)
     del tiled
     assert_accurate(*sample(from_tiles(out, grid), *tensors, window, 1))
-    del tensors, out
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu(arch=90)

@@ -14,9 +14,9 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
     for window, extra in itertools.product(range(1, 24, 2), range(50)):
         frames = window + extra
         plan = hopper_plan(1, (frames, 264, 64), 1, dim, (window, side, side), 132)
-        block, (box_h, box_w) = hopper_block(plan.box, dim), plan.box
-        assert box_w == 8 or box_w >= side + 3
-        slabs = (-(-(side + 3) // 8)) ** 2 if box_w == 8 else box_w // box_h
+        block, (box_h, box_w, square) = hopper_block(plan.slab, dim), plan.slab
+        assert not square or box_w >= side + 3
+        slabs = box_w // box_h if square else (-(-(side + 3) // 8)) ** 2
         starts = [max(0, min(t - window // 2, frames - window)) for t in range(frames)]
         halos = [range(starts[t], starts[t : t + 4][-1] + window) for t in range(0, frames, 4)]
         runs = [halos[i : i + plan.tiles_per_run] for i in range(0, len(halos), plan.tiles_per_run)]
@@ -31,7 +31,7 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
 )
 def test_the_ltx2_windows_get_their_own_boxes_and_whole_columns(window, box):
     plan = hopper_plan(1, (31, 136, 192), 4, 64, window, 132)
-    assert (plan.box, plan.tiles_per_run) == (box, 8)
+    assert (plan.slab, plan.tiles_per_run) == ((*box, True), 8)
 
 
 def test_few_columns_are_cut_into_runs_to_fill_the_device():
