@@ -36,26 +36,30 @@ def _add(files: Snapshot, name: str, path: Path) -> str:
 def snapshot_cuda(source: Path, include_dirs: Sequence[Path]) -> Snapshot:
     """Each `#include` of a project file is rewritten to that file's name in the snapshot.
 
-    NVRTC matches in-memory headers by spelling, and two folders may each hold a `util.cuh`.
+    NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and
+    a project's `info.h` must not stand in for NVIDIA's.
     """
     files: Snapshot = {}
-    names = {source.resolve(): source.name}
-    pending = [source]
+    names: dict[Path, str] = {}
+    pending: list[Path] = []
+
+    def name_of(path: Path) -> str:
+        if (real := path.resolve()) not in names:
+            plain = re.sub(r"[^\w.-]", "_", path.name)
+            taken = f"project/{plain}" in names.values()
+            names[real] = f"project/{len(names)}/{plain}" if taken else f"project/{plain}"
+            pending.append(path)
+        return names[real]
 
     def relink(match: re.Match[str], including: Path) -> str:
         spelling = match[2] or match[3]
         folders = [including.parent, *include_dirs] if match[2] else include_dirs
         path = next((f / spelling for f in folders if os.path.isfile(f / spelling)), None)
-        if path is None:
-            return match[0]
-        if (real := path.resolve()) not in names:
-            taken = path.name in names.values()
-            names[real] = f"{len(names)}-{path.name}" if taken else path.name
-            pending.append(path)
-        return f'{match[1]}"{names[real]}"'
+        return f'{match[1]}"{name_of(path)}"' if path else match[0]
 
+    name_of(source)
     for path in pending:
-        name = names[path.resolve()]
+        name = name_of(path)
         text = _add(files, name, path)
         if computed := _COMPUTED_INCLUDE.search(text):
             line = text.count("\n", 0, computed.start()) + 1

@@ -1,7 +1,7 @@
 // Warpgroup matrix products on 64 rows, with bf16 or fp16 operands and fp32 results.
 //
 // Warp i of the group holds rows 16i to 16i + 15. Of each 8 columns j, lane l holds columns
-// 2(l % 4) and the next: d[4j] and d[4j + 1] of row l / 4, d[4j + 2] and d[4j + 3] of row l / 4 + 8.
+// 2(l % 4) and the next: in d[4j] and d[4j + 1] for row l / 4, and in the next two for 8 rows down.
 #pragma once
 
 #include "hopper_async.cuh"

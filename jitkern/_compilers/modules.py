@@ -37,8 +37,10 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         if name := self._names.get(module.__name__):
             text = self._files[name]
-            # Triton reads a function's source through linecache.
-            linecache.cache[name] = (len(text), None, (text + "\n").splitlines(True), name)
+            # Triton reads a function's source through linecache. `splitlines` would also break at
+            # a form feed or U+2028, where Python's own line numbers do not.
+            lines = [f"{line}\n" for line in text.split("\n")]
+            linecache.cache[name] = (len(text), None, lines, name)
             module.__file__ = name
             module.__dict__["__builtins__"] = {**vars(builtins), "__import__": self._import}
             exec(compile(text, name, "exec"), module.__dict__)

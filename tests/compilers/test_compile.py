@@ -109,6 +109,23 @@ def test_helpers_are_imported_in_every_style_and_never_remembered(build, tmp_pat
     assert "0x1256" in disassemble(build(files(0x56), arch=80).cubin, tmp_path)
 
 
+def test_file_names_stay_text_and_shadow_no_toolkit_header(build, tmp_path):
+    files = {
+        'a "b"\n#error.cu': '#include "info.h"\n#include <cooperative_groups.h>\n'
+        "__global__ void k(int* out) { *out = N; }",
+        "info.h": "constexpr int N = 0x1234;",
+    }
+    assert "0x1234" in disassemble(build(files, arch=80).cubin, tmp_path)
+
+
+def test_odd_line_breaks_in_a_comment_do_not_shift_the_source(build, tmp_path):
+    kernels = [
+        f"@triton.jit\ndef {n}(out): tl.store(out, {x})\n" for n, x in (("j", 1), ("k", 0x1234))
+    ]
+    source = TRITON + "# 注释 \u2028 \f é\n" + "".join(kernels)
+    assert "0x1234" in disassemble(build({"k.py": source}, arch=80).cubin, tmp_path)
+
+
 def test_a_string_constant_stays_text(build):
     text = 'é"; \\\n#error no'
     source = (

@@ -88,6 +88,21 @@ def test_after_warming_no_window_compiles():
             check_samples(*tensors, (size, size, size))
 
 
+@pytest.mark.gpu(arch=90)
+def test_without_the_cuda_extra_it_warns_once_and_runs_the_portable_kernel(
+    jitkern_cache, monkeypatch, caplog
+):
+    jitkern.configure(cache_dir=jitkern_cache.path)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    tensors, window = inputs(1, (5, 9, 9), 2, 64, torch.bfloat16, "cuda"), (3, 5, 5)
+    for _ in range(2):
+        out = neighborhood_attention_3d(*tensors, window, scale=1)
+        assert_accurate(*sample(out, *tensors, window, 1))
+    [warning] = caplog.messages
+    assert "cu13 extra" in warning
+    assert (jitkern_cache.fallbacks, jitkern_cache.compiles) == (1, 1)
+
+
 def test_opcheck():
     grid, window = [3, 5, 6], [3, 3, 3]
     raster = inputs(1, grid, 2, 64, torch.bfloat16, "cuda")
