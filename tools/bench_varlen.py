@@ -5,6 +5,7 @@ Triton and CuPy are made unimportable when JITKERN_STRICT=1, so that it measures
 
 import os
 import statistics
+import subprocess
 import sys
 import time
 
@@ -17,19 +18,23 @@ BATCH, SEQLEN, HEADS, DIM = 8, 4352, 24, 128
 GRID = (21, 45, 80)
 
 
-def metadata() -> None:
-    def cold_ms(grid: tuple[int, int, int]) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        ops.build_vsa_metadata(grid)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3
-
+def cold_ms(grid: tuple[int, int, int]) -> float:
     torch.empty(1, device="cuda")
-    first = cold_ms(GRID)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    ops.build_vsa_metadata(grid)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def metadata() -> None:
+    command = [sys.executable, __file__, "first-metadata"]
+    firsts = [round(float(subprocess.check_output(command)), 2) for _ in range(7)]
+    first = statistics.median(firsts)
+    print(f"metadata, first call in each of 7 new processes: {firsts} ms")
     later = statistics.median(cold_ms((21, 45, 81 + i)) for i in range(9))
     cached = host_us({"cached": lambda: ops.build_vsa_metadata(GRID)})["cached"]
-    print(f"metadata, first in the process: {first:.2f} ms (target 3, {verdict(first <= 3)})")
+    print(f"metadata, median first call: {first:.2f} ms (target 3, {verdict(first <= 3)})")
     print(f"metadata, a new grid later: {later:.2f} ms (target 3, {verdict(later <= 3)})")
     print(f"metadata, cached: {cached:.2f} us (target 10, {verdict(cached <= 10)})")
 
@@ -66,7 +71,7 @@ def pack_and_scatter(permuted: bool) -> None:
         print(f"  {name:20}{times[name]:7.3f} ms {rate:5.2f} TB/s {share:6.1%} {target}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     if os.environ.get("JITKERN_STRICT") == "1":
         sys.modules.update(triton=None, cupy=None)
     torch.manual_seed(0)
@@ -74,3 +79,10 @@ if __name__ == "__main__":
     metadata()
     pack_and_scatter(permuted=False)
     pack_and_scatter(permuted=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["first-metadata"]:
+        print(cold_ms(GRID))
+    else:
+        main()
