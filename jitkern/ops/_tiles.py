@@ -5,7 +5,7 @@ follows them. Results are cached per device and shared between callers.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -118,12 +118,45 @@ def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
         non_pad = torch.nonzero_static(real, size=reverse.shape[0]).flatten()
         return _Tiling(partition, reverse, sizes.int(), non_pad)
     # On the host, because a process's first use of each torch kernel takes longer than all of this.
-    partition, reverse, sizes, real = _tables(np.arange, grid, tile)
-    arrays = partition, reverse, sizes.astype(np.int32), np.flatnonzero(real)
-    on_gpu = device.type == "cuda"
-    tiling = _Tiling(*(torch.from_numpy(x).to(device, non_blocking=on_gpu) for x in arrays))
+    # A copy from pageable memory has read its source by the time it returns.
+    tables = map(torch.from_numpy, _host_tables(grid, tile))
+    tiling = _Tiling(*(x.to(device, non_blocking=device.type == "cuda", copy=True) for x in tables))
     _origins[tiling.sizes] = tiling.sizes._version, grid, tile
     return tiling
+
+
+def _host_tables(grid: Triple, tile: Triple) -> Iterator[Any]:
+    """The fields of a `_Tiling`, each valid only until the next is asked for.
+
+    Touching fresh memory is most of the cost, so one buffer serves, and only two layers of tiles
+    are worked out: the first, which every whole layer repeats, and a short last one.
+    """
+    layers, rest = divmod(grid[0], tile[0])
+    first, last = (
+        _tables(np.arange, (frames, grid[1], grid[2]), tile)
+        for frames in (tile[0] if layers else 0, rest)
+    )
+    buffer = np.empty(math.prod(grid), np.int64)
+
+    def stack(whole: Any, short: Any, step: int) -> Any:
+        end = layers * len(whole)
+        np.add(
+            whole, step * np.arange(layers)[:, None], out=buffer[:end].reshape(layers, len(whole))
+        )
+        np.add(short, step * layers, out=buffer[end : end + len(short)])
+        return buffer[: end + len(short)]
+
+    yield stack(first.partition, last.partition, len(first.partition))
+    yield stack(first.reverse, last.reverse, len(first.reverse))
+    yield stack(first.sizes, last.sizes, 0).astype(np.int32)
+    yield stack(np.flatnonzero(first.real), np.flatnonzero(last.real), len(first.real))
+
+
+class _Tables(NamedTuple):
+    partition: Any
+    reverse: Any
+    sizes: Any
+    real: Any  # whether each padded row holds a token
 
 
 class _Axis(NamedTuple):
@@ -134,8 +167,8 @@ class _Axis(NamedTuple):
     extent: Any  # of its tile, which is short at the far edge
 
 
-def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> tuple[Any, Any, Any, Any]:
-    """Partition, reverse, sizes and which padded rows are real, as NumPy arrays or tensors."""
+def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> _Tables:
+    """In closed form, as NumPy arrays or as tensors, whichever `arange` makes."""
 
     def axis(index: int, shape: Triple) -> _Axis:
         length, side = grid[index], tile[index]
@@ -144,8 +177,7 @@ def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> tuple[A
         return _Axis(start, position - start, (length - start).clip(max=side))
 
     t, h, w = axis(0, (-1, 1, 1)), axis(1, (1, -1, 1)), axis(2, (1, 1, -1))
-    # A token's place is the tokens of earlier tiles, plus those before it in its own. In place,
-    # since touching fresh memory is most of the time.
+    # A token's place is the tokens of earlier tiles, plus those before it in its own.
     reverse = (t.offset * h.extent + h.offset) * w.extent
     reverse += w.offset
     reverse += (t.start * grid[1] + t.extent * h.start) * grid[2]
@@ -155,4 +187,4 @@ def _tables(arange: Callable[[int], Any], grid: Triple, tile: Triple) -> tuple[A
     partition[reverse] = arange(reverse.shape[0])
     sizes = t.extent[:: tile[0]] * h.extent[:, :: tile[1]] * w.extent[:, :, :: tile[2]]
     real = arange(math.prod(tile)) < sizes.reshape(-1, 1)
-    return partition, reverse, sizes.reshape(-1), real.reshape(-1)
+    return _Tables(partition, reverse, sizes.reshape(-1), real.reshape(-1))

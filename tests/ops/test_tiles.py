@@ -115,3 +115,12 @@ def test_under_torch_compile(any_device):
     for grid in ((5, 6, 7), (9, 3, 10)):
         x = torch.empty(grid, device=any_device)
         assert all(map(torch.equal, compiled(x), tables(x)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grid", [(5, 6, 7), (21, 45, 80), (61, 136, 240)])
+def test_tables_arrive_whole_behind_a_busy_stream(grid):
+    """They are copied from one host buffer, which is refilled before the device gets to them."""
+    torch.cuda._sleep(10**8)
+    on_gpu, on_cpu = (ops.build_vsa_metadata(grid, device=device) for device in ("cuda", "cpu"))
+    assert all(torch.equal(on_gpu[name].cpu(), on_cpu[name]) for name in TENSORS)
