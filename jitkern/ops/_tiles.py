@@ -118,11 +118,16 @@ def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
         non_pad = torch.nonzero_static(real, size=reverse.shape[0]).flatten()
         return _Tiling(partition, reverse, sizes.int(), non_pad)
     # On the host, because a process's first use of each torch kernel takes longer than all of this.
-    # A copy from pageable memory has read its source by the time it returns.
-    tables = map(torch.from_numpy, _host_tables(grid, tile))
-    tiling = _Tiling(*(x.to(device, non_blocking=device.type == "cuda", copy=True) for x in tables))
+    tiling = _Tiling(*(_copy_to(device, table) for table in _host_tables(grid, tile)))
     _origins[tiling.sizes] = tiling.sizes._version, grid, tile
     return tiling
+
+
+def _copy_to(device: torch.device, table: Any) -> Tensor:
+    source = torch.from_numpy(table)
+    copy = torch.empty(len(table), dtype=source.dtype, device=device)
+    # CUDA has read pageable memory by the time that even an asynchronous copy returns.
+    return copy.copy_(source, non_blocking=device.type == "cuda")
 
 
 def _host_tables(grid: Triple, tile: Triple) -> Iterator[Any]:

@@ -38,6 +38,7 @@ def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
     )
     assert_accurate(results, references)
     tiled = tile_inputs(*tensors)
+    torch.cuda.empty_cache()
     out = fna3d(*tiled, shape=grid, window=window)
     del tiled
     assert_accurate(*sample(from_tiles(out, grid), *tensors, window, 1))

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.processes import cli, finish, python, start_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
 WORKER = """
 import os, sys, time
