@@ -1,12 +1,14 @@
 """The compiler's process: answers requests until its parent closes the pipe."""
 
 import base64
+import ctypes
+import importlib.metadata
 import json
 import os
 import struct
 import sys
 import traceback
-from importlib import import_module
+from functools import cache
 from typing import Any, NamedTuple, Protocol, cast
 
 from jitkern._arch import KNOWN, arch_name, arch_names
@@ -44,7 +46,7 @@ def serve() -> None:
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
-        backend = cast(Backend, import_module(f"jitkern._compilers.{request['compiler']}_backend"))
+        backend = _backend(request["compiler"], request["distributions"][0])
     except Exception as error:
         return {"unimportable": f"{type(error).__name__}: {error}"}
     try:
@@ -58,6 +60,16 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         return {"error": str(error)}
     except Exception:
         return {"error": traceback.format_exc()}
+
+
+@cache
+def _backend(compiler: str, distribution: str) -> Backend:
+    if compiler == "nvrtc":
+        # CuPy's own search may find another NVRTC than the one that the entry will name, or none.
+        for file in importlib.metadata.files(distribution) or ():
+            if file.name.startswith(("libnvrtc.so", "libnvrtc-builtins.so")):
+                ctypes.CDLL(str(file.locate()))
+    return cast(Backend, importlib.import_module(f"jitkern._compilers.{compiler}_backend"))
 
 
 def _build(backend: Backend, key: Key, version: str, distributions: list[str]) -> Entry:
