@@ -1,12 +1,10 @@
 """From a key to its entry: memory, then disk, then the compiler under the key's lock."""
 
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jitkern import _settings
-from jitkern._arch import arch_name
+from jitkern import _explain, _settings
 from jitkern._compilers import compile_once, installed_version, missing_compiler
 from jitkern._entry import Entry
 from jitkern._errors import CacheMiss, CompilerMissing, DamagedEntry
@@ -14,10 +12,8 @@ from jitkern._events import count, warn_once
 from jitkern._key import Key, digest
 from jitkern._locking import key_lock
 from jitkern._memo import Memo
-from jitkern._settings import log
+from jitkern._settings import NO_HOME, log
 from jitkern._store import Store
-
-NO_HOME = "this user has no home directory and JITKERN_CACHE_DIR is not set"
 
 _entries: Memo[str, Entry] = Memo()
 
@@ -37,7 +33,7 @@ def _fetch(key: Key) -> Entry:
     if entry := find(store, key, any_version=settings.strict):
         return _hit(key, entry)
     if settings.strict:
-        raise CacheMiss(_miss_message(key, settings.cache_dir))
+        raise CacheMiss(_explain.miss_message(key))
     if store is None:
         _run_from_memory(None, NO_HOME)
         return _compile(key, compile_once)
@@ -103,7 +99,7 @@ def _compile(key: Key, compiler: Callable[[Key], Entry]) -> Entry:
     start = time.perf_counter()
     entry = compiler(key)
     count("compiles")
-    log.info("compiled %s with %s in %.2f s", key, entry.built_by, time.perf_counter() - start)
+    _explain.log_compile(key, entry, time.perf_counter() - start)
     return entry
 
 
@@ -117,13 +113,3 @@ def _run_from_memory(store: Store | None, cause: object) -> None:
     directory = store.directory if store else None
     place = f"the kernel cache {directory}" if store else "a kernel cache"
     warn_once(directory, f"cannot write to {place} ({cause}); kernels are kept in memory only")
-
-
-def _miss_message(key: Key, directory: Path | None) -> str:
-    if directory is None:
-        return f"strict mode forbids compiling {key}, and there is no cache: {NO_HOME}"
-    words = ["--arch", arch_name(key.arch), "--op", key.op, "--cache-dir", str(directory)]
-    return (
-        f"{key} is not in the cache {directory}, and strict mode forbids compiling it. "
-        f"Run `jitkern warm {shlex.join(words)}`, adding --module for a kernel of your own."
-    )

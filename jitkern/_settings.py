@@ -14,6 +14,7 @@ from jitkern._memo import Memo
 log = logging.getLogger("jitkern")
 
 MAX_LOCK_TIMEOUT = 86_400
+NO_HOME = "this user has no home directory and JITKERN_CACHE_DIR is not set"
 
 overrides: Memo[str, Any] = Memo()
 
@@ -23,11 +24,13 @@ class Settings(NamedTuple):
     strict: bool = False
     lock_timeout: float = 60.0
     log: int | None = None
+    record: Path | None = None
+    adopt_triton: bool = False
 
 
-def _directory(value: Any) -> Path:
+def _path(value: Any) -> Path:
     if value == "":
-        raise ValueError("a directory")
+        raise ValueError("a path")
     return Path(os.path.expanduser(value)).absolute()
 
 
@@ -54,10 +57,12 @@ def _level(value: object) -> int:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "cache_dir": _directory,
+    "cache_dir": _path,
     "strict": _switch,
     "lock_timeout": _seconds,
     "log": _level,
+    "record": _path,
+    "adopt_triton": _switch,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from jitkern._entry import MAX_BYTES, Entry, decode
 from jitkern._errors import DamagedEntry
 from jitkern._key import FORMAT, digest
+from jitkern._settings import Settings
 
 R = TypeVar("R")
 
@@ -135,3 +136,8 @@ class Store:
                     old = time.time() - path.stat().st_mtime > DEBRIS_SECONDS
                     if old and _PARTIAL.fullmatch(path.name):
                         path.unlink()
+
+
+def local_stores(settings: Settings) -> list[Store]:
+    """The directories that a worker looks in, in order."""
+    return [Store(settings.cache_dir)] if settings.cache_dir else []

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from jitkern import __version__
-from jitkern._cli import contents, warm
+from jitkern._cli import kernel_commands, storage_commands
 from jitkern._cli.common import CacheDir, Failure
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (warm.warm, contents.ls, contents.ops, contents.verify, contents.clear):
+for command in (*kernel_commands.COMMANDS, *storage_commands.COMMANDS):
     app.command()(command)
 
 

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from jitkern import _settings
-from jitkern._cache import NO_HOME
 from jitkern._errors import DriverError
 from jitkern._store import Store
 
@@ -60,7 +59,7 @@ def open_store() -> Store:
     with user_input():
         directory = _settings.current().cache_dir
     if directory is None:
-        raise Failure(f"there is no cache: {NO_HOME}")
+        raise Failure(f"there is no cache: {_settings.NO_HOME}")
     if directory.exists() and not directory.is_dir():
         raise Failure(f"the cache {directory} is not a directory")
     return Store(directory)

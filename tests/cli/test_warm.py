@@ -52,7 +52,7 @@ def test_lists_of_archs_and_the_cache_dir_flag(jitkern_cache, project, tmp_path)
         (["--arch", "90", "--dtype", "int8"], "bfloat16, float16, float32"),
         (["--arch", "90", "--module", "nope"], "No module named 'nope'"),
         (["--arch", "90", "--jobs", "0"], "--jobs"),
-        (["--arch", "90", "--cache-dir", ""], "cache_dir must be a directory"),
+        (["--arch", "90", "--cache-dir", ""], "cache_dir must be a path"),
         ([], "--arch"),
     ],
 )

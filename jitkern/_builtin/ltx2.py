@@ -1,0 +1,1 @@
+"""Declarations of the LTX-2 decoder fusions."""

@@ -1,0 +1,5 @@
+"""The commands that start from kernels."""
+
+from jitkern._cli import contents, warm
+
+COMMANDS = (warm.warm, contents.ops)
