@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from jitkern._device_cache import device_cache
     from jitkern._devices import canonicalize_device, device_info
     from jitkern._errors import CacheMiss, CompileError, CompilerMissing, DriverError, JitkernError
+    from jitkern._events import Event, stats, subscribe
     from jitkern._kernel import Kernel
+    from jitkern._preload import preload
     from jitkern._settings import configure
     from jitkern._signature import TensorMap
     from jitkern._variant import Variant
@@ -19,6 +21,7 @@ __all__ = [
     "CompileError",
     "CompilerMissing",
     "DriverError",
+    "Event",
     "JitkernError",
     "Kernel",
     "TensorMap",
@@ -27,6 +30,9 @@ __all__ = [
     "configure",
     "device_cache",
     "device_info",
+    "preload",
+    "stats",
+    "subscribe",
 ]
 
 # Imported on first use, because pytest imports this package in every suite for the plugin.
@@ -35,6 +41,7 @@ _HOMES = {
     "CompileError": "_errors",
     "CompilerMissing": "_errors",
     "DriverError": "_errors",
+    "Event": "_events",
     "JitkernError": "_errors",
     "Kernel": "_kernel",
     "TensorMap": "_signature",
@@ -43,6 +50,9 @@ _HOMES = {
     "configure": "_settings",
     "device_cache": "_device_cache",
     "device_info": "_devices",
+    "preload": "_preload",
+    "stats": "_events",
+    "subscribe": "_events",
 }
 
 

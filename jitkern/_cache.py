@@ -1,5 +1,6 @@
-"""From a key to its entry: memory, then disk, then the compiler under the key's lock."""
+"""From a key to its entry: memory, layers, the cache, the shared tier, then the compiler."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,70 +8,176 @@ from pathlib import Path
 from jitkern import _explain, _settings
 from jitkern._compilers import compile_once, installed_version, missing_compiler
 from jitkern._entry import Entry
-from jitkern._errors import CacheMiss, CompilerMissing, DamagedEntry
+from jitkern._errors import CacheMiss, CompilerMissing, DamagedEntry, RemoteError
 from jitkern._events import count, warn_once
 from jitkern._key import Key, digest
-from jitkern._locking import key_lock
+from jitkern._locking import importing, key_lock
 from jitkern._memo import Memo
-from jitkern._settings import NO_HOME, log
-from jitkern._store import Store
+from jitkern._settings import NO_HOME, Settings, log
+from jitkern._store import Store, entry_name
+
+# After a failure the shared tier is left alone for this long, or every key would wait for it.
+REMOTE_REST_SECONDS = 60
+
+OnWriteError = Callable[[OSError], None]
 
 _entries: Memo[str, Entry] = Memo()
+_in_use: Memo[Path, None] = Memo()
+_damaged_files: Memo[object, None] = Memo()
+_to_repair: Memo[str, bool] = Memo()
+_remote_failures: Memo[str, float] = Memo()
 
 
 def get(key: Key) -> Entry:
     """A worker's look-up, which gets its kernel whatever the storage does."""
     name = digest(key.recipe())
     with _entries.lock(name):
-        if name in _entries:
-            count("hits")
-        return _entries.once(name, lambda: _fetch(key))
+        return _recall(name, key) or _entries.once(name, lambda: _after_miss(key))
 
 
-def _fetch(key: Key) -> Entry:
-    settings = _settings.current()
+def look_up(key: Key) -> Entry | None:
+    """`get`, short of compiling: `None` if no tier has the entry."""
+    name = digest(key.recipe())
+    with _entries.lock(name):
+        return _recall(name, key)
+
+
+def _recall(name: str, key: Key) -> Entry | None:
+    if name in _entries:
+        count("memory_hits", key)
+    elif entry := _from_storage(key, _settings.current()):
+        _entries[name] = entry
+    return _entries.get(name)
+
+
+def _from_storage(key: Key, settings: Settings, any_version: bool = False) -> Entry | None:
     store = Store(settings.cache_dir) if settings.cache_dir else None
-    if entry := find(store, key, any_version=settings.strict):
-        return _hit(key, entry)
+    any_version = any_version or settings.strict
+    if found := _locate(store, key, any_version, settings):
+        return _hit(key, *found)
+    if entry := _download(key, any_version, settings):
+        if store:
+            _keep(store, key, entry, lambda error: _run_from_memory(store, error))
+        return _hit(key, entry, "remote")
+    return None
+
+
+def _after_miss(key: Key) -> Entry:
+    settings = _settings.current()
+    count("misses", key)
+    for layer in settings.cache_layers:
+        if not os.path.isdir(layer):
+            warn_once(layer, f"the cache layer {layer} is not a directory")
     if settings.strict:
         raise CacheMiss(_explain.miss_message(key))
-    if store is None:
-        _run_from_memory(None, NO_HOME)
-        return _compile(key, compile_once)
     try:
-        entry, compiled = build(
+        if settings.cache_dir is None:
+            _run_from_memory(None, NO_HOME)
+            return _compile(key, compile_once)
+        store = Store(settings.cache_dir)
+        entry, compiled = _build_locally(
             store, key, compile_once, settings.lock_timeout, lambda e: _run_from_memory(store, e)
         )
     except CompilerMissing:
         # A compiler that is installed but cannot be imported is as good as none.
-        if entry := find(store, key, any_version=True):
-            return _hit(key, entry)
+        if installed_version(key.compiler) and (other := _from_storage(key, settings, True)):
+            return other
         raise
-    return entry if compiled else _hit(key, entry)
+    return entry if compiled else _hit(key, entry, "cache")
 
 
 def find(store: Store | None, key: Key, any_version: bool = False) -> Entry | None:
-    """The installed compiler's entry; failing that, if allowed or there is none, another's."""
-    if store is None:
-        return None
-    try:
-        for path in _candidates(store, key, any_version):
-            try:
-                if entry := store.read(path):
-                    return entry
-            except DamagedEntry as damage:
-                warn_once(path, f"ignoring the cache entry {path}: {damage}")
-    except OSError as error:
-        warn_once(store.directory, f"cannot read the kernel cache {store.directory}: {error}")
+    """The installed compiler's entry; failing that, if allowed or there is none, another's.
+
+    It looks in the layers and then in `store`, and never at the shared tier.
+    """
+    found = _locate(store, key, any_version, _settings.current())
+    return found[0] if found else None
+
+
+def _locate(
+    store: Store | None, key: Key, any_version: bool, settings: Settings
+) -> tuple[Entry, str] | None:
+    stores = [*map(Store, settings.cache_layers), *([store] if store else [])]
+    recipe = key.recipe()
+    for version in _wanted_versions(key, any_version):
+        for place in stores:
+            paths = [place.path(recipe, version)] if version else _listed(place, key)
+            for path in paths:
+                if not (entry := _read(place, path, key)):
+                    continue
+                if place.directory in settings.cache_layers:
+                    return entry, "layer"
+                place.mark_used(path)
+                _in_use[path] = None
+                return entry, "cache"
     return None
 
 
-def _candidates(store: Store, key: Key, any_version: bool) -> Iterator[Path]:
-    recipe, version = key.recipe(), installed_version(key.compiler)
-    if version is not None:
-        yield store.path(recipe, version)
+def _wanted_versions(key: Key, any_version: bool) -> Iterator[str | None]:
+    """In order of preference, with `None` for whichever there is."""
+    if version := installed_version(key.compiler):
+        yield version
     if version is None or any_version:
-        yield from store.versions(recipe)
+        yield None
+
+
+def _listed(store: Store, key: Key) -> list[Path]:
+    try:
+        return store.versions(key.recipe())
+    except OSError as error:
+        _warn_unreadable(store, error)
+        return []
+
+
+def _read(store: Store, path: Path, key: Key) -> Entry | None:
+    try:
+        return store.read(path)
+    except DamagedEntry as damage:
+        _note_damage(key, path)
+        warn_once(path, f"ignoring the cache entry {path}: {damage}")
+    except OSError as error:
+        _warn_unreadable(store, error)
+    return None
+
+
+def _warn_unreadable(store: Store, error: OSError) -> None:
+    warn_once(store.directory, f"cannot read the kernel cache {store.directory}: {error}")
+
+
+def _note_damage(key: Key, file: object) -> None:
+    _damaged_files.once(file, lambda: count("damaged", file))
+    _to_repair[digest(key.recipe())] = True
+
+
+def _download(key: Key, any_version: bool, settings: Settings) -> Entry | None:
+    """Under no lock, so that ranks wait for a slow server side by side rather than in turn."""
+    if (url := settings.remote) is None:
+        return None
+    failed = _remote_failures.get(url)
+    # A strict worker has nowhere else to turn, so it always asks again.
+    if failed and time.monotonic() - failed < REMOTE_REST_SECONDS and not settings.strict:
+        return None
+    with importing:
+        from jitkern._remote import Remote
+
+    remote, recipe = Remote(url, settings.remote_timeout), key.recipe()
+    try:
+        for version in _wanted_versions(key, any_version):
+            for name in [entry_name(recipe, version)] if version else remote.versions(recipe):
+                try:
+                    if entry := remote.read(name):
+                        return entry
+                except DamagedEntry as damage:
+                    file = f"{remote}/{name}"
+                    _note_damage(key, file)
+                    advice = "`jitkern push` from a sound cache replaces it"
+                    warn_once((url, "damaged"), f"ignoring {file}: {damage}; {advice}")
+    except RemoteError as error:
+        _remote_failures[url] = time.monotonic()
+        count("remote_errors", key)
+        warn_once(url, f"{error}; going on without it")
+    return None
 
 
 def build(
@@ -78,9 +185,23 @@ def build(
     key: Key,
     compiler: Callable[[Key], Entry],
     lock_timeout: float,
-    on_write_error: Callable[[OSError], None],
+    on_write_error: OnWriteError,
 ) -> tuple[Entry, bool]:
-    """Compile and publish `key` unless another process gets there first. True if we compiled."""
+    """Put `key` into `store`, from the shared tier or else the compiler. True if we compiled."""
+    if entry := _download(key, False, _settings.current()):
+        _keep(store, key, entry, on_write_error)
+        return _hit(key, entry, "remote"), False
+    return _build_locally(store, key, compiler, lock_timeout, on_write_error)
+
+
+def _build_locally(
+    store: Store,
+    key: Key,
+    compiler: Callable[[Key], Entry],
+    lock_timeout: float,
+    on_write_error: OnWriteError,
+) -> tuple[Entry, bool]:
+    """Compile and publish `key` unless another process gets there first."""
     if installed_version(key.compiler) is None:
         raise missing_compiler(key)
     lock = store.lock_path(key.recipe())
@@ -88,24 +209,50 @@ def build(
         if entry := find(store, key):
             return entry, False
         entry = _compile(key, compiler)
-        try:
-            store.publish(entry)
-        except OSError as error:
-            on_write_error(error)
+        _keep(store, key, entry, on_write_error)
         return entry, True
+
+
+def _keep(store: Store, key: Key, entry: Entry, on_write_error: OnWriteError) -> None:
+    try:
+        if max_size := _settings.current().max_size:
+            _publish_under_cap(store, entry, max_size)
+        else:
+            store.publish(entry)
+    except OSError as error:
+        count("write_errors", key)
+        on_write_error(error)
+    else:
+        if _to_repair.pop(digest(entry.recipe), False):
+            count("repairs", key)
+
+
+def _publish_under_cap(store: Store, entry: Entry, max_size: int) -> None:
+    """Evicting what this process uses is an error, or `warm` would leave gaps and report none."""
+    with importing:
+        from jitkern._eviction import cap_too_small, trim
+
+    fits = len(entry.encode()) <= max_size
+    if fits:
+        store.publish(entry)
+        _in_use[store.path(entry.recipe, entry.compiler_version)] = None
+    in_use = _in_use.copy()
+    if in_use.keys() & trim(store, max_size, newest=in_use) or not fits:
+        raise cap_too_small(max_size, "all the kernels in use")
 
 
 def _compile(key: Key, compiler: Callable[[Key], Entry]) -> Entry:
     start = time.perf_counter()
     entry = compiler(key)
-    count("compiles")
-    _explain.log_compile(key, entry, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    count("compiles", key, seconds)
+    _explain.log_compile(key, entry, seconds)
     return entry
 
 
-def _hit(key: Key, entry: Entry) -> Entry:
-    count("hits")
-    log.debug("found %s in the cache, built by %s", key, entry.built_by)
+def _hit(key: Key, entry: Entry, tier: str) -> Entry:
+    count(f"{tier}_hits", key)
+    log.debug("found %s in the %s, built by %s", key, tier, entry.built_by)
     return entry
 
 

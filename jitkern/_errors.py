@@ -26,3 +26,11 @@ class DriverError(JitkernError, RuntimeError):
 
 class DamagedEntry(JitkernError):
     """A file is not the cache entry that it should be."""
+
+
+class RemoteError(JitkernError):
+    """The shared tier failed or did not answer in time. A worker never sees it."""
+
+
+class BadBundle(JitkernError):
+    """A file is not a bundle that this release can import."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jitkern._events import count
 from jitkern._settings import log
 
 if TYPE_CHECKING:
@@ -45,6 +46,15 @@ def key_lock(path: Path, label: str, timeout: float, done: Callable[[], bool]) -
 
 
 def _acquire(lock: "BaseFileLock", label: str, timeout: float, done: Callable[[], bool]) -> None:
+    with suppress(TimeoutError):
+        lock.acquire(blocking=False)
+        return
+    start = time.monotonic()
+    _wait(lock, label, timeout, done)
+    count("lock_waits", label, time.monotonic() - start)
+
+
+def _wait(lock: "BaseFileLock", label: str, timeout: float, done: Callable[[], bool]) -> None:
     deadline = time.monotonic() + timeout
     announced = False
     while True:

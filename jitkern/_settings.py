@@ -5,15 +5,16 @@ They are read when a kernel is looked up, never at import and never during a lau
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitkern._memo import Memo
+from jitkern._units import parse_size
 
 log = logging.getLogger("jitkern")
 
-MAX_LOCK_TIMEOUT = 86_400
+MAX_TIMEOUT = 86_400
 NO_HOME = "this user has no home directory and JITKERN_CACHE_DIR is not set"
 
 overrides: Memo[str, Any] = Memo()
@@ -26,12 +27,38 @@ class Settings(NamedTuple):
     log: int | None = None
     record: Path | None = None
     adopt_triton: bool = False
+    cache_layers: tuple[Path, ...] = ()
+    max_size: int | None = None
+    remote: str | None = None
+    remote_timeout: float = 10.0
 
 
 def _path(value: Any) -> Path:
     if value == "":
         raise ValueError("a path")
     return Path(os.path.expanduser(value)).absolute()
+
+
+def _paths(value: Any) -> tuple[Path, ...]:
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(os.pathsep)]
+    # Unlike in PATH, an empty part is not the current directory, which nobody means to trust.
+    parts = value if isinstance(value, Iterable) else [value]
+    return tuple(dict.fromkeys(_path(part) for part in parts if part != ""))
+
+
+def _url(value: object) -> str:
+    if not (text := str(value).strip()):
+        raise ValueError("a URL such as s3://bucket/kernels, or a path")
+    scheme, separator, rest = text.partition("://")
+    return f"{scheme.lower()}://{rest.rstrip('/') or rest}" if separator else str(_path(text))
+
+
+def _cap(value: object) -> int:
+    # To some caches 0 means no cap, and to others no room.
+    if size := parse_size(value):
+        return size
+    raise ValueError("above 0 (leave it unset for no cap)")
 
 
 def _switch(value: object) -> bool:
@@ -43,8 +70,8 @@ def _switch(value: object) -> bool:
 
 def _seconds(value: object) -> float:
     text = str(value).strip()
-    if not text.replace(".", "", 1).isdecimal() or float(text) > MAX_LOCK_TIMEOUT:
-        raise ValueError(f"0 to {MAX_LOCK_TIMEOUT} seconds")
+    if not text.replace(".", "", 1).isdecimal() or float(text) > MAX_TIMEOUT:
+        raise ValueError(f"0 to {MAX_TIMEOUT} seconds")
     return float(text)
 
 
@@ -63,6 +90,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "log": _level,
     "record": _path,
     "adopt_triton": _switch,
+    "cache_layers": _paths,
+    "max_size": _cap,
+    "remote": _url,
+    "remote_timeout": _seconds,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 
@@ -75,7 +106,7 @@ def _parse(name: str, value: object, label: str) -> Any:
 
 
 def configure(**settings: object) -> None:
-    """Set `cache_dir`, `strict`, `lock_timeout` or `log` for this process.
+    """Set `cache_dir`, `strict` or any other setting for this process.
 
     A value takes the place of its `JITKERN_*` variable, and `None` gives the variable its say back.
     """
@@ -96,6 +127,8 @@ def current() -> Settings:
             values[name] = _parse(name, text, variable)
     if "cache_dir" not in values:
         values["cache_dir"] = _default_cache_dir()
+    if layers := values.get("cache_layers"):
+        values["cache_layers"] = tuple(path for path in layers if path != values["cache_dir"])
     if "log" in values:
         _show_log(values["log"])
     return Settings(**values)

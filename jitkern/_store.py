@@ -11,7 +11,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,12 +23,16 @@ from jitkern._settings import Settings
 
 R = TypeVar("R")
 
+ROOT = f"v{FORMAT}"
+
 # A write takes milliseconds, so a partial file this old has lost its writer.
 DEBRIS_SECONDS = 600
 
 _TRANSIENT = frozenset({errno.ESTALE, errno.EBUSY, errno.EIO, errno.EAGAIN})
 _RETRY_PAUSES = (0.0, 0.01, 0.05, 0.2)
-_KEY_FOLDER = re.compile(r".+-[0-9a-f]{32}")
+_ARCH_FOLDER = r"sm_\d+"
+_KEY_FOLDER = r"[^/]+-[0-9a-f]{32}"
+_ENTRY_NAME = rf"{ROOT}/{_ARCH_FOLDER}/[^/]+/{_KEY_FOLDER}/[^/]+\.jkc"
 _PARTIAL = re.compile(r"[0-9a-f]{32}\.part")
 
 
@@ -43,11 +47,48 @@ def _retrying(action: Callable[[], R], errors: frozenset[int] = _TRANSIENT) -> R
     return action()
 
 
-def _children(folder: Path) -> list[Path]:
+def _children(folder: str | Path) -> list[str]:
     try:
-        return [folder / name for name in sorted(_retrying(lambda: os.listdir(folder)))]
+        return sorted(_retrying(lambda: os.listdir(folder)))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def folder_name(recipe: Mapping[str, Any]) -> str:
+    leaf = f"{recipe['dtype']}-{recipe['tile']}-{digest(recipe)}"
+    return f"{ROOT}/{recipe['arch']}/{recipe['op']}/{leaf}"
+
+
+def entry_name(recipe: Mapping[str, Any], compiler_version: str) -> str:
+    """Where an entry lies within a cache, a bundle or the shared tier."""
+    return f"{folder_name(recipe)}/{recipe['compiler']}-{compiler_version}.jkc"
+
+
+def is_entry_name(name: str) -> bool:
+    """Whether an entry may lie there. No such name leads out of the cache."""
+    if not re.fullmatch(_ENTRY_NAME, name) or not name.isprintable():
+        return False
+    return all(part not in (".", "..") and len(part.encode()) < 256 for part in name.split("/"))
+
+
+def newest_first(files: Iterable[str]) -> list[str]:
+    """The entries among the files of one key's folder, by their compiler's version."""
+    entries = [file for file in files if file.endswith(".jkc")]
+    return sorted(entries, key=lambda file: list(map(int, re.findall(r"\d+", file))), reverse=True)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise DamagedEntry(f"it is larger than {MAX_BYTES >> 20} MiB")
+
+
+def decode_named(data: bytes, name: str) -> Entry:
+    """The entry in `data`, which must be the one that belongs at `name`."""
+    entry = decode(data)
+    with suppress(KeyError, TypeError):
+        if entry_name(entry.recipe, entry.compiler_version) == name:
+            return entry
+    raise DamagedEntry("it holds another key's entry")
 
 
 class Store:
@@ -55,22 +96,21 @@ class Store:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._root = directory / f"v{FORMAT}"
-
-    def _folder(self, recipe: Mapping[str, Any]) -> Path:
-        name = f"{recipe['dtype']}-{recipe['tile']}-{digest(recipe)}"
-        return self._root.joinpath(recipe["arch"], recipe["op"], name)
+        self._root = directory / ROOT
 
     def path(self, recipe: Mapping[str, Any], compiler_version: str) -> Path:
-        return self._folder(recipe) / f"{recipe['compiler']}-{compiler_version}.jkc"
+        return self.directory / entry_name(recipe, compiler_version)
+
+    def name(self, path: Path) -> str:
+        return "/".join(path.parts[len(self.directory.parts) :])
 
     def lock_path(self, recipe: Mapping[str, Any]) -> Path:
         return self._root / "locks" / f"{digest(recipe)}.lock"
 
     def versions(self, recipe: Mapping[str, Any]) -> list[Path]:
         """The key's entries from every compiler version, newest first."""
-        paths = [path for path in _children(self._folder(recipe)) if path.suffix == ".jkc"]
-        return sorted(paths, key=lambda p: list(map(int, re.findall(r"\d+", p.stem))), reverse=True)
+        folder = self.directory / folder_name(recipe)
+        return [folder / file for file in newest_first(_children(folder))]
 
     def has_arch(self, name: str) -> bool:
         return os.path.isdir(self._root / name)
@@ -78,33 +118,38 @@ class Store:
     def paths(self) -> Iterator[Path]:
         """Every file that lies where an entry would, sound or not."""
         for arch in _children(self._root):
-            if re.fullmatch(r"sm_\d+", arch.name):
-                for op in _children(arch):
-                    for folder in _children(op):
-                        if _KEY_FOLDER.fullmatch(folder.name):
-                            yield from (p for p in _children(folder) if p.suffix == ".jkc")
+            if re.fullmatch(_ARCH_FOLDER, arch):
+                for op in _children(self._root / arch):
+                    yield from self._paths_of_op(self._root / arch / op)
+
+    def _paths_of_op(self, op: Path) -> Iterator[Path]:
+        for key in _children(op):
+            if re.fullmatch(_KEY_FOLDER, key):
+                files = _children(f"{op}/{key}")
+                yield from (op.joinpath(key, file) for file in files if file.endswith(".jkc"))
 
     def read(self, path: Path) -> Entry | None:
         """The entry at `path`, or `None` if there is none. Raises `DamagedEntry`."""
 
         def read_bytes() -> bytes:
-            if path.stat().st_size > MAX_BYTES:
-                raise DamagedEntry(f"it is larger than {MAX_BYTES >> 20} MiB")
+            check_size(path.stat().st_size)
             return path.read_bytes()
 
         try:
-            entry = decode(_retrying(read_bytes))
+            return decode_named(_retrying(read_bytes), self.name(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if self.path(entry.recipe, entry.compiler_version) != path:
-            raise DamagedEntry("it holds another key's entry")
-        return entry
+
+    def mark_used(self, path: Path) -> None:
+        """The modification time orders eviction; the access time moves with any backup or check."""
+        with suppress(OSError):  # the cache may be read-only
+            os.utime(path)
 
     def publish(self, entry: Entry) -> None:
         data = entry.encode()
         path = self.path(entry.recipe, entry.compiler_version)
-        # ENOENT too: `clear` may remove a folder between our making it and using it.
-        _retrying(lambda: self._write(path, data), _TRANSIENT | {errno.ENOENT})
+        # Eviction removes empty folders, perhaps while we are making them or about to use them.
+        _retrying(lambda: self._write(path, data), _TRANSIENT | {errno.ENOENT, errno.EEXIST})
         self.sweep()
 
     def _write(self, path: Path, data: bytes) -> None:
@@ -131,13 +176,14 @@ class Store:
     def sweep(self) -> None:
         """Remove what killed writers left. Lock files stay, since one may be in use."""
         with suppress(OSError):
-            for path in _children(self._root / "tmp"):
+            for name in _children(self._root / "tmp"):
+                path = self._root / "tmp" / name
                 with suppress(OSError):
                     old = time.time() - path.stat().st_mtime > DEBRIS_SECONDS
-                    if old and _PARTIAL.fullmatch(path.name):
+                    if old and _PARTIAL.fullmatch(name):
                         path.unlink()
 
 
 def local_stores(settings: Settings) -> list[Store]:
     """The directories that a worker looks in, in order."""
-    return [Store(settings.cache_dir)] if settings.cache_dir else []
+    return [Store(path) for path in (*settings.cache_layers, settings.cache_dir) if path]

@@ -17,7 +17,7 @@ class TemporaryCache:
 
     @property
     def hits(self) -> int:
-        """Look-ups answered from memory or disk. Launching a loaded kernel needs no look-up."""
+        """Look-ups answered by any tier. Launching a loaded kernel needs no look-up."""
         return _count("hits")
 
     @property
@@ -30,16 +30,16 @@ class TemporaryCache:
         return _count("fallbacks")
 
     def clear_memory(self) -> None:
-        """Forget what a new process would not know. Files, settings and counts stay."""
+        """Forget what a new process would not know. Files, settings, hooks and counts stay."""
         from jitkern import _events, _memo, _settings
 
-        _memo.forget(keep=[_events.counts, _settings.overrides])
+        _memo.forget(keep=[_events.counts, _events.hooks, _settings.overrides])
 
 
 def _count(event: str) -> int:
     from jitkern._events import counts
 
-    return counts.get(event, 0)
+    return int(counts.get(event, 0))
 
 
 @pytest.fixture
