@@ -98,6 +98,9 @@ class Store:
         self.directory = directory
         self._root = directory / ROOT
 
+    def __str__(self) -> str:
+        return str(self.directory)
+
     def path(self, recipe: Mapping[str, Any], compiler_version: str) -> Path:
         return self.directory / entry_name(recipe, compiler_version)
 

@@ -8,6 +8,7 @@ import typer
 from jitkern import __version__
 from jitkern._cli import kernel_commands, storage_commands
 from jitkern._cli.common import CacheDir, Failure
+from jitkern._errors import RemoteError
 
 app = typer.Typer(
     help="Compile GPU kernels ahead of time, and look after the cache that holds them.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (*kernel_commands.COMMANDS, *storage_commands.COMMANDS):
-    app.command()(command)
+    app.command(command.__name__.removesuffix("_"))(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,6 +41,6 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="jitkern")
-    except (Failure, OSError) as error:
+    except (Failure, OSError, RemoteError) as error:
         print(f"jitkern: {error}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, Failure) else 1)

@@ -1,6 +1,7 @@
 """What the commands share: options, exit statuses and output."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -10,6 +11,9 @@ import typer
 from jitkern import _settings
 from jitkern._errors import DriverError
 from jitkern._store import Store
+
+# Fitting a table to the terminal is slow, and no help with one that scrolls far off it.
+_MOST_FOLDED_ROWS = 500
 
 
 class Failure(Exception):
@@ -69,12 +73,22 @@ def print_json(rows: Sequence[object]) -> None:
     print(json.dumps(rows, indent=2))
 
 
-def print_counts(counts: dict[str, int], store: Store, as_json: bool) -> None:
+def print_counts(counts: dict[str, int], place: object, as_json: bool) -> None:
     words = ", ".join(f"{count} {name}" for name, count in counts.items())
-    print(json.dumps(counts) if as_json else f"{words} in {store.directory}")
+    print(json.dumps(counts) if as_json else f"{words} in {place}")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(map(str, row)) for row in rows]
+    if sys.stdout.isatty() and len(cells) <= _MOST_FOLDED_ROWS:
+        _print_folded(columns, cells)
+        return
+    widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+    for row in (columns, *cells):  # one row a line, for grep
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _print_folded(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -82,8 +96,5 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(str, row))
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 10_000  # one row a line, for grep
-    console.print(table)
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)

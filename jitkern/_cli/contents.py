@@ -22,7 +22,7 @@ from jitkern._errors import DamagedEntry
 from jitkern._store import Store
 
 
-def _read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
+def read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
     for path in store.paths():
         try:
             if entry := store.read(path):
@@ -38,17 +38,17 @@ def _values(constants: dict[str, Any]) -> str:
 def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """List the entries in the cache."""
     rows: list[dict[str, Any]] = []
-    for path, entry in _read_all(open_store()):
+    for path, entry in read_all(open_store()):
         if isinstance(entry, Exception):
             print(f"jitkern: skipping {path}: {entry}", file=sys.stderr)
             continue
         recipe = entry.recipe
-        types = {name: dtype for name, dtype in recipe["types"].items() if name != "T"}
+        types = {name: dtype for name, dtype in recipe.get("types", {}).items() if name != "T"}
         rows.append(
             {name: recipe[name] for name in ("op", "dtype", "tile", "arch", "compiler")}
             | {
                 "compiler_version": entry.compiler_version,
-                "constants": recipe["constants"] | types,
+                "constants": recipe.get("constants", {}) | types,
                 "path": str(path),
                 "bytes": len(entry.encode()),
             }
@@ -96,7 +96,7 @@ def verify(
     """Check every entry against its checksum."""
     store = open_store()
     counts = dict.fromkeys(("sound", "damaged", "unreadable", "removed"), 0)
-    for path, entry in _read_all(store):
+    for path, entry in read_all(store):
         if isinstance(entry, Entry):
             counts["sound"] += 1
             continue

@@ -1,5 +1,14 @@
 """The commands that start from stored entries."""
 
-from jitkern._cli import contents
+from jitkern._cli import contents, prune, transfer
 
-COMMANDS = (contents.ls, contents.verify, contents.clear)
+COMMANDS = (
+    contents.ls,
+    contents.verify,
+    prune.prune,
+    contents.clear,
+    transfer.export,
+    transfer.import_,
+    transfer.push,
+    transfer.pull,
+)
