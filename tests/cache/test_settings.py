@@ -5,6 +5,7 @@ import pytest
 
 import jitkern
 from jitkern._settings import current
+from jitkern._units import parse_duration
 from tests.support.processes import finish, python
 
 
@@ -16,11 +17,47 @@ def test_strict_as_people_type_it(monkeypatch, text, strict):
     assert current().strict is strict
 
 
-@pytest.mark.parametrize("variable", ["JITKERN_STRICT", "JITKERN_LOG", "JITKERN_LOCK_TIMEOUT"])
-def test_a_bad_value_names_its_variable(monkeypatch, variable):
+@pytest.mark.parametrize("name", ["STRICT", "LOG", "LOCK_TIMEOUT", "MAX_SIZE", "REMOTE_TIMEOUT"])
+def test_a_bad_value_names_its_variable(monkeypatch, name):
+    variable = f"JITKERN_{name}"
     monkeypatch.setenv(variable, "perhaps")
     with pytest.raises(ValueError, match=f"{variable} must be .*'perhaps'"):
         current()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("2GiB", 2 << 30),
+        ("2Gi", 2 << 30),
+        ("500 MB\r", 500_000_000),
+        ("1.1g", 1_100_000_000),
+        (".5 kib", 512),
+        ("4096", 4096),
+        ("10 Bytes", 10),
+    ],
+)
+def test_sizes_as_people_type_them(monkeypatch, text, size):
+    monkeypatch.setenv("JITKERN_MAX_SIZE", text)
+    assert current().max_size == size
+
+
+@pytest.mark.parametrize("size", [0, -1, "1,5GB", "1e9", "GB", "2 GBs", "9" * 400, True])
+def test_a_doubtful_size_is_refused(size):
+    with pytest.raises(ValueError, match="max_size must be"):
+        jitkern.configure(max_size=size)
+
+
+def test_times_as_people_type_them():
+    texts = ["30d", "1.5 Hours", "90 min", "2w\r", "45s", "0"]
+    assert list(map(parse_duration, texts)) == [30 * 86_400, 5400, 5400, 14 * 86_400, 45, 0]
+
+
+def test_layers_leave_out_blanks_repeats_and_the_cache_itself(jitkern_cache, monkeypatch):
+    monkeypatch.setenv("JITKERN_CACHE_LAYERS", f":/a: ~/b ::/a/:{jitkern_cache.path}\r")
+    assert current().cache_layers == (Path("/a"), Path.home() / "b")
+    jitkern.configure(cache_layers=[])
+    assert current().cache_layers == ()
 
 
 def test_configure_overrides_the_variable_until_given_none(jitkern_cache, tmp_path):
