@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from jitkern._adopt import adopt_triton
     from jitkern._device_cache import device_cache
     from jitkern._devices import canonicalize_device, device_info
     from jitkern._errors import CacheMiss, CompileError, CompilerMissing, DriverError, JitkernError
@@ -26,6 +27,7 @@ __all__ = [
     "Kernel",
     "TensorMap",
     "Variant",
+    "adopt_triton",
     "canonicalize_device",
     "configure",
     "device_cache",
@@ -46,6 +48,7 @@ _HOMES = {
     "Kernel": "_kernel",
     "TensorMap": "_signature",
     "Variant": "_variant",
+    "adopt_triton": "_adopt",
     "canonicalize_device": "_devices",
     "configure": "_settings",
     "device_cache": "_device_cache",

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     cuda_version: str
     launch: Launch
     cubin: bytes
+    metadata: dict[str, Any] = {}  # noqa: RUF012 (what Triton's runtime needs of an adopted kernel)
 
     @property
     def built_by(self) -> str:
@@ -43,6 +44,8 @@ class Entry(NamedTuple):
     def encode(self) -> bytes:
         fields = {**self._asdict(), "launch": self.launch._asdict()}
         del fields["cubin"]
+        if not self.metadata:
+            del fields["metadata"]
         header = canonical_json(fields).encode()
         body = _PREFIX.pack(_MAGIC, FORMAT, len(header)) + header + self.cubin
         return body + hashlib.sha256(body).digest()

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,18 +10,16 @@ from typing import Any
 
 from jitkern._arch import OLDEST, arch_name, arch_names, parse_arch, parse_archs
 from jitkern._dtypes import parse_dtype
-from jitkern._key import Constant, Key
+from jitkern._key import NO_DTYPE, NO_TILE, OP_NAME, Constant, Key
 from jitkern._memo import Memo
 from jitkern._options import resolve_options
+from jitkern._origins import declared_in, declaring_module
 from jitkern._signature import TensorMap, resolve_arg
 from jitkern._sources import Snapshot, snapshot_cuda, snapshot_python
 from jitkern._variant import Variant
 
 MAX_VARIANTS = 10_000
-NO_DTYPE = "any"
-NO_TILE = "none"
 
-_OP_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _COMPILERS = {".py": "triton", ".cu": "nvrtc"}
 
 declared: list["Kernel"] = []
@@ -64,7 +61,7 @@ class Kernel:
         where: Callable[[dict[str, Any]], bool] | None = None,
         include_dirs: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        if not isinstance(op, str) or not _OP_NAME.fullmatch(op):
+        if not isinstance(op, str) or not OP_NAME.fullmatch(op):
             raise ValueError(f"op name {op!r:.120} must be 1 to 100 letters, digits, _, . or -")
         caller = sys._getframe(1).f_globals.get("__file__")
         folder = Path(caller).parent if caller else Path()
@@ -88,6 +85,9 @@ class Kernel:
             self._check()
         except ValueError as error:
             raise ValueError(f"kernel {op}: {error}") from None
+        self._module = declaring_module(sys._getframe(1))
+        if self._module:
+            declared_in[op] = self._module
         declared.append(self)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from jitkern._signature import Arg
 from jitkern._sources import Snapshot
 
 FORMAT = 1
+NO_DTYPE = "any"
+NO_TILE = "none"
+OP_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 Constant = bool | int | float | str
 
@@ -37,6 +41,10 @@ class Key(NamedTuple):
         return recipe
 
     def __str__(self) -> str:
+        if self.compiler == "autotune":
+            return f"{self.op} (key {self.constants['key']}, {self.constants['gpu']})"
+        if self.compiler == "triton_jit":
+            return f"{self.op} ({self.dtype}, {arch_name(self.arch)})"
         return f"{self.op} ({self.dtype}, tile {self.tile}, {arch_name(self.arch)})"
 
 

@@ -26,7 +26,6 @@ class Settings(NamedTuple):
     lock_timeout: float = 60.0
     log: int | None = None
     record: Path | None = None
-    adopt_triton: bool = False
     cache_layers: tuple[Path, ...] = ()
     max_size: int | None = None
     remote: str | None = None
@@ -89,7 +88,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "lock_timeout": _seconds,
     "log": _level,
     "record": _path,
-    "adopt_triton": _switch,
     "cache_layers": _paths,
     "max_size": _cap,
     "remote": _url,

@@ -1,19 +1,22 @@
 """One variant of a kernel: the object that is compiled, loaded and launched."""
 
+import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from jitkern import _cache
-from jitkern._arch import parse_arch
+from jitkern import _cache, _settings
+from jitkern._arch import arch_name, parse_arch
 from jitkern._arguments import check_arguments, check_grid
 from jitkern._devices import cuda_ordinal
 from jitkern._driver import device_facts, is_device_fault
 from jitkern._events import count, warn_once
 from jitkern._fast_launch import FastLaunch, decline, specialise
-from jitkern._key import Constant
+from jitkern._key import Constant, Key
 from jitkern._launcher import Launcher
+from jitkern._locking import importing
 from jitkern._memo import Memo
+from jitkern._origins import is_built_in
 from jitkern._signature import Arg
 
 if TYPE_CHECKING:
@@ -56,7 +59,7 @@ class Variant:
 
     def compile(self, arch: object) -> bytes:
         """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
-        return _cache.get(self.kernel._key(self, parse_arch(arch))).cubin
+        return _cache.get(self._used(parse_arch(arch))).cubin
 
     def load(self, device: object = "cuda") -> None:
         """Do now what the first launch on `device` would: look up or compile, then load."""
@@ -88,9 +91,39 @@ class Variant:
         named_types = {name: dtype for name, dtype in self._types.items() if name != "T"}
         return {"dtype": self.dtype, **self.constants, **named_types}
 
+    def _choices(self) -> dict[str, Any]:
+        """What `Kernel.variant` takes beside the dtype and the tile."""
+        values = self._values()
+        return {name: values[name] for name in (*self.kernel._constants, *self.kernel._types)}
+
+    def _used(self, arch: int) -> Key:
+        """Recorded before the look-up, so that a strict miss or a fallback is recorded too."""
+        key = self.kernel._key(self, arch)
+        if manifest := _settings.current().record:
+            self._record(arch, manifest)
+        return key
+
+    def _record(self, arch: int, manifest: os.PathLike[str]) -> None:
+        with importing:
+            from jitkern._recording import record
+
+        kernel = self.kernel
+        row: dict[str, Any] = {"op": kernel.op, "dtype": self.dtype, "tile": self.tile}
+        if choices := self._choices():
+            row["values"] = choices
+        row |= {"arch": arch_name(arch), "source": kernel.source.name}
+        if kernel._module is None:
+            reason = "no module declares it as it is imported, so `jitkern warm` will need --module"
+            warn_once((kernel, manifest), f"{kernel.op} cannot be replayed alone: {reason}")
+        elif os.path.isabs(kernel._module):
+            row["module"] = os.path.relpath(kernel._module, os.path.dirname(manifest))
+        elif not is_built_in(kernel._module):
+            row["module"] = kernel._module
+        record("declared", row)
+
     def _launcher(self, ordinal: int) -> Launcher:
         def load() -> Launcher:
-            key = self.kernel._key(self, device_facts(ordinal).arch)
+            key = self._used(device_facts(ordinal).arch)
             return Launcher(str(key), _cache.get(key), self._args, ordinal)
 
         return self._launchers.once(ordinal, load)

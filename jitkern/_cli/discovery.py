@@ -2,14 +2,13 @@
 
 import importlib
 import importlib.metadata
-import os
-import runpy
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from jitkern._cli.common import BadUsage, Failure
 from jitkern._kernel import Kernel, declared
+from jitkern._replay import import_declarations
 
 ENTRY_POINT_GROUP = "jitkern.kernels"
 
@@ -24,18 +23,8 @@ def discover(modules: Sequence[str]) -> list[Kernel]:
                 raise Failure(f"cannot load the kernels of {point.value}: {error!r}") from None
         for module in modules:
             try:
-                _import(module)
+                import_declarations(module)
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise BadUsage(f"cannot import --module {module}: {cause}") from None
     return list(declared)
-
-
-def _import(module: str) -> None:
-    if module.endswith(".py"):
-        path = os.path.abspath(os.path.expanduser(module))
-        sys.path.append(os.path.dirname(path))
-        runpy.run_path(path)
-    else:
-        sys.path.append(os.getcwd())
-        importlib.import_module(module.strip())

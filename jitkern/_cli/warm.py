@@ -11,12 +11,14 @@ import typer
 
 from jitkern import _cache, _settings
 from jitkern._cli.common import AsJson, CacheDir, Modules, open_store, print_counts, user_input
-from jitkern._cli.discovery import discover
 from jitkern._cli.limits import default_jobs
-from jitkern._cli.selection import select_archs, select_variants
+from jitkern._cli.selection import Dtypes, Manifests, Wanted, is_cached, select, select_archs
+from jitkern._compilers import installed_version, missing_compiler
 from jitkern._compilers.process import CompilerProcess
 from jitkern._errors import JitkernError
-from jitkern._key import Key, digest
+from jitkern._key import Key
+from jitkern._manifest import Row
+from jitkern._replay import choice_entry
 from jitkern._store import Store
 
 MAX_JOBS = 1024
@@ -30,8 +32,9 @@ def warm(
         typer.Option(metavar="A", help="Such as sm_90, 9.0, '8.0;9.0' or native. May repeat."),
     ],
     op: Annotated[list[str] | None, typer.Option(metavar="O", help="Only this op.")] = None,
-    dtype: Annotated[list[str] | None, typer.Option(metavar="D", help="Only this dtype.")] = None,
+    dtype: Dtypes = None,
     module: Modules = None,
+    manifest: Manifests = None,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -44,12 +47,12 @@ def warm(
     as_json: AsJson = False,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Compile every declared kernel that the cache lacks. Needs no GPU."""
+    """Compile the declared or recorded kernels that the cache lacks. Needs no GPU."""
     store = open_store()
     settings = _settings.current()
     with user_input():
         archs = select_archs(arch, store)
-        variants = select_variants(discover(module or []), archs, op or [], dtype or [])
+        wanted, gaps, errors = select(archs, op or [], dtype or [], module or [], manifest or [])
 
     counts = dict.fromkeys(("compiled", "cached", "failed", "missing"), 0)
     reported: set[str] = set()
@@ -60,23 +63,22 @@ def warm(
             reported.add(message)
             print(f"jitkern: {message}", file=sys.stderr)
 
-    keys: dict[str, Key] = {}
-    for variant, number in variants:
-        try:
-            key = variant.kernel._key(variant, number)
-            keys[digest(key.recipe())] = key
-        except Exception as error:  # an unreadable source, or the user's `options` function
-            record("failed", f"cannot compile {variant.kernel.op}: {error}")
+    for message in errors:
+        record("failed", message)
+    for gap in gaps:
+        record("missing" if check else "failed", gap.message)
 
     missing = []
-    for key in keys.values():
+    for one in wanted:
         # A check judges as a worker would; warming always wants the installed compiler's entry.
-        if _cache.find(store, key, any_version=check and settings.strict):
+        if is_cached(store, one, any_version=check and settings.strict):
             record("cached")
         elif check:
-            record("missing", f"missing {key}")
+            record("missing", f"missing {one.key}")
+        elif one.config is not None:
+            record(*_store_choice(store, one, one.config))
         else:
-            missing.append(key)
+            missing.append(one.key)
     if missing:
         outcomes = _build_all(store, missing, jobs or default_jobs(), settings.lock_timeout)
         with closing(outcomes):
@@ -88,6 +90,20 @@ def warm(
     print_counts(counts, store, as_json)
     if counts["failed"] or counts["missing"]:
         raise typer.Exit(1)
+
+
+def _store_choice(store: Store, wanted: Wanted, config: Row) -> Outcome:
+    """It replaces any other choice, whose kernels the manifest does not hold."""
+    key = wanted.key
+    if (version := installed_version(key.compiler)) is None:
+        return "failed", str(missing_compiler(key))
+    try:
+        store.publish(choice_entry(key, config, version))
+    except OSError as error:
+        return "failed", f"cannot write to the cache {store.directory}: {error.strerror}"
+    if not is_cached(store, wanted, any_version=False):
+        return "failed", f"a layer holds another choice for {key} than {wanted.manifest} does"
+    return "compiled", ""
 
 
 def _build_all(

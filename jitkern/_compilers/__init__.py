@@ -7,13 +7,19 @@ with it.
 
 import importlib.metadata
 import importlib.util
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitkern._entry import Entry
 from jitkern._errors import CompilerMissing
 from jitkern._key import Key
 from jitkern._locking import importing
 from jitkern._memo import Memo
+
+if TYPE_CHECKING:
+    from jitkern._compilers.process import CompilerProcess
 
 
 class Compiler(NamedTuple):
@@ -22,8 +28,9 @@ class Compiler(NamedTuple):
     install: str
 
 
+_TRITON = Compiler("triton", (("triton",), ("pytorch-triton",)), "Triton")
 COMPILERS = {
-    "triton": Compiler("triton", (("triton",), ("pytorch-triton",)), "Triton"),
+    "triton": _TRITON,
     "nvrtc": Compiler(
         "cupy",
         (
@@ -32,8 +39,15 @@ COMPILERS = {
         ),
         "jitkern's cu13 extra (cu12 with a CUDA 12 build of torch)",
     ),
+    # What makes the entries of adopted kernels: their binaries, and their autotuning choices.
+    "triton_jit": _TRITON,
+    "autotune": _TRITON,
 }
+BUILDERS = ("triton", "nvrtc")  # the ones that are installed apart
 
+_tuning: ContextVar[tuple[Callable[[Key], Entry], "CompilerProcess"] | None] = ContextVar(
+    "tuning", default=None
+)
 _installed: Memo[str, dict[str, str]] = Memo()
 
 
@@ -70,8 +84,26 @@ def missing_compiler(key: Key, cause: str = "is not installed") -> CompilerMissi
 
 
 def compile_once(key: Key) -> Entry:
+    if under_way := _tuning.get():
+        decide, process = under_way
+        return decide(key) if key.compiler == "autotune" else process.compile(key)
+    with _new_process() as process:
+        return process.compile(key)
+
+
+@contextmanager
+def tuning(decide: Callable[[Key], Entry]) -> Iterator[None]:
+    """Inside, `decide` makes a missing choice, and one process compiles all the candidates."""
+    with _new_process() as process:
+        token = _tuning.set((decide, process))
+        try:
+            yield
+        finally:
+            _tuning.reset(token)
+
+
+def _new_process() -> "CompilerProcess":
     with importing:
         from jitkern._compilers.process import CompilerProcess
 
-    with CompilerProcess() as process:
-        return process.compile(key)
+    return CompilerProcess()

@@ -25,6 +25,7 @@ class Binary(NamedTuple):
     ptx: str
     cuda_version: str
     launch: Launch
+    metadata: dict[str, Any] = {}  # noqa: RUF012
 
 
 class Backend(Protocol):
@@ -74,17 +75,24 @@ def _backend(compiler: str, distribution: str) -> Backend:
 
 def _build(backend: Backend, key: Key, version: str, distributions: list[str]) -> Entry:
     # Asking costs Triton two subprocesses, and every supported Triton takes the known archs.
-    assumed = key.compiler == "triton" and key.arch in KNOWN
+    assumed = key.compiler != "nvrtc" and key.arch in KNOWN
     if not assumed and key.arch not in (archs := backend.supported_archs()):
         raise CompileError(
             f"{key.compiler} {version} does not support {arch_name(key.arch)}, only "
             f"{arch_names(archs)}. Upgrade {distributions[0]}, or choose one of those."
         )
     binary = backend.build(key, distributions)
+    if key.compiler != "triton_jit":  # nothing is declared; the worker compares the sizes
+        _check_parameters(key, binary)
+    return Entry(
+        key.recipe(), version, binary.cuda_version, binary.launch, binary.cubin, binary.metadata
+    )
+
+
+def _check_parameters(key: Key, binary: Binary) -> None:
     declared = [struct.calcsize(f"={code}") for code in parameter_codes(key.args, binary.launch)]
     if (compiled := parameter_sizes(binary.ptx, binary.launch.symbol)) != declared:
         raise CompileError(
             f"the compiled kernel takes parameters of {compiled} bytes, "
             f"but the declared arguments make {declared}"
         )
-    return Entry(key.recipe(), version, binary.cuda_version, binary.launch, binary.cubin)

@@ -20,7 +20,7 @@ _ROOT = "jitkern_source"
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, files: Snapshot) -> None:
         self._files = files
-        self._names = {_module_name(name): name for name in files}
+        self._names = {module_name(name): name for name in files}
 
     def _is_package(self, module: str) -> bool:
         below = any(name.startswith(f"{module}.") for name in self._names)
@@ -61,7 +61,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         )
 
 
-def _module_name(file_name: str) -> str:
+def module_name(file_name: str) -> str:
     stem = file_name.removesuffix(".py").removesuffix("/__init__")
     return f"{_ROOT}.{stem.replace('.', '_').replace('/', '.')}"
 
@@ -72,7 +72,7 @@ def imported(files: Snapshot) -> Iterator[ModuleType]:
     importer = _Importer(files)
     sys.meta_path.insert(0, importer)
     try:
-        yield importlib.import_module(_module_name(next(iter(files))))
+        yield importlib.import_module(module_name(next(iter(files))))
     finally:
         sys.meta_path.remove(importer)
         for name in [name for name in sys.modules if name.partition(".")[0] == _ROOT]:

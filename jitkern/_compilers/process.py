@@ -55,7 +55,12 @@ class CompilerProcess:
         version = installed_version(key.compiler)
         if version is None:
             raise missing_compiler(key)
+        alone = "environment" in key.options  # LLVM keeps what it has read from a variable
+        if alone:
+            self._stop()
         reply = self._ask(key.compiler, key=key, version=version)
+        if alone:
+            self._stop()
         if "unimportable" in reply:
             raise missing_compiler(key, f"cannot be imported ({reply['unimportable']})")
         if "error" in reply:
@@ -66,6 +71,13 @@ class CompilerProcess:
         if installed_version(compiler) is None:
             return []
         return list(self._ask(compiler).get("archs", []))
+
+    def probe(self, compiler: str) -> list[int]:
+        """`supported_archs`, but an installed compiler that does not work is an error."""
+        reply = self._ask(compiler)
+        if "archs" not in reply:
+            raise CompileError(reply.get("unimportable") or reply["error"].splitlines()[-1])
+        return list(reply["archs"])
 
     def interrupt(self) -> None:
         """End the compile in progress, from any thread."""

@@ -4,6 +4,8 @@ import re
 import subprocess
 import tempfile
 import traceback
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import triton
@@ -40,6 +42,16 @@ def supported_archs() -> list[int]:
 
 
 def build(key: Key, distributions: list[str]) -> Binary:
+    kernel = compile_source(
+        key, lambda module: _source(getattr(module, key.entry, None), key), dict(key.options)
+    )
+    return binary(kernel, key)
+
+
+def compile_source(key: Key, source: Callable[[ModuleType], Any], options: dict[str, Any]) -> Any:
+    target = GPUTarget("cuda", key.arch, 32)
+    # `tl.target_info` asks the driver, and would otherwise hear that there is no GPU.
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     # Line info would put paths into the cubin.
     triton.knobs.compilation.disable_line_info = True
     # Triton's cache is thrown away below, so its key need not hash all of Triton first.
@@ -47,14 +59,21 @@ def build(key: Key, distributions: list[str]) -> Binary:
     try:
         with tempfile.TemporaryDirectory() as scratch, imported(key.files) as module:
             triton.knobs.cache.dir = scratch
-            source = _source(getattr(module, key.entry, None), key)
-            kernel = triton.compile(source, GPUTarget("cuda", key.arch, 32), dict(key.options))
+            return triton.compile(source(module), target, options)
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(_explain(error, key)) from None
-    ptx = kernel.asm["ptx"]
-    return Binary(kernel.asm["cubin"], ptx, get_ptxas(key.arch).version, _launch(kernel, ptx, key))
+
+
+def binary(kernel: Any, key: Key, visible: int | None = None) -> Binary:
+    """`visible` counts the parameters that the caller passes, if the key declares none."""
+    ptx, launch = kernel.asm["ptx"], _launch(kernel.metadata)
+    if visible is None:
+        visible = len(parameter_codes(key.args, launch))
+    hidden = max(len(parameter_sizes(ptx, launch.symbol)) - visible, 0)
+    launch = launch._replace(hidden_pointers=hidden)
+    return Binary(kernel.asm["cubin"], ptx, get_ptxas(key.arch).version, launch)
 
 
 def compile_time_values(key: Key) -> dict[str, Any]:
@@ -106,9 +125,8 @@ def _triton_type(arg: Arg, gluon: bool) -> str:
     return f"tensordesc<{element}{list(arg.box)},{layout!r}>"
 
 
-def _launch(kernel: Any, ptx: str, key: Key) -> Launch:
-    metadata = kernel.metadata
-    launch = Launch(
+def _launch(metadata: Any) -> Launch:
+    return Launch(
         symbol=metadata.name,
         threads=[32 * metadata.num_warps, 1, 1],
         shared_bytes=metadata.shared,
@@ -121,8 +139,6 @@ def _launch(kernel: Any, ptx: str, key: Key) -> Launch:
         tensor_map_extents=True,
         scratch_bytes=metadata.global_scratch_size,
     )
-    hidden = len(parameter_sizes(ptx, launch.symbol)) - len(parameter_codes(key.args, launch))
-    return launch._replace(hidden_pointers=max(hidden, 0))
 
 
 def _explain(error: Exception, key: Key) -> str:

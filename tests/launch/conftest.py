@@ -25,6 +25,14 @@ def driver_library(tmp_path_factory):
     return library
 
 
+@pytest.fixture(scope="session")
+def gpu_machine(driver_library):
+    """The variables that make the stand-in a process's CUDA driver."""
+    folder = driver_library.parent
+    shutil.copy(driver_library, folder / "libcuda.so.1")
+    return {"LD_LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder}
+
+
 @pytest.fixture
 def driver(driver_library, shared_cache, tmp_path, monkeypatch):
     """A fresh copy of the stand-in driver, with the stand-in torch and CuPy."""

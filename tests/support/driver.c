@@ -5,9 +5,9 @@
 #include <string.h>
 
 // What a test may set.
-int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64];
+int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64], model;
 // What a test may read.
-int loads, launches, load_device, load_was_relaxed, dynamic_shared_limit;
+int loads, unloads, launches, load_device, load_was_relaxed, dynamic_shared_limit;
 
 static __thread CUcontext stack[8];
 static __thread int depth;
@@ -29,6 +29,26 @@ CUresult cuCtxGetCurrent(CUcontext *out) { *out = stack[depth]; return CUDA_SUCC
 CUresult cuCtxPushCurrent(CUcontext context) { stack[++depth] = context; return CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *out) { *out = stack[depth--]; return CUDA_SUCCESS; }
 
+// Those that Triton's own launcher links against.
+CUresult cuCtxSetCurrent(CUcontext context) { stack[depth] = context; return CUDA_SUCCESS; }
+CUresult cuCtxGetLimit(size_t *out, CUlimit limit) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) { ++unloads; return CUDA_SUCCESS; }
+CUresult cuFuncGetModule(CUmodule *out, CUfunction f) { *out = (CUmodule)f; return CUDA_SUCCESS; }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *out) {
+  *out = CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr address) {
+  if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || address == 0xBAD0)
+    return CUDA_ERROR_INVALID_VALUE;
+  *(CUdeviceptr *)out = address;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorName(CUresult error, const char **out) {
   *out = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : NULL;
   return CUDA_SUCCESS;
@@ -41,7 +61,7 @@ CUresult cuCtxGetDevice(CUdevice *out) {
 }
 
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
-  snprintf(name, size, "Stand-in %d", device);
+  snprintf(name, size, "Stand-in %d", model + device);
   return CUDA_SUCCESS;
 }
 
@@ -51,6 +71,12 @@ CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice d
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *out = capability[device] % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *out = 132; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *out = 232448; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *out = 233472; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: *out = 65536; break;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: *out = 32; break;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *out = 1980000; break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *out = 2619000; break;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *out = 5120; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
@@ -87,6 +113,8 @@ CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
 CUresult cuFuncGetAttribute(int *out, CUfunction_attribute attribute, CUfunction function) {
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) *out = 512;
   else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) *out = 16;
+  else if (attribute == CU_FUNC_ATTRIBUTE_NUM_REGS) *out = 40;
+  else if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) *out = 8;
   else return CUDA_ERROR_INVALID_VALUE;
   return CUDA_SUCCESS;
 }
@@ -120,6 +148,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **v
   if ((CUcontext)function != stack[depth]) return CUDA_ERROR_INVALID_HANDLE;
   unsigned cluster[3] = {1, 1, 1};
   for (unsigned i = 0; i < c->numAttrs; ++i) {
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE) continue;
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) continue;
     if (c->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_INVALID_VALUE;
     memcpy(cluster, &c->attrs[i].value.clusterDim, sizeof cluster);
   }

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+import sys
 from types import ModuleType, SimpleNamespace
 
 from jitkern._dtypes import DTYPES
@@ -61,6 +62,7 @@ vars(torch).update(
     AcceleratorError=type("AcceleratorError", (RuntimeError,), {}),
     nn=SimpleNamespace(Parameter=type("Parameter", (Tensor,), {})),
     cuda=SimpleNamespace(is_available=lambda: False),
+    version=SimpleNamespace(hip=None),
     empty=lambda size, dtype, device: Tensor(SCRATCH + size),
     _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: TORCH_STREAM + device),
 )
@@ -71,3 +73,16 @@ vars(cupy).update(
     ndarray=CupyArray,
     cuda=SimpleNamespace(get_current_stream=lambda id: SimpleNamespace(ptr=CUPY_STREAM + id)),
 )
+
+
+def become_gpu_machine(torch=torch):
+    """In a worker whose `libcuda.so.1` is the stand-in, let Triton's real runtime find a GPU."""
+    driver = Driver("libcuda.so.1")
+    driver.library.set_device(0)
+    torch.cuda.is_available = lambda: True
+    torch.cuda.current_device = lambda: max(driver.library.current_device(), 0)
+    torch.cuda.set_device = lambda device: driver.library.set_device(device)
+    torch.cuda.get_device_capability = lambda device=0: divmod(driver["capability"], 10)
+    torch._C._cuda_getCurrentRawStream = lambda device: TORCH_STREAM + device
+    sys.modules.update({"torch": torch, "torch._C": torch._C})
+    return driver

@@ -1,0 +1,88 @@
+"""Stands where `JITFunction` calls Triton's compiler, and asks the cache instead."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import triton
+
+from jitkern import _cache, _settings
+from jitkern._adopt.extraction import Extraction, Unreplayable
+from jitkern._adopt.kernel import CachedKernel
+from jitkern._adopt.recipe import describe
+from jitkern._errors import CacheMiss, CompileError
+from jitkern._events import count, warn_once
+from jitkern._locking import importing
+from jitkern._manifest import Row, triton_key
+
+_left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
+
+
+def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
+    try:
+        row, extraction = describe(source, target, options)
+    except Unreplayable as obstacle:
+        forbid_if_strict(source.fn, obstacle)
+        reason = str(obstacle)
+    else:
+        key = triton_key(row, extraction.files, target.arch)
+        try:
+            entry = _cache.get(key)
+        except CacheMiss:
+            record("triton", row, extraction)
+            raise
+        except CompileError as error:
+            reason = f"it does not compile apart from its library: {_gist(error)}"
+        else:
+            return CachedKernel(source, key, entry, lambda: record("triton", row, extraction))
+    # If the kernel is at fault, this raises the error that its library and the autotuner expect.
+    token = _left_to_triton.set(True)
+    try:
+        kernel = triton.compile(source, target, options, **rest)
+    finally:
+        _left_to_triton.reset(token)
+    name_unrecorded(source.fn, reason)
+    return kernel
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2][-300:]
+
+
+def record(section: str, row: Row, extraction: Extraction | None = None) -> None:
+    if _settings.current().record:
+        with importing:
+            from jitkern import _recording
+
+        sources = extraction.sources() if extraction else []
+        names = {"sources": [source.name for source in sources]} if sources else {}
+        _recording.record(section, row | names, sources)
+
+
+def forbid_if_strict(function: Any, obstacle: Unreplayable) -> None:
+    if _settings.current().strict:
+        name_unrecorded(function, str(obstacle))
+        raise CacheMiss(
+            f"strict mode forbids compiling {function.__module__}.{function.__name__}, "
+            f"and it cannot be cached: {obstacle}"
+        )
+
+
+def name_unrecorded(function: Any, reason: str) -> None:
+    name = f"{function.__module__}.{function.__name__}"
+    count("uncached")
+    warn_once((name, reason), f"{name} cannot be recorded or cached: {reason}")
+    record("unrecorded", {"op": function.__name__, "reason": reason})
+
+
+def listen() -> None:
+    """Name the kernels that reach Triton's compiler by another way than a launch."""
+    earlier: Callable[..., None] | None = triton.knobs.compilation.listener
+
+    def listener(*, src: Any, **facts: Any) -> None:
+        if not _left_to_triton.get() and hasattr(src, "fn"):
+            name_unrecorded(src.fn, "it is given straight to triton.compile, as by torch.compile")
+        if earlier:
+            earlier(src=src, **facts)
+
+    triton.knobs.compilation.listener = listener

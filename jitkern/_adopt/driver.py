@@ -1,0 +1,69 @@
+"""Triton's CUDA driver, without the C compiler that it runs as soon as it is made."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from triton.backends import backends
+from triton.backends.driver import GPUDriver
+from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
+
+from jitkern import _driver
+
+# Triton's names for them, and their numbers in CUdevice_attribute.
+_PROPERTIES = {
+    "max_shared_mem": 97,
+    "max_num_regs": 12,
+    "multiprocessor_count": 16,
+    "warpSize": 10,
+    "sm_clock_rate": 13,
+    "mem_clock_rate": 36,
+    "mem_bus_width": 37,
+}
+
+
+class _Utilities:
+    """Builds Triton's C module only for what needs it. Libraries often ask for properties alone."""
+
+    _built: Any = None
+
+    def get_device_properties(self, ordinal: int) -> dict[str, int]:
+        device = _driver.query("cuDeviceGet", ordinal)
+        return {
+            name: _driver.query("cuDeviceGetAttribute", number, device)
+            for name, number in _PROPERTIES.items()
+        }
+
+    def build(self) -> Any:
+        self._built = self._built or CudaUtils()
+        return self._built
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.build(), name)
+
+
+_utilities = _Utilities()
+
+
+class _Launcher(CudaLauncher):  # type: ignore[misc]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        _utilities.build()  # Triton's launcher uses types that the C module defines
+        super().__init__(*args, **options)
+
+
+class LazyCudaDriver(CudaDriver):  # type: ignore[misc]
+    def __init__(self) -> None:
+        if sys.modules.get("torch") is None:  # then the C module is how Triton finds the device
+            super().__init__()
+        else:
+            GPUDriver.__init__(self)
+            self.utils, self.launcher_cls = _utilities, _Launcher
+
+
+def register() -> None:
+    """Triton makes the driver at its first use, and only if there is an NVIDIA GPU."""
+    for name, backend in backends.items():
+        if backend.driver is CudaDriver:
+            backends[name] = dataclasses.replace(backend, driver=LazyCudaDriver)

@@ -1,0 +1,100 @@
+"""A cache entry, in the shape in which Triton's runtime and its users expect a compiled kernel."""
+
+from collections import namedtuple
+from collections.abc import Callable
+from contextvars import ContextVar
+from ctypes import byref, c_void_p
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
+from triton.runtime.errors import OutOfResources
+
+from jitkern import _driver
+from jitkern._adopt.launch import Unsupported, parameters, specialise
+from jitkern._entry import Entry
+from jitkern._errors import DriverError
+from jitkern._events import warn_once
+from jitkern._key import Key, digest
+from jitkern._launcher import Launcher
+
+# While it is true, a kernel is only a candidate, and is not recorded.
+benchmarking: ContextVar[bool] = ContextVar("benchmarking", default=False)
+
+_TENSOR_MEMORY_COLUMNS = 512
+_FUNC_MAX_THREADS_PER_BLOCK = 0
+_FUNC_LOCAL_BYTES = 3
+_FUNC_REGISTERS = 4
+
+
+class CachedKernel(CompiledKernel):  # type: ignore[misc]
+    module: Any = None
+    function: Any = None
+    _run: Any = None
+    _module_pid = None  # tells Triton that the module is not its own to unload
+
+    def __init__(self, source: Any, key: Key, entry: Entry, record: Callable[[], None]) -> None:
+        self.src, self.hash, self.name = source, digest(entry.recipe), entry.launch.symbol
+        fields = {**entry.metadata["triton"], "hash": self.hash}
+        fields["target"] = GPUTarget(**fields["target"])
+        self.metadata: Any = namedtuple("KernelMetadata", sorted(fields))(**fields)
+        self.packed_metadata = make_backend(fields["target"]).pack_metadata(self.metadata)
+        self.kernel = entry.cubin
+        self.asm = AsmDict(cubin=entry.cubin)
+        self.metadata_group: dict[str, str] = {}
+        self._label, self._entry = str(key), entry
+        self._record: Callable[[], None] | None = record
+        self._record_unless_candidate()
+
+    def _record_unless_candidate(self) -> None:
+        if (record := self._record) and not benchmarking.get():
+            self._record = None
+            record()
+
+    @property
+    def run(self) -> Any:
+        if self._record:
+            self._record_unless_candidate()
+        if self._run is None:
+            self._init_handles()
+        return self._run
+
+    def _init_handles(self) -> None:
+        if self.module is not None:
+            return
+        ordinal = triton.runtime.driver.active.get_current_device()
+        if self.metadata.shared > (most := _driver.device_facts(ordinal).max_shared_bytes):
+            raise OutOfResources(self.metadata.shared, most, "shared memory")
+        try:
+            self._load(ordinal)
+        except Unsupported as cause:
+            needs = "Triton's own launcher, which it builds with a C compiler and Python.h"
+            warn_once((self.name, "launcher"), f"{self.name} {cause}, so it needs {needs}")
+            super()._init_handles()
+        except DriverError:
+            if not benchmarking.get():
+                raise
+            super()._init_handles()  # raises the error by which the autotuner passes over it
+
+    def _load(self, ordinal: int) -> None:
+        if (getattr(self.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise Unsupported(f"takes over {_TENSOR_MEMORY_COLUMNS} columns of tensor memory")
+        leaves = parameters(self.src.signature, self.metadata, self._entry)
+        self._tell(triton.knobs.runtime.kernel_load_start_hook)
+        launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal)
+        function, module = launcher._function, c_void_p()
+        with _driver.entered(_driver.primary_context(ordinal)):
+            _driver.call("cuFuncGetModule", byref(module), function)
+            self.n_regs, local_bytes, self.n_max_threads = (
+                _driver.query("cuFuncGetAttribute", attribute, function)
+                for attribute in (_FUNC_REGISTERS, _FUNC_LOCAL_BYTES, _FUNC_MAX_THREADS_PER_BLOCK)
+            )
+        self.n_spills = local_bytes // 4
+        self._run = specialise(len(self.src.signature), leaves, self.metadata, launcher)
+        self.function, self.module = function.value, module.value
+        self._tell(triton.knobs.runtime.kernel_load_end_hook)
+
+    def _tell(self, hook: Callable[..., None] | None) -> None:
+        if hook is not None:
+            hook(self.module, self.function, self.name, self.metadata_group, self.hash)

@@ -1,0 +1,105 @@
+"""Keeps what `@triton.autotune` chose, for each GPU model, as an entry with no binary."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+from triton.runtime.jit import JITFunction
+
+from jitkern import _cache, _settings
+from jitkern._adopt.compiling import forbid_if_strict, name_unrecorded, record
+from jitkern._adopt.extraction import Extraction, Unreplayable
+from jitkern._adopt.kernel import benchmarking
+from jitkern._adopt.recipe import arch_of
+from jitkern._arch import arch_name
+from jitkern._compilers import installed_version, tuning
+from jitkern._driver import device_facts
+from jitkern._entry import Entry
+from jitkern._key import Key, digest
+from jitkern._locking import importing
+from jitkern._manifest import Row, tuning_key
+from jitkern._replay import choice_entry
+
+
+def choose(
+    tuner: Any, key: tuple[Any, ...], configs: Sequence[Any], bench: Callable[[], None]
+) -> bool:
+    """`Autotuner.check_disk_cache`: fills `tuner.cache[key]`, and is false if it had to `bench`."""
+    if len(configs) == 1:
+        tuner.cache[key] = configs[0]
+        return True
+    function = tuner.fn
+    while not isinstance(function, JITFunction):
+        function = function.fn
+    try:
+        problem, candidates, extraction = _describe(function, key, configs)
+    except Unreplayable as obstacle:
+        forbid_if_strict(function, obstacle)
+        name_unrecorded(function, str(obstacle))
+        bench()
+        return False
+
+    benchmarked = False
+
+    def benchmark() -> Row:
+        nonlocal benchmarked
+        benchmarked = True
+        token = benchmarking.set(True)
+        try:
+            bench()
+        finally:
+            benchmarking.reset(token)
+        return candidates[configs.index(tuner.cache[key])]
+
+    def decide(cache_key: Key) -> Entry:
+        earlier = _recorded_choice(problem, extraction)
+        config = earlier if earlier in candidates else benchmark()
+        return choice_entry(cache_key, config, str(installed_version("autotune")))
+
+    cache_key = tuning_key(problem, extraction.files)
+    with tuning(decide):
+        config = _cache.get(cache_key).metadata["config"]
+    if config not in candidates:
+        raise ValueError(
+            f"the cached choice for {cache_key} is {config}, which is none of its configurations. "
+            f"Correct the manifest and warm again."
+        )
+    tuner.cache[key] = configs[candidates.index(config)]
+    record("autotuned", _with_choice(problem, config), extraction)
+    if not benchmarked:
+        tuner.configs_timings = {}  # Triton hands these to its listener
+    return not benchmarked
+
+
+def _describe(
+    function: Any, key: tuple[Any, ...], configs: Sequence[Any]
+) -> tuple[Row, list[Row], Extraction]:
+    driver = triton.runtime.driver.active
+    arch, extraction = arch_of(driver.get_current_target()), Extraction(function)
+    candidates = [
+        {name: extraction.constant(value) for name, value in config.all_kwargs().items()}
+        for config in configs
+    ]
+    problem = {
+        "op": extraction.op,
+        "gpu": device_facts(driver.get_current_device()).name,
+        "arch": arch_name(arch),
+        "key": extraction.expression(key),
+        # In any order, since some libraries list them from a set.
+        "candidates": digest({"configs": sorted(map(digest, candidates))})[:12],
+    }
+    return problem, candidates, extraction
+
+
+def _with_choice(problem: Row, config: Row) -> Row:
+    """Sorted, as a choice that was read from the cache is, so that the manifest is the same."""
+    return problem | {"config": dict(sorted(config.items()))}
+
+
+def _recorded_choice(problem: Row, extraction: Extraction) -> Row | None:
+    if not _settings.current().record:
+        return None
+    with importing:
+        from jitkern._recording import recorded_choice
+
+    return recorded_choice(problem | {"sources": [source.name for source in extraction.sources()]})

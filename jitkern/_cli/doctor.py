@@ -1,0 +1,207 @@
+"""`jitkern doctor`: what a worker on this machine would find, and what is wrong with it."""
+
+import os
+import shutil
+import stat
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import typer
+
+from jitkern import __version__, _driver, _manifest, _settings
+from jitkern._arch import OLDEST, arch_name, arch_names
+from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
+from jitkern._cli.contents import read_all
+from jitkern._compilers import BUILDERS, COMPILERS, installed_version
+from jitkern._compilers.process import CompilerProcess
+from jitkern._errors import CompileError, DriverError, RemoteError
+from jitkern._settings import NO_HOME, Settings
+from jitkern._store import Store, local_stores
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "note", "problem"]
+    subject: str
+    detail: str
+
+
+class _Machine(NamedTuple):
+    cuda: tuple[int, int] | None  # the newest that the driver supports
+    archs: Sequence[int]
+
+
+def doctor(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
+    """Check the driver, devices, compilers and caches. Changes nothing."""
+    findings = list(_examine())
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        print_table(Finding._fields, findings)
+    if any(finding.status == "problem" for finding in findings):
+        raise typer.Exit(1)
+
+
+def _examine() -> Iterator[Finding]:
+    yield Finding("ok", "jitkern", f"{__version__} on Python {sys.version.split()[0]}")
+    findings, machine = _devices()
+    yield from findings
+    try:
+        settings = _settings.current()
+    except ValueError as error:
+        yield Finding("problem", "settings", str(error))
+        return
+    for name in sorted(os.environ.keys() - _settings.VARIABLES.values()):
+        if name.startswith("JITKERN_"):
+            known = ", ".join(_settings.VARIABLES.values())
+            yield Finding("note", "settings", f"{name} has no effect; the settings are {known}")
+    yield from _compilers(settings, machine)
+    if settings.cache_dir is None:
+        yield Finding("note" if settings.cache_layers else "problem", "cache", NO_HOME)
+    for store in local_stores(settings):
+        yield from _store(store, settings, machine)
+    if settings.remote:
+        yield _remote(settings.remote, settings.remote_timeout)
+    if settings.strict:
+        yield _strict(settings, machine)
+    if settings.record:
+        yield _record(settings.record)
+
+
+def _devices() -> tuple[list[Finding], _Machine]:
+    try:
+        cuda = _driver.driver_version()
+        devices = [_driver.device_facts(i) for i in range(_driver.query("cuDeviceGetCount"))]
+    except DriverError as error:
+        return [Finding("note", "driver", f"{error}. Warming needs none.")], _Machine(None, ())
+    findings = [Finding("ok", "driver", "supports CUDA {}.{}".format(*cuda))]
+    for ordinal, device in enumerate(devices):
+        detail = f"{device.name}, {arch_name(device.arch)}"
+        if device.arch < OLDEST:
+            findings.append(Finding("problem", f"cuda:{ordinal}", f"{detail}: below sm_{OLDEST}"))
+        else:
+            findings.append(Finding("ok", f"cuda:{ordinal}", detail))
+    return findings, _Machine(cuda, sorted({d.arch for d in devices if d.arch >= OLDEST}))
+
+
+def _compilers(settings: Settings, machine: _Machine) -> Iterator[Finding]:
+    with CompilerProcess() as process:
+        for name in BUILDERS:
+            if (version := installed_version(name)) is None:
+                advice = f"install {COMPILERS[name].install} to compile; cached kernels need none"
+                yield Finding("note", name, f"not installed: {advice}")
+                continue
+            faults = list(_compiler_faults(name, version, process, machine))
+            for fault in faults:
+                yield Finding("note" if settings.strict else "problem", name, f"{version} {fault}")
+            if not faults:
+                yield Finding("ok", name, version)
+    header = Path(sysconfig.get_paths()["include"], "Python.h")
+    if not (header.is_file() and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))):
+        needs = "only Triton kernels that use Triton's own launcher need them"
+        yield Finding("note", "C compiler", f"it or Python.h is absent; {needs}")
+
+
+def _compiler_faults(
+    name: str, version: str, process: CompilerProcess, machine: _Machine
+) -> Iterator[str]:
+    try:
+        archs = process.probe(name)
+    except CompileError as error:
+        yield f"does not work: {error}"
+        return
+    if lacking := [arch for arch in machine.archs if arch not in archs]:
+        yield f"is too old for {arch_names(lacking)}; upgrade it"
+    if name == "nvrtc" and machine.cuda and int(version.split(".")[0]) > machine.cuda[0]:
+        cuda = machine.cuda[0]
+        yield f"is too new for a CUDA {cuda} driver; upgrade that, or use the cu{cuda} extra"
+
+
+def _store(store: Store, settings: Settings, machine: _Machine) -> Iterator[Finding]:
+    folder = store.directory
+    is_cache = folder == settings.cache_dir
+    subject = "cache" if is_cache else "layer"
+    if is_cache and (fault := _unwritable(folder)):
+        detail = f"{folder} cannot be written ({fault}), so what is compiled would be lost"
+        yield Finding("note" if settings.strict else "problem", subject, detail)
+    if not os.path.isdir(folder):
+        if is_cache and not os.path.exists(folder):
+            yield Finding("ok", subject, f"{folder}: not made yet")
+        else:
+            yield Finding("problem", subject, f"{folder} is not a directory")
+        return
+    if folder.stat().st_mode & stat.S_IWOTH:
+        risk = "any user can write to it, and so run code on the GPU; remove that right"
+        yield Finding("problem", subject, f"{folder}: {risk}")
+    try:
+        yield from _contents(store, subject, machine)
+    except OSError as error:
+        yield Finding("problem", subject, f"{folder} cannot be read: {error}")
+
+
+def _contents(store: Store, subject: str, machine: _Machine) -> Iterator[Finding]:
+    archs, size, sound, faults, too_new = set(), 0, 0, [], set()
+    ours = set(map(arch_name, machine.archs))
+    for path, entry in read_all(store):
+        if isinstance(entry, Exception):
+            faults.append(f"{path}: {entry}")
+            continue
+        sound, size = sound + 1, size + len(entry.encode())
+        archs.add(entry.recipe["arch"])
+        major = int(entry.cuda_version.partition(".")[0] or 0)
+        if machine.cuda and entry.recipe["arch"] in ours and major > machine.cuda[0]:
+            too_new.add(f"{entry.built_by} for CUDA {entry.cuda_version}")
+    held = f" for {', '.join(sorted(archs))}" if archs else ""
+    yield Finding("ok", subject, f"{store.directory}: {sound} entries{held}, {size / 1e6:.1f} MB")
+    if faults:
+        advice = "see `jitkern verify`"
+        yield Finding("problem", subject, f"{len(faults)} unusable, as {faults[0]}; {advice}")
+    for builder in sorted(too_new):
+        advice = "upgrade the driver, or warm with an older compiler"
+        yield Finding("problem", subject, f"the driver cannot load what {builder} built; {advice}")
+
+
+def _unwritable(folder: Path) -> str | None:
+    """Tried rather than judged by permissions, which miss a read-only mount or a full disk."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _remote(url: str, timeout: float) -> Finding:
+    from jitkern._remote import Remote
+
+    remote = Remote(url, timeout)
+    try:
+        if not remote.exists():
+            return Finding("note", "shared tier", f"{remote} is empty or absent")
+        return Finding("ok", "shared tier", f"{remote}: {len(remote.sizes())} entries")
+    except RemoteError as error:
+        return Finding("problem", "shared tier", str(error))
+
+
+def _strict(settings: Settings, machine: _Machine) -> Finding:
+    stores = local_stores(settings)
+    cold = [a for a in machine.archs if not any(s.has_arch(arch_name(a)) for s in stores)]
+    if cold and not settings.remote:
+        command = " ".join(["jitkern warm", *(f"--arch {arch_name(arch)}" for arch in cold)])
+        detail = f"nothing is cached for {arch_names(cold)}, so every kernel would miss"
+        return Finding("problem", "strict mode", f"{detail}; run `{command}`")
+    return Finding("ok", "strict mode", "on; `jitkern warm --check` finds what would miss")
+
+
+def _record(path: Path) -> Finding:
+    if fault := _unwritable(path.parent):
+        return Finding("problem", "recording", f"{path} cannot be written: {fault}")
+    try:
+        rows = sum(map(len, _manifest.read_or_start(path).rows.values()))
+    except (ValueError, OSError) as error:
+        return Finding("problem", "recording", str(error))
+    return Finding("ok", "recording", f"{path}: {rows} rows")

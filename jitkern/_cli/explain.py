@@ -1,0 +1,91 @@
+"""`jitkern explain`: why a worker would miss, and the command that would prevent it."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from jitkern import _explain, _settings
+from jitkern._arch import KNOWN, arch_name, parse_arch
+from jitkern._cli.common import AsJson, CacheDir, Modules, open_store, print_json, user_input
+from jitkern._cli.selection import Dtypes, Manifests, Wanted, is_cached, select, select_archs
+from jitkern._errors import DriverError
+from jitkern._key import Key
+from jitkern._store import Store, local_stores
+
+
+def explain(
+    op: Annotated[str, typer.Argument(metavar="OP", help="As `jitkern ops` or a manifest has it.")],
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A", help="By default the GPU's; with no GPU, those in the cache."),
+    ] = None,
+    dtype: Dtypes = None,
+    tile: Annotated[str | None, typer.Option(metavar="T", help="Only this tile, as 64x32.")] = None,
+    module: Modules = None,
+    manifest: Manifests = None,
+    as_json: AsJson = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Say which of an op's variants would miss, and how each differs from the nearest entry."""
+    store = open_store()
+    with user_input():
+        archs = select_archs(arch, store) if arch else _likely_archs()
+        wanted, gaps, errors = select(archs, [op], dtype or [], module or [], manifest or [])
+        if tile is not None:
+            tiles = ", ".join(dict.fromkeys(one.key.tile for one in wanted))
+            if not (wanted := [one for one in wanted if one.key.tile == tile.strip().lower()]):
+                raise ValueError(f"unknown tile {tile!r:.80}; choose from {tiles}")
+    cached = {one.key.op: one.key for one in wanted}
+    entries = {name: _explain.cached_entries(key) for name, key in cached.items()}
+    rows = [_row(store, one, entries[one.key.op]) for one in wanted]
+    problems = [*dict.fromkeys(errors), *(gap.message for gap in gaps)]
+    if as_json:
+        print_json(rows + [{"op": op, "cached": False, "reason": text} for text in problems])
+        return
+    for one, row in zip(wanted, rows, strict=True):
+        verdict = "cached" if row["cached"] else f"would miss. {row['reason']}"
+        print(f"{one.key}{_values(one.key)}: {verdict}")
+    remedies = (
+        _explain.remedy(one.key, one.manifest)
+        for one, row in zip(wanted, rows, strict=True)
+        if not row["cached"]
+    )
+    for line in (*problems, *dict.fromkeys(remedies)):
+        print(line)
+
+
+def _likely_archs() -> tuple[int, ...]:
+    with suppress(DriverError, ValueError):
+        return (parse_arch("native"),)
+    stores = local_stores(_settings.current())
+    if archs := tuple(a for a in KNOWN if any(s.has_arch(arch_name(a)) for s in stores)):
+        return archs
+    raise ValueError("there is no GPU and the cache is empty, so give --arch")
+
+
+def _values(key: Key) -> str:
+    constants = {} if key.compiler == "autotune" else key.constants
+    types = {} if key.compiler == "triton_jit" else key.types
+    values = {**constants, **{name: dtype for name, dtype in types.items() if name != "T"}}
+    return "".join(f" {name}={value}" for name, value in values.items())
+
+
+def _row(store: Store, wanted: Wanted, entries: list[_explain.Cached]) -> dict[str, Any]:
+    key = wanted.key
+    row = {"op": key.op, "dtype": key.dtype, "tile": key.tile, "arch": arch_name(key.arch)}
+    hit = is_cached(store, wanted, any_version=_settings.current().strict)
+    if hit:
+        return {**row, "constants": key.constants, "cached": True}
+    reason, nearest, differences = _explain.diagnose(key, entries)
+    if wanted.config and nearest and not differences:
+        reason = "The cache holds another choice than the manifest."
+    return {
+        **row,
+        "constants": key.constants,
+        "cached": False,
+        "reason": reason,
+        "nearest": nearest and str(nearest),
+        "differences": differences,
+        "fix": _explain.fix(key, wanted.manifest),
+    }

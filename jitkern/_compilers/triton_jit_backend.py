@@ -1,0 +1,88 @@
+"""Adopted kernels: Triton's own specialisations, compiled from the functions that were recorded."""
+
+import json
+import os
+import pkgutil
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from triton.compiler import ASTSource
+
+from jitkern._compilers.child import Binary
+from jitkern._compilers.ptx import parameter_sizes
+from jitkern._compilers.triton_backend import binary, compile_source, supported_archs
+from jitkern._errors import CompileError
+from jitkern._key import Key
+
+__all__ = ["build", "supported_archs"]
+
+
+def build(key: Key, distributions: list[str]) -> Binary:
+    options = {n: tuple(v) if isinstance(v, list) else v for n, v in key.options.items()}
+    del options["triton"]
+    os.environ.update(options.pop("environment", {}))  # this process serves no other key
+    symbol = options.pop("symbol", None)
+    run_time_count = 0
+
+    def source(module: ModuleType) -> Any:
+        nonlocal run_time_count
+        function = getattr(module, key.entry)
+        if symbol:
+            function._repr = lambda specialization: symbol
+        signature, constants, attributes = _specialization(function.arg_names, key)
+        run_time_count = sum(kind != "constexpr" for kind in _flat(tuple(signature.values())))
+        if function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            return GluonASTSource(function, signature, constants, attributes)
+        return ASTSource(function, signature, constants, attributes)
+
+    kernel = compile_source(key, source, options)
+    fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
+    if unknown := sorted(options.keys() - fields.keys()):
+        raise CompileError(f"this version of Triton has no option {unknown[0]}")
+    fields.update(hash=None, extern_libs=None)  # they hold this machine's paths
+    sizes = parameter_sizes(kernel.asm["ptx"], kernel.metadata.name)
+    metadata = {"triton": fields, "parameter_bytes": sizes}
+    return binary(kernel, key, run_time_count)._replace(metadata=metadata)
+
+
+def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, Any]:
+    given = {name.partition(".")[0] for name in (*key.types, *key.constants)}
+    if given != set(names):
+        odd = ", ".join(sorted(given ^ set(names)))
+        raise CompileError(f"the recorded arguments and the function disagree about {odd}")
+    attributes = {}
+
+    def unmarked(kind: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(kind, tuple):
+            items = [unmarked(item, (*path, i)) for i, item in enumerate(kind)]
+            return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
+        if kind.endswith(":16"):
+            attributes[path] = [["tt.divisibility", 16]]
+        return kind.removesuffix(":16")
+
+    signature = {}
+    for index, name in enumerate(names):
+        text = key.types.get(name, "constexpr")
+        kind = _evaluate(text) if text.startswith(("(", "_named(")) else text
+        signature[name] = unmarked(kind, (index,))
+    constants = {}
+    for place, value in key.constants.items():
+        name, *indices = place.split(".")
+        path = (names.index(name), *map(int, indices))
+        constants[path] = _evaluate(value) if isinstance(value, str) else value
+    return signature, dict(sorted(constants.items())), attributes
+
+
+def _evaluate(expression: str) -> Any:
+    return eval(expression, {"_named": pkgutil.resolve_name})
+
+
+def _flat(kind: Any) -> Iterator[str]:
+    if isinstance(kind, tuple):
+        for item in kind:
+            yield from _flat(item)
+    else:
+        yield kind

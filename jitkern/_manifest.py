@@ -1,0 +1,245 @@
+"""The manifest: the recipes that a program used, as JSON. docs/manifests.md gives the format."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitkern._arch import arch_name, parse_arch
+from jitkern._compilers import installed_version
+from jitkern._dtypes import parse_dtype
+from jitkern._key import NO_DTYPE, NO_TILE, OP_NAME, Key, canonical_json
+
+FORMAT = 1
+MAX_BYTES = 32 << 20
+
+Row = dict[str, Any]
+
+# The required and the optional fields of each section's rows.
+_FIELDS: dict[str, tuple[dict[str, type], dict[str, type]]] = {
+    "declared": (
+        {"op": str},
+        {"source": str, "dtype": str, "tile": str, "values": dict, "module": str, "arch": str},
+    ),
+    "triton": (
+        {"op": str, "args": dict, "constants": dict, "options": dict, "sources": list},
+        {"arch": str},
+    ),
+    "autotuned": (
+        {"op": str, "gpu": str, "arch": str, "key": str, "config": dict}
+        | {"candidates": str, "sources": list},
+        {},
+    ),
+    "unrecorded": ({"op": str, "reason": str}, {}),
+}
+_SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
+_SOURCE_NAME = re.compile(r"\w[\w.]*\.py@\w+", re.ASCII)
+_KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
+
+
+class Source(NamedTuple):
+    """One function of an adopted kernel, as a file that needs nothing but Triton."""
+
+    file: str
+    text: str
+    module: str | None  # where `warm` can see whether the function has changed since
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}@{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
+
+
+class Manifest:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rows: dict[str, list[Row]] = {section: [] for section in _FIELDS}
+        self.sources: dict[str, Source] = {}
+
+    def add(self, section: str, row: Row) -> bool:
+        """False if it is there already. A new choice replaces the one for the same problem."""
+        text = canonical_json(row)
+        if any(old == row and canonical_json(old) == text for old in self.rows[section]):
+            return False
+        if section == "autotuned":
+            self.rows[section] = [old for old in self.rows[section] if not same_problem(old, row)]
+        self.rows[section].append(row)
+        return True
+
+    def sources_of(self, row: Row) -> list[Source]:
+        return [self.sources[name] for name in row["sources"]]
+
+    def encode(self) -> bytes:
+        """Sorted, with a row to a line, so that the order of requests never shows in a diff."""
+        parts = [f'  "jitkern_manifest": {FORMAT}']
+        for section, rows in self.rows.items():
+            if rows:
+                lines = ",\n".join(sorted(f"    {json.dumps(row)}" for row in rows))
+                parts.append(f'  "{section}": [\n{lines}\n  ]')
+        used = {name for rows in self.rows.values() for r in rows for name in r.get("sources", ())}
+        if used:
+            sources = {name: _source_fields(self.sources[name]) for name in sorted(used)}
+            parts.append('  "sources": ' + json.dumps(sources, indent=2).replace("\n", "\n  "))
+        return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
+
+
+def same_problem(a: Row, b: Row) -> bool:
+    return {**a, "config": None} == {**b, "config": None}
+
+
+def _source_fields(source: Source) -> dict[str, Any]:
+    origin = {"module": source.module} if source.module else {}
+    return {**origin, "lines": source.text.split("\n")}
+
+
+def triton_key(row: Row, files: Mapping[str, str], arch: int) -> Key:
+    # Triton's runtime launches the binary, so another version's entry must never serve.
+    options = {**row["options"], "triton": installed_version("triton")}
+    return Key(
+        op=row["op"],
+        dtype=_main_dtype(row["args"]),
+        tile=NO_TILE,
+        arch=arch,
+        compiler="triton_jit",
+        entry=row["op"],
+        args=(),
+        constants=row["constants"],
+        types=row["args"],
+        options=options,
+        files=dict(files),
+    )
+
+
+def tuning_key(row: Row, files: Mapping[str, str]) -> Key:
+    return Key(
+        op=row["op"],
+        dtype=NO_DTYPE,
+        tile="tuned",
+        arch=parse_arch(row["arch"]),
+        compiler="autotune",
+        entry=row["op"],
+        args=(),
+        constants={"gpu": row["gpu"], "key": row["key"]},
+        types={},
+        options={"candidates": row["candidates"]},
+        files=dict(files),
+    )
+
+
+def _main_dtype(args: Mapping[str, str]) -> str:
+    """The commonest element type of the arrays, by which the entry is listed."""
+    pointers = Counter(re.findall(r"\*k?(\w+)", " ".join(sorted(args.values()))))
+    with suppress(IndexError, ValueError):
+        return parse_dtype(pointers.most_common(1)[0][0])
+    return NO_DTYPE
+
+
+def read(path: Path) -> Manifest:
+    """Raises `ValueError` with the place and the cause."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the manifest {path}: {error.strerror}") from None
+    try:
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"a manifest may be at most {MAX_BYTES >> 20} MiB")
+        if not data.strip():
+            raise ValueError("it is empty")
+        return _parse(path, json.loads(data, object_pairs_hook=_unique))
+    except json.JSONDecodeError as error:
+        place = f"{path}:{error.lineno}:{error.colno}"
+        stray = error.doc[: error.pos].rstrip().endswith(",") and error.doc[error.pos :][:1] in "]}"
+        cause = "no comma may follow the last item" if stray else error.msg
+        raise ValueError(f"{place}: not valid JSON: {cause}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_or_start(path: Path) -> Manifest:
+    """For recording, to which an absent or empty file is a new manifest."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    return read(path) if path.exists() and path.stat().st_size else Manifest(path)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left to itself, JSON drops the first of two sections with one name."""
+    if len(fields := dict(pairs)) < len(pairs):
+        twice = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"{twice!r:.80} is given twice in one object")
+    return fields
+
+
+def _parse(path: Path, document: Any) -> Manifest:
+    if not isinstance(document, dict) or "jitkern_manifest" not in document:
+        raise ValueError('not a manifest: it has no "jitkern_manifest" field')
+    if (version := document.pop("jitkern_manifest")) != FORMAT:
+        advice = "; upgrade jitkern" if type(version) is int and version > FORMAT else ""
+        raise ValueError(f"it has format {version!r:.40}, and this jitkern reads {FORMAT}{advice}")
+    _check_fields(document, {}, {**dict.fromkeys(_FIELDS, list), "sources": dict})
+    manifest = Manifest(path)
+    place = ""
+    try:
+        for name, fields in document.get("sources", {}).items():
+            place = f'"sources", {name!r:.200}'
+            manifest.sources[name] = _source(name, fields)
+        for section in _FIELDS:
+            for number, row in enumerate(document.get(section, ()), 1):
+                place = f'"{section}", row {number}'
+                manifest.rows[section].append(_row(section, row, manifest))
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    return manifest
+
+
+def _check_fields(fields: Any, required: dict[str, type], optional: dict[str, type]) -> None:
+    if not isinstance(fields, dict):
+        raise ValueError(f"an object is needed, not {fields!r:.80}")
+    known = required | optional
+    for name, value in fields.items():
+        if name not in known:
+            raise ValueError(f"unknown field {name!r:.80}; choose from {', '.join(known)}")
+        if not isinstance(value, known[name]):
+            raise ValueError(f'"{name}" must be {_KINDS[known[name]]}, not {value!r:.80}')
+    if missing := [name for name in required if name not in fields]:
+        raise ValueError(f'"{missing[0]}" is missing')
+
+
+def _source(name: str, fields: Any) -> Source:
+    _check_fields(fields, *_SOURCE_FIELDS)
+    if not _SOURCE_NAME.fullmatch(name):
+        raise ValueError("a source is named like module.function.py@hash, with no folder")
+    if not all(isinstance(line, str) for line in fields["lines"]):
+        raise ValueError('"lines" must be a list of strings')
+    text = "\n".join(fields["lines"])
+    text.encode()  # refuses a lone surrogate here, where the place is known
+    return Source(name.partition("@")[0], text, fields.get("module"))
+
+
+def _row(section: str, row: Any, manifest: Manifest) -> Row:
+    for name in ("tile", "arch"):
+        if isinstance(row, dict) and type(row.get(name)) in (int, float):
+            row[name] = str(row[name])
+    _check_fields(row, *_FIELDS[section])
+    if section != "unrecorded" and not OP_NAME.fullmatch(row["op"]):
+        raise ValueError(f"{row['op']!r:.120} cannot be the name of an op")
+    if "arch" in row:
+        if not re.search(r"\d", row["arch"]) or "cuda" in row["arch"].lower():
+            raise ValueError(f'"arch" must be like sm_90, not {row["arch"]!r:.80}')
+        row["arch"] = arch_name(parse_arch(row["arch"]))
+    if row.get("dtype", NO_DTYPE) != NO_DTYPE:
+        row["dtype"] = parse_dtype(row["dtype"])
+    for field in ("values", "constants", "config", "args"):
+        for name, value in row.get(field, {}).items():
+            if not isinstance(value, str if field == "args" else str | int | float):
+                raise ValueError(f'{name!r:.80} in "{field}" cannot be {value!r:.80}')
+    if row.get("sources") == []:
+        raise ValueError('"sources" is empty')
+    for name in row.get("sources", ()):
+        if not isinstance(name, str) or name not in manifest.sources:
+            raise ValueError(f'{name!r:.200} is not among the manifest\'s "sources"')
+    return dict(row)

@@ -1,0 +1,240 @@
+"""Triton's real runtime, on the stand-in driver, with and without `adopt_triton`."""
+
+import json
+import shutil
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.processes import REPO, cli, cli_json, python
+from tests.support.project import entries
+
+START = """
+import hashlib, json, pytest
+from tests.support.stand_ins import Tensor, become_gpu_machine
+driver = become_gpu_machine()
+import jitkern
+{adopt}
+import triton, triton.language as tl
+from tests.kernels.library import helpers, kernels
+
+triton.set_allocator(lambda size, alignment, stream: Tensor(0x100000 + size))
+seen = {{}}
+
+def note(name, kernel):
+    seen[name] = {{**driver.last_launch(), "cubin": hashlib.sha256(kernel.kernel).hexdigest(),
+                  "name": kernel.name, "registers": [kernel.n_regs, kernel.n_spills]}}
+
+def mixed(out=Tensor(0x1000, "bfloat16"), n=48, factor=0.5, grid=(3, 2)):
+    driver.expect(*"Qiq?fQiiQQ")
+    pair = kernels.Pair(Tensor(0x2004), 7)
+    return kernels.mixed[grid](
+        out, None, n, 1, 1 << 40, True, factor, pair, (1, 32), helpers.square, tl.bfloat16,
+        "Doubled", num_warps=2,
+    )
+
+def fill(value=2.0, **options):
+    driver.expect(*"QiQQ")
+    return kernels.make_fill(value)[(2,)](Tensor(), 17, BLOCK=32, **options)
+
+def tuned(n=256):
+    driver.expect(*"QiQQ")
+    return kernels.tuned[(1,)](Tensor(), n)
+"""
+
+PROGRAM = """
+note("mixed", mixed())
+note("overflowing", mixed(factor=-1e300))
+note("closure", fill(num_ctas=2))
+note("tuned", tuned())
+driver.expect(*"QQQQ")
+note("scratch", kernels.copy_tile[(3,)](Tensor(), Tensor(0x3000)))
+seen["properties"] = triton.runtime.driver.active.utils.get_device_properties(0)
+print(json.dumps({"seen": seen, "benchmarks": len(kernels.benchmarked), **jitkern.stats()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def story(gpu_machine, tmp_path_factory):
+    """One program: run by Triton alone, then recorded, then warmed with no driver."""
+    folder = tmp_path_factory.mktemp("adoption")
+    manifest, cache = folder / "kernels.json", folder / "warmed"
+
+    def run(code, adopt="jitkern.adopt_triton()", **env):
+        defaults = {
+            **gpu_machine,
+            "JITKERN_CACHE_DIR": cache,
+            "TRITON_CACHE_DIR": folder / "triton",
+            "TRITON_DISABLE_LINE_INFO": 1,
+        }
+        return python(START.format(adopt=adopt) + textwrap.dedent(code), **{**defaults, **env})
+
+    def serve(code, **env):
+        bare = {"PATH": "", "CC": "/absent", "TRITON_CACHE_DIR": "/dev/null/unusable"}
+        return run(code, JITKERN_STRICT=1, **{**bare, **env})
+
+    alone = json.loads(run(PROGRAM, adopt="").stdout)
+    recording = run(PROGRAM, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=folder / "recorded")
+    assert "cannot be recorded" not in recording.stderr
+    warmed = cli_json("warm", "--arch", "90", "--manifest", manifest, "--cache-dir", cache)
+    return SimpleNamespace(**locals(), recorded=json.loads(recording.stdout))
+
+
+pytestmark = pytest.mark.xdist_group("adoption")
+
+
+def test_binaries_and_launches_are_those_of_triton_alone(story):
+    assert story.recorded["seen"] == story.alone["seen"]
+    assert story.recorded["benchmarks"] == story.alone["benchmarks"] == 2
+    assert story.alone["seen"]["closure"]["name"] == "fill_32"
+    assert story.alone["seen"]["scratch"]["values"][2] > 0x100000
+
+
+def test_a_warm_worker_needs_no_compiler_and_benchmarks_nothing(story):
+    assert story.warmed == {"compiled": 5, "cached": 0, "failed": 0, "missing": 0}
+    served = json.loads(story.serve(PROGRAM).stdout)
+    assert served["seen"] == story.alone["seen"]
+    assert (served["compiles"], served["benchmarks"], served["cache_hits"]) == (0, 0, 5)
+    for path in entries(story.cache):
+        twin = story.folder / "recorded" / path.relative_to(story.cache)
+        assert path.read_bytes() == twin.read_bytes()
+
+
+def test_only_the_winner_is_recorded_and_recording_again_changes_nothing(story, tmp_path):
+    document = json.loads(story.manifest.read_text())
+    (choice,) = document["autotuned"]
+    assert (choice["gpu"], choice["config"]["BLOCK"]) == ("Stand-in 0", 64)
+    assert [row["constants"]["BLOCK"] for row in document["triton"] if row["op"] == "tuned"] == [64]
+    story.serve(PROGRAM, JITKERN_RECORD=tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_bytes() == story.manifest.read_bytes()
+
+
+def test_the_released_manifest_holds_the_same_recipes(story):
+    """If this fails, manifests and caches made by the release would miss. Never regenerate it."""
+    released = json.loads(Path(__file__).with_name("manifest_1.json").read_text())
+    assert json.loads(story.manifest.read_text()) == released
+
+
+def test_a_bundle_of_the_cache_serves_as_a_layer(story, tmp_path):
+    cli("export", tmp_path / "kernels.tar", "--cache-dir", story.cache)
+    cli("import", tmp_path / "kernels.tar", "--cache-dir", tmp_path / "layer")
+    layered = {"JITKERN_CACHE_LAYERS": tmp_path / "layer", "JITKERN_CACHE_DIR": tmp_path / "empty"}
+    assert json.loads(story.serve(PROGRAM, **layered).stdout)["layer_hits"] == 5
+
+
+def test_strict_misses_name_what_differs(story):
+    code = r"""
+    def misses(call, text):
+        with pytest.raises(jitkern.CacheMiss) as miss:
+            call()
+        assert text in str(miss.value) and "--manifest kernels.json" in str(miss.value), miss.value
+
+    misses(lambda: mixed(n=17), "differs in n (i32 wanted, i32:16 cached).")
+    misses(lambda: mixed(Tensor(0x1002, "bfloat16")), "out (*bf16 wanted, *bf16:16 cached).")
+    misses(lambda: fill(3.0, num_ctas=2), "file tests.kernels.library.kernels.fill.py (edited).")
+    misses(lambda: fill(), "option num_ctas (none wanted, 2 cached).")
+    misses(lambda: tuned(512), "key ((512, 'torch.float32') wanted, (256, 'torch.float32') cached)")
+    import os
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
+    misses(lambda: fill(num_ctas=2), "TRITON_F32_DEFAULT (ieee wanted, none cached).")
+    driver.library.set_device(1)
+    misses(tuned, "gpu (Stand-in 1 wanted, Stand-in 0 cached).")
+    assert driver["launches"] == 0 and not kernels.benchmarked
+    """
+    story.serve(code)
+
+
+def test_launches_keep_tritons_behaviour(story):
+    code = """
+    import threading
+    names = []
+    triton.knobs.runtime.launch_enter_hook.add(lambda launch: names.append(launch.get()["name"]))
+    mixed(grid=(0,))
+    assert (driver["launches"], names) == (0, ["mixed"])
+    with pytest.raises(ValueError, match="argument out; is it a CPU tensor"):
+        mixed(Tensor(0xBAD0, "bfloat16", device=-1))
+    mixed(Tensor(0x5000, "bfloat16", device=-1))  # pinned
+    assert driver.last_launch()["values"][0] == 0x5000
+    thread = threading.Thread(target=mixed)  # which has no context yet
+    thread.start(), thread.join()
+    driver.library.set_device(1)
+    mixed()
+    assert (driver["launches"], driver["loads"], driver.last_launch()["device"]) == (3, 2, 1)
+    """
+    story.serve(code)
+
+
+def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
+    code = """
+    driver.expect(*"QQQ")
+    kernels.levelled[(1,)](Tensor(), kernels.Level.HIGH)
+    signature = {"out": "*fp32", "LEVEL": "constexpr"}
+    triton.compile(triton.compiler.ASTSource(kernels.levelled, signature, {"LEVEL": 2}))
+    fill(launch_pdl=True)
+    assert (driver["launches"], jitkern.stats()["uncached"]) == (2, 2)
+
+    jitkern.configure(strict=True)
+    with pytest.raises(jitkern.CacheMiss, match="levelled, and it cannot be cached: .* Level"):
+        kernels.levelled[(1,)](Tensor(dtype="int32"), kernels.Level.HIGH)
+    helpers.square.__globals__["tl"].arange = helpers.square
+    with pytest.raises(jitkern.CacheMiss, match="has replaced triton.language.arange"):
+        fill()
+    """
+    manifest = tmp_path / "kernels.json"
+    log = story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path).stderr
+    assert "kernels.levelled cannot be recorded or cached: it uses a Level object" in log
+    assert "given straight to triton.compile" in log
+    assert "launch_pdl, so it needs Triton's own launcher" in log
+    check = ["warm", "--arch", "90", "--manifest", manifest, "--cache-dir", tmp_path, "--check"]
+    result = cli(*check, status=1)
+    assert "levelled could not be recorded: it uses a Level object" in result.stderr
+    assert "1 cached, 0 failed, 3 missing" in result.stdout
+
+
+def test_adopting_late_records_what_has_already_run(story, tmp_path):
+    code = """
+    tuned()
+    jitkern.adopt_triton(), jitkern.adopt_triton()
+    tuned()
+    assert (jitkern.stats()["hits"], driver["unloads"]) == (2, 0)
+    """
+    story.run(code, adopt="", JITKERN_RECORD=tmp_path / "late.json")
+    assert len(json.loads((tmp_path / "late.json").read_text())["triton"]) == 1
+
+
+def test_another_arch_is_built_and_its_lack_of_a_choice_is_a_gap(story, tmp_path):
+    warm = ["warm", "--arch", "80", "--manifest", story.manifest, "--op", "mixed,tuned"]
+    result = cli(*warm, status=1)
+    assert result.stdout.startswith("2 compiled, 0 cached, 1 failed")
+    assert "on Stand-in 0, but on no sm_80 GPU" in result.stderr
+    code = 'driver["capability"] = 80; mixed(); assert driver["launches"] == 1'
+    story.serve(code, JITKERN_CACHE_DIR=result.stdout.split(" in ")[1].strip())
+
+
+def test_an_edited_choice_replaces_the_cached_one(story, tmp_path):
+    cache, manifest = shutil.copytree(story.cache, tmp_path / "cache"), tmp_path / "edited.json"
+    document = json.loads(story.manifest.read_text())
+    document["autotuned"][0]["config"].update(BLOCK=32, num_warps=1)
+    manifest.write_text(json.dumps(document, sort_keys=True))
+    warm = ["warm", "--arch", "90", "--manifest", manifest, "--cache-dir", cache]
+    assert cli_json(*warm, "--check", status=1)["missing"] == 1
+    assert "a layer holds another" in cli(*warm, status=1, JITKERN_CACHE_LAYERS=story.cache).stderr
+    assert cli_json(*warm, "--check")["cached"] == 5
+    # A later recording keeps to the manifest's choice, even with no cache.
+    code = "assert tuned().metadata.num_warps == 1 and not kernels.benchmarked"
+    story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path / "empty")
+
+
+def test_check_fails_once_the_library_has_changed(story, tmp_path):
+    library = shutil.copytree(REPO / "tests/kernels/library", tmp_path / "tests/kernels/library")
+    (tmp_path / "tests/__init__.py").touch()
+    check = ["warm", "--arch", "90", "--manifest", story.manifest, "--cache-dir", story.cache]
+    helpers = library / "helpers.py"
+    helpers.write_text("# A comment moves every line.\n" + helpers.read_text(), newline="\r\n")
+    assert cli_json(*check, "--check", PYTHONPATH=tmp_path)["cached"] == 5
+    helpers.write_text(helpers.read_text().replace("x * x", "x * x * x"))
+    result = cli(*check, "--check", status=1, PYTHONPATH=tmp_path)
+    assert "tests.kernels.library.helpers.square has changed since it was recorded" in result.stderr
+    assert "4 cached, 0 failed, 1 missing" in result.stdout
