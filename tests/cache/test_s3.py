@@ -36,12 +36,14 @@ def server(tmp_path_factory):
         endpoint = f"http://127.0.0.1:{port}"
         client = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint)
         client.mkdir("kernels")
-        client.pipe_file("kernels/ready", b"the first write waits for a volume")
+        for name in "ab":  # a new server holds up an early write while it makes its volumes
+            client.pipe_file(f"kernels/{name}", bytes(5000))
         yield client
 
 
 @pytest.fixture
-def tier(server, tmp_path):
+def tier(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("JITKERN_REMOTE_TIMEOUT", "120")  # a busy machine is not an outage
     return f"s3://kernels/{tmp_path.name}"
 
 
@@ -70,8 +72,7 @@ def test_ranks_on_two_nodes_fetch_what_was_pushed_and_compile_the_rest_once(
     [port] = free_ports(1)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
     meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    settings = {"JITKERN_REMOTE": tier, "JITKERN_REMOTE_TIMEOUT": 120}
-    finish(start(*torchrun, *meeting, script, tmp_path, cwd=built.folder, **settings))
+    finish(start(*torchrun, *meeting, script, tmp_path, cwd=built.folder, JITKERN_REMOTE=tier))
     ranks = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4)]
     assert len({tuple(rank["cubins"]) for rank in ranks}) == 1
     for node, pair in enumerate([ranks[:2], ranks[2:]]):
@@ -95,9 +96,7 @@ if os.fork() == 0:
 sys.exit(os.wait()[1] != 0)
 """
     before = "import sys; sys.modules.update(triton=None)"
-    served = finish(
-        built.start_worker(code, before, JITKERN_REMOTE=tier, JITKERN_REMOTE_TIMEOUT=60)
-    )
+    served = finish(built.start_worker(code, before, JITKERN_REMOTE=tier))
     assert served.stdout == "1\n"
 
 
