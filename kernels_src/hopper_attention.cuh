@@ -4,18 +4,13 @@
 // panels, one after the other.
 #pragma once
 
-#include "hopper_wgmma.cuh"
+#include "hopper_softmax.cuh"
 
 namespace hopper {
 
-__device__ inline float minus_infinity() { return __int_as_float(0xFF800000); }
+template <class Element, int Dim, int Keys> struct Attention : Softmax<Dim> {
+  using Softmax<Dim>::out;
 
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-template <class Element, int Dim, int Keys> struct Attention {
   static constexpr int PANELS = Dim / ROW_ELEMENTS;
   // The products take keys in eights for Q K^T and in sixteens for P V.
   static constexpr int K_ROWS = (Keys + 7) / 8 * 8;
@@ -23,20 +18,9 @@ template <class Element, int Dim, int Keys> struct Attention {
   static constexpr int Q_PANEL_BYTES = 64 * ROW_BYTES;
   static constexpr int K_PANEL_BYTES = K_ROWS * ROW_BYTES;
   static constexpr int V_PANEL_BYTES = V_ROWS * ROW_BYTES;
-  // How far, in powers of two, a score may pass the reference before the sums are rescaled.
-  // Weights up to 2^8 fit fp16, and most slabs then need no shuffle and no rescaling.
-  static constexpr float HEADROOM = 8;
 
   using Scores = float[K_ROWS / 2];
   using Weights = u32[V_ROWS / 4];
-
-  float out[Dim / 2] = {};
-  // For each of this thread's two rows. The reference starts finite, so that a slab with no
-  // visible key gives weights of zero rather than NaN.
-  float reference[2] = {-1e38f, -1e38f};
-  float sum[2] = {};
-
-  __device__ static constexpr int row_of(int score) { return score / 2 % 2; }
 
   __device__ static void start_scores(Scores& scores, Operand q, Operand k) {
     begin_products();
@@ -66,21 +50,16 @@ template <class Element, int Dim, int Keys> struct Attention {
     }
   }
 
-  // `scale` is positive and includes log2(e).
   __device__ void weigh(const Scores& scores, float scale, Weights& weights) {
-    float most[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < K_ROWS / 2; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
-    const float top[2] = {fmaxf(most[0], most[1]) * scale, fmaxf(most[2], most[3]) * scale};
-    if (__any_sync(ALL_LANES, fmaxf(top[0] - reference[0], top[1] - reference[1]) > HEADROOM)) {
-      raise_reference(top);
+    float top[2], shrink[2];
+    if (this->outgrown(scores, scale, top)) {
+      this->raise_reference(top, shrink);
+      this->shrink_out(shrink);
     }
 #pragma unroll
     for (int i = 0; i < K_ROWS / 2; i += 2) {
-      const float low = fast_exp2(fmaf(scores[i], scale, -reference[row_of(i)]));
-      const float high = fast_exp2(fmaf(scores[i + 1], scale, -reference[row_of(i)]));
-      sum[row_of(i)] += low + high;
-      weights[i / 2] = pack<Element>(low, high);
+      const float2 pair = this->weigh_pair(scores, i, scale);
+      weights[i / 2] = pack<Element>(pair.x, pair.y);
     }
     // V's rows past K_ROWS are zeros, so any finite weight will do. With constant ones, ptxas 13.5
     // spills this fragment and then serialises every product.
@@ -92,21 +71,6 @@ template <class Element, int Dim, int Keys> struct Attention {
   __device__ static void ignore(Weights& weights) {
 #pragma unroll
     for (u32& pair : weights) asm volatile("mov.b32 %0, 0;" : "=r"(pair));
-  }
-
-  __device__ void raise_reference(const float (&top)[2]) {
-    float shrink[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float raised = fmaxf(reference[row], top[row]);
-      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 1));
-      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 2));
-      shrink[row] = fast_exp2(reference[row] - raised);
-      reference[row] = raised;
-      sum[row] *= shrink[row];
-    }
-#pragma unroll
-    for (int i = 0; i < Dim / 2; ++i) out[i] *= shrink[row_of(i)];
   }
 
   __device__ void add_values(Weights& weights, Operand v) {
@@ -130,11 +94,7 @@ template <class Element, int Dim, int Keys> struct Attention {
   __device__ void store(u32 rows) const {
     float inverse[2];
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float total = sum[row] + __shfl_xor_sync(ALL_LANES, sum[row], 1);
-      total += __shfl_xor_sync(ALL_LANES, total, 2);
-      inverse[row] = __fdividef(1, total);
-    }
+    for (int row = 0; row < 2; ++row) inverse[row] = __fdividef(1, this->total(row));
     const int lane = fresh_lane();
 #pragma unroll
     for (int step = 0; step < Dim / 16; ++step) {

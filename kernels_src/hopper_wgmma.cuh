@@ -23,11 +23,27 @@ template <class Element> __device__ inline u32 pack(float low, float high) {
   return pair;
 }
 
-// Describes swizzled rows in shared memory, whose groups of 8 lie 1024 bytes apart.
+template <class Element> __device__ inline float2 unpack(u32 pair) {
+  if constexpr (is_bf16<Element>) {
+    return {__int_as_float(pair << 16), __int_as_float(pair & 0xFFFF0000)};
+  } else {
+    float2 both;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;\n"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(both.x), "=f"(both.y)
+        : "r"(pair));
+    return both;
+  }
+}
+
+// Describes swizzled rows in shared memory, whose groups of 8 lie 1024 bytes apart. Where a
+// product's columns run along the rows, each further 64 of them lie `panel_bytes` on.
 struct Operand {
   u32 low;
 
-  __device__ static Operand at(u32 address) { return {(address & 0x3FFFF) >> 4 | 64 << 16}; }
+  __device__ static Operand at(u32 address, u32 panel_bytes = 1024) {
+    return {(address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16};
+  }
   __device__ Operand plus(u32 bytes) const { return {low + (bytes >> 4)}; }
   __device__ u64 bits() const { return u64(1u << 30 | 64) << 32 | low; }
 };
@@ -35,12 +51,12 @@ struct Operand {
 // Keeps the compiler from moving reads or writes of these registers across a product's ends.
 template <int N> __device__ inline void pin(float (&d)[N]) {
 #pragma unroll
-  for (float& x : d) asm volatile("" : "+f"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 template <int N> __device__ inline void pin(u32 (&a)[N]) {
 #pragma unroll
-  for (u32& x : a) asm volatile("" : "+r"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(a[i])::"memory");
 }
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -49,8 +65,9 @@ __device__ inline void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Waits for all but the latest `Pending` commits.
+template <int Pending = 0> __device__ inline void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 #define SLOTS_32 \
@@ -59,10 +76,12 @@ __device__ inline void wait_for_products() {
 #define SLOTS_52 SLOTS_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51"
+#define SLOTS_64 SLOTS_52 ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
 #define BIND_32 BIND_16(0), BIND_16(16)
 #define BIND_52 BIND_32, BIND_16(32), BIND_4(48)
+#define BIND_64 BIND_32, BIND_16(32), BIND_16(48)
 #define WGMMA(columns, ...)                                                                     \
   if constexpr (is_bf16<Element>) {                                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " __VA_ARGS__); \
@@ -83,18 +102,28 @@ __device__ inline void multiply_transposed(float (&d)[N], Operand a, Operand b) 
   }
 }
 
-// d += a b, for a 16-column fragment a in registers and 16 rows of b.
-template <class Element> __device__ inline void multiply(float* d, const u32* a, Operand b) {
-  WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-        : BIND_32 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()))
+// The same for a 16-column fragment a in registers: with 16 rows of b, or with b^T.
+template <class Element, int Columns = 64, bool Transposed = false, bool Add = true>
+__device__ inline void multiply(float* d, const u32* a, Operand b) {
+  static_assert(Columns == 64 || Columns == 128, "only 64 and 128 columns are written out");
+#define OPERANDS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(Add)), "n"(int(!Transposed))
+  if constexpr (Columns == 64) {
+    WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" : BIND_32 : OPERANDS)
+  } else {
+    WGMMA(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" : BIND_64 : OPERANDS)
+  }
+#undef OPERANDS
 }
 
 #undef SLOTS_32
 #undef SLOTS_52
+#undef SLOTS_64
 #undef BIND_4
 #undef BIND_16
 #undef BIND_32
 #undef BIND_52
+#undef BIND_64
 #undef WGMMA
 
 }  // namespace hopper

@@ -4,10 +4,9 @@ import math
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 import torch
-from timing import device_ms, print_machine, verdict
+from timing import device_ms, portable, print_machine, verdict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitkern
@@ -35,14 +34,6 @@ CASES = [
 ]
 TILED_ALLOWANCE = 1.25
 DENSE_SHAPE = (1, 16, 16384)  # batch, heads, tokens
-
-
-def portable(run):
-    def call():
-        with mock.patch.object(jitkern.Variant, "try_load", lambda variant, device: False):
-            return run()
-
-    return call
 
 
 def natten_contender(tiled, grid, window):

@@ -3,8 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from unittest import mock
 
 import torch
+
+import jitkern
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -42,6 +45,16 @@ def host_us(contenders: Contenders, rounds: int = 41, calls: int = 200) -> dict[
                 run()
             times[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def portable(run: Callable[[], object]) -> Callable[[], object]:
+    """`run`, with jitkern's tuned kernels turned off."""
+
+    def call() -> object:
+        with mock.patch.object(jitkern.Variant, "try_load", lambda variant, device: False):
+            return run()
+
+    return call
 
 
 def print_machine() -> None:

@@ -3,10 +3,8 @@
 from typing import Any, NamedTuple
 
 from jitkern import Kernel, TensorMap
+from jitkern._builtin.attention import DIMS, DTYPES
 from jitkern._builtin.sources import SOURCES
-
-DTYPES = ("bfloat16", "float16")
-DIMS = (64, 128)
 
 PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
 

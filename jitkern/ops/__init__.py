@@ -1,6 +1,14 @@
 """The built-in ops. docs/ops.md says what each computes."""
 
+from jitkern.ops._block_choices import map_to_index
+from jitkern.ops._block_maps import build_prefix_dense_block_map, sliding_tile_block_map
+from jitkern.ops._block_sparse import (
+    block_sparse_attn,
+    block_sparse_attn_bshd,
+    block_sparse_attn_from_indices,
+)
 from jitkern.ops._neighborhood import fna3d, neighborhood_attention_3d
+from jitkern.ops._pooling import mean_pool_tiles
 from jitkern.ops._tiles import (
     VSA_TILE_SIZE,
     build_vsa_metadata,
@@ -10,10 +18,15 @@ from jitkern.ops._tiles import (
     get_tile_partition_indices,
 )
 from jitkern.ops._varlen import build_inv_indices, fused_pack_qkv, fused_scatter_to_padded
+from jitkern.ops._video_sparse import video_sparse_attn, video_sparse_attn_3d
 
 __all__ = [
     "VSA_TILE_SIZE",
+    "block_sparse_attn",
+    "block_sparse_attn_bshd",
+    "block_sparse_attn_from_indices",
     "build_inv_indices",
+    "build_prefix_dense_block_map",
     "build_vsa_metadata",
     "construct_variable_block_sizes",
     "fna3d",
@@ -22,5 +35,10 @@ __all__ = [
     "get_non_pad_index",
     "get_reverse_tile_partition_indices",
     "get_tile_partition_indices",
+    "map_to_index",
+    "mean_pool_tiles",
     "neighborhood_attention_3d",
+    "sliding_tile_block_map",
+    "video_sparse_attn",
+    "video_sparse_attn_3d",
 ]

@@ -7,7 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitkern._builtin.attention import DIMS, DTYPES
+
 Triple = tuple[int, int, int]
+
+MAX_COUNT = 2**31 - 1
+MAX_SCALE = 1e30
+
+HALF_DTYPES = tuple(getattr(torch, name) for name in DTYPES)
+INTEGERS = (
+    *(torch.int32, torch.int64, torch.int16, torch.int8),
+    *(torch.uint8, torch.uint16, torch.uint32),
+)
+RASTER = ("batch", "T", "H", "W", "heads", "dim")
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -47,6 +59,16 @@ def check_alike(op: str, names: str, first: Tensor, *others: Tensor) -> None:
             raise ValueError(f"{op}: {names} must have one shape and dtype, not {found}")
 
 
+def check_head_size(op: str, q: Tensor) -> None:
+    if q.shape[-1] not in DIMS:
+        raise ValueError(f"{op} takes a head size of 64 or 128, not {q.shape[-1]}")
+
+
+def check_scale(op: str, scale: float | None) -> None:
+    if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
+        raise ValueError(f"{op}: scale must lie within ±{MAX_SCALE}, not {scale}")
+
+
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     """`value` as an int. A symbolic size stays symbolic."""
     if not isinstance(value, int | torch.SymInt):
@@ -65,5 +87,5 @@ def triple(name: str, value: Any) -> Triple:
     t, h, w = value
     if type(t) is type(h) is type(w) is int and t > 0 and h > 0 and w > 0:
         return t, h, w
-    t, h, w = (whole_number(f"each size of {name}", size, 1, 2**31 - 1) for size in value)
+    t, h, w = (whole_number(f"each size of {name}", size, 1, MAX_COUNT) for size in value)
     return t, h, w

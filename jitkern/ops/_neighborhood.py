@@ -4,13 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from jitkern import Kernel, Variant, device_info
 from jitkern._builtin import neighborhood as kernels
 from jitkern.ops import _checks
-from jitkern.ops._checks import Triple, check_alike, check_gpu_inputs, check_tensor, triple
+from jitkern.ops._checks import (
+    HALF_DTYPES,
+    MAX_COUNT,
+    MAX_SCALE,
+    RASTER,
+    Triple,
+    check_alike,
+    check_gpu_inputs,
+    check_head_size,
+    check_scale,
+    check_tensor,
+    triple,
+)
 from jitkern.ops._neighborhood_plan import (
     QUERY_TILE,
     HopperPlan,
@@ -18,17 +29,11 @@ from jitkern.ops._neighborhood_plan import (
     hopper_plan,
     portable_box,
 )
-from jitkern.ops._registration import register
+from jitkern.ops._registration import like_first, register
 from jitkern.ops._strides import aligned, dense_copy, outer_strides
 
 KEY_TILE = (4, 4, 8)
 
-# Rows, and tiles over all heads, are counted in 32 bits.
-MAX_COUNT = 2**31 - 1
-MAX_SCALE = 1e30
-
-_DTYPES = tuple(getattr(torch, name) for name in kernels.DTYPES)
-_RASTER = ("batch", "T", "H", "W", "heads", "dim")
 _TILED = ("batch", "rows", "heads", "dim")
 
 
@@ -51,15 +56,14 @@ def fna3d(
     zero. docs/ops.md gives the order of the rows.
     """
     for x in (query, key, value):
-        if not (isinstance(x, Tensor) and _checks.on_gpu(x) and x.dtype in _DTYPES):
+        if not (isinstance(x, Tensor) and _checks.on_gpu(x) and x.dtype in HALF_DTYPES):
             found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"fna3d takes CUDA BF16 or FP16 tensors, not {found}")
     return _tiled(query, key, value, triple("shape", shape), triple("window", window))
 
 
 def _check_problem(op: str, q: Tensor, grid: Sequence[int], window: Sequence[int]) -> None:
-    if q.shape[-1] not in kernels.DIMS:
-        raise ValueError(f"{op} takes a head size of 64 or 128, not {q.shape[-1]}")
+    check_head_size(op, q)
     for axis, length, size in zip(
         "THW", triple("the grid", grid), triple("window", window), strict=True
     ):
@@ -77,17 +81,16 @@ def _check_problem(op: str, q: Tensor, grid: Sequence[int], window: Sequence[int
 def _check_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> None:
     op = "neighborhood_attention_3d"
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(op, name, tensor, _RASTER, _DTYPES)
+        check_tensor(op, name, tensor, RASTER, HALF_DTYPES)
     check_gpu_inputs(op, q, k, v)
     check_alike(op, "q, k and v", q, k, v)
     _check_problem(op, q, q.shape[1:4], window)
-    if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
-        raise ValueError(f"{op}: scale must lie within ±{MAX_SCALE}, not {scale}")
+    check_scale(op, scale)
 
 
 def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> None:
     op = "fna3d"
-    check_tensor(op, "query", q, _TILED, _DTYPES)
+    check_tensor(op, "query", q, _TILED, HALF_DTYPES)
     check_gpu_inputs(op, q, k, v)
     _check_problem(op, q, grid, window)
     for name, x, tile in (("query", q, QUERY_TILE), ("key", k, KEY_TILE), ("value", v, KEY_TILE)):
@@ -97,10 +100,6 @@ def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
                 f"{op}: for the grid {tuple(grid)} in tiles of {tile}, {name} must be {shape} "
                 f"{q.dtype}, not {list(x.shape)} {x.dtype}"
             )
-
-
-def _allocate(q: Tensor, *others: object) -> Tensor:
-    return q.new_empty(q.shape)
 
 
 class _Problem(NamedTuple):
@@ -128,7 +127,7 @@ class _Hopper(NamedTuple):
 def _find_hopper(kernel: Kernel, problem: _Problem) -> _Hopper | None:
     out, grid, window, scale = problem
     # That kernel scales after masking with -inf, which only a positive scale preserves.
-    if not (out.is_cuda and out.numel() and scale > 1 / MAX_SCALE):
+    if not (out.numel() and scale > 1 / MAX_SCALE):
         return None
     batch, *_, heads, dim = out.shape
     multiprocessors = device_info(out.device).multiprocessors
@@ -143,7 +142,7 @@ def _launch_portable(kernel: Kernel, problem: _Problem, inputs: Sequence[Tensor]
     out, grid, window, _ = problem
     batch, *_, heads, dim = out.shape
     # A tiled tensor passes as a raster one whose rows all lie along W.
-    views = [x if x.dim() == len(_RASTER) else x[:, None, None] for x in (*inputs, out)]
+    views = [x if x.dim() == len(RASTER) else x[:, None, None] for x in (*inputs, out)]
     kernel.variant(out.dtype, portable_box(grid, window), DIM=dim).launch(
         batch * heads * count_tiles(grid, QUERY_TILE),
         *views,
@@ -164,7 +163,7 @@ def _heads_as_channels(x: Tensor) -> tuple[Tensor, int]:
 
 def _run_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> Tensor:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    problem = _Problem(_allocate(q), triple("grid", q.shape[1:4]), triple("window", window), scale)
+    problem = _Problem(like_first(q), triple("grid", q.shape[1:4]), triple("window", window), scale)
     q, k, v = aligned(q), aligned(k), aligned(v)
     if hopper := _find_hopper(kernels.HOPPER_RASTER, problem):
         (k, k_head), (v, v_head) = _heads_as_channels(k), _heads_as_channels(v)
@@ -175,7 +174,7 @@ def _run_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | 
 
 
 def _run_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> Tensor:
-    problem = _Problem(_allocate(q), triple("shape", grid), triple("window", window), 1.0)
+    problem = _Problem(like_first(q), triple("shape", grid), triple("window", window), 1.0)
     inputs = aligned(q), aligned(k), aligned(v)
     if hopper := _find_hopper(kernels.HOPPER_TILED, problem):
         hopper.launch(problem, inputs, [stride for x in inputs for stride in outer_strides(x)])
@@ -188,12 +187,12 @@ _raster = register(
     "neighborhood_attention_3d(Tensor q, Tensor k, Tensor v, SymInt[] window, float? scale) "
     "-> Tensor",
     check=_check_raster,
-    allocate=_allocate,
+    allocate=like_first,
     run=_run_raster,
 )
 _tiled = register(
     "fna3d(Tensor query, Tensor key, Tensor value, SymInt[] shape, SymInt[] window) -> Tensor",
     check=_check_tiled,
-    allocate=_allocate,
+    allocate=like_first,
     run=_run_tiled,
 )

@@ -23,6 +23,11 @@ def is_traced() -> bool:
     )
 
 
+def like_first(first: torch.Tensor, *others: object) -> torch.Tensor:
+    """The `allocate` of an op whose one output is contiguous, and shaped like its first input."""
+    return first.new_empty(first.shape)
+
+
 def register(
     schema: str, *, check: Callable[..., None], allocate: Callable[..., R], run: Callable[..., R]
 ) -> Callable[..., R]:

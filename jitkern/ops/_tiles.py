@@ -15,15 +15,11 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from jitkern import device_cache
-from jitkern.ops._checks import Triple, check_tensor, triple, whole_number
+from jitkern._builtin.attention import BLOCK_SIZES
+from jitkern.ops._checks import INTEGERS, MAX_COUNT, Triple, check_tensor, triple, whole_number
 from jitkern.ops._registration import is_traced
 
 VSA_TILE_SIZE = (4, 4, 4)
-
-MAX_TOKENS = 2**31 - 1
-
-_VOLUMES = (64, 128, 256)
-_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 Device = torch.device | str | int
 
@@ -61,7 +57,7 @@ def construct_variable_block_sizes(
 ) -> Tensor:
     """int32 `[tiles]`: how many real tokens each tile holds."""
     grid, tile = _triples(dit_seq_shape, tile_size)
-    if triple("num_tiles", num_tiles) != (counts := _count_tiles(grid, tile)):
+    if triple("num_tiles", num_tiles) != (counts := count_tiles(grid, tile)):
         raise ValueError(f"grid {grid} has {counts} tiles of {tile}, but num_tiles is {num_tiles}")
     return _tiling(device, grid, tile).sizes
 
@@ -73,8 +69,8 @@ def get_non_pad_index(variable_block_sizes: Tensor, max_block_size: int) -> Tens
     the device.
     """
     sizes = variable_block_sizes
-    check_tensor("get_non_pad_index", "variable_block_sizes", sizes, ("blocks",), _INTEGERS)
-    block = whole_number("max_block_size", max_block_size, 1, MAX_TOKENS)
+    check_tensor("get_non_pad_index", "variable_block_sizes", sizes, ("blocks",), INTEGERS)
+    block = whole_number("max_block_size", max_block_size, 1, MAX_COUNT)
     if not is_traced() and sizes in _origins:
         version, grid, tile = _origins[sizes]
         if version == sizes._version and block == math.prod(tile):
@@ -88,31 +84,44 @@ def build_vsa_metadata(
 ) -> dict[str, Any]:
     """All the tile metadata of a grid, for tiles of 64, 128 or 256 tokens."""
     grid, tile = _triples(dit_seq_shape, tile_size)
-    if (volume := tile[0] * tile[1] * tile[2]) not in _VOLUMES:
-        raise ValueError(f"Unsupported VSA tile volume {volume} of tile {tile}; use 64, 128 or 256")
+    volume = tile_volume(tile)
     tiling = _tiling(device, grid, tile)
     return {
         "tile_partition_indices": tiling.partition,
         "reverse_tile_partition_indices": tiling.reverse,
         "variable_block_sizes": tiling.sizes,
         "non_pad_index": tiling.non_pad,
-        "num_tiles": _count_tiles(grid, tile),
+        "num_tiles": count_tiles(grid, tile),
         "max_block_size": volume,
     }
+
+
+def tile_volume(tile: Triple) -> int:
+    if (volume := tile[0] * tile[1] * tile[2]) not in BLOCK_SIZES:
+        raise ValueError(f"Unsupported VSA tile volume {volume} of tile {tile}; use 64, 128 or 256")
+    return volume
+
+
+@device_cache()
+def tiled_tokens(device: torch.device, grid: Triple, tile: Triple) -> tuple[Tensor, Tensor]:
+    """int32: the raster id in each row of the padded tile order, or -1; and the tiles' sizes."""
+    tiling = _tiling(device, grid, tile)
+    tokens = tiling.sizes.new_full([len(tiling.sizes) * math.prod(tile)], -1)
+    return tokens.scatter_(0, tiling.non_pad, tiling.partition.int()), tiling.sizes
 
 
 def _triples(grid: Sequence[int], tile: Sequence[int]) -> tuple[Triple, Triple]:
     return triple("dit_seq_shape", grid), triple("tile_size", tile)
 
 
-def _count_tiles(grid: Triple, tile: Triple) -> Triple:
+def count_tiles(grid: Triple, tile: Triple) -> Triple:
     return -(-grid[0] // tile[0]), -(-grid[1] // tile[1]), -(-grid[2] // tile[2])
 
 
 @device_cache()
 def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
-    if math.prod(_count_tiles(grid, tile)) * math.prod(tile) > MAX_TOKENS:
-        raise ValueError(f"grid {grid} in tiles of {tile} may hold at most {MAX_TOKENS} tokens")
+    if math.prod(count_tiles(grid, tile)) * math.prod(tile) > MAX_COUNT:
+        raise ValueError(f"grid {grid} in tiles of {tile} may hold at most {MAX_COUNT} tokens")
     if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         partition, reverse, sizes, real = _tables(partial(torch.arange, device=device), grid, tile)
         non_pad = torch.nonzero_static(real, size=reverse.shape[0]).flatten()

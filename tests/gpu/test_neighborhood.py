@@ -1,5 +1,3 @@
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -8,7 +6,7 @@ import torch
 import jitkern
 from jitkern.ops import fna3d, neighborhood_attention_3d
 from tests.support.neighborhood import assert_accurate, from_tiles, inputs, sample, tile_inputs
-from tests.support.processes import cli, environment
+from tests.support.processes import assert_clean_under_sanitizer, cli
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
 
@@ -132,13 +130,4 @@ for portable in (False, True):
 
 
 def test_clean_under_compute_sanitizer():
-    tool = shutil.which("compute-sanitizer")
-    assert tool, "this test needs the CUDA toolkit's compute-sanitizer on PATH"
-    result = subprocess.run(
-        [tool, "--target-processes", "application-only", sys.executable, "-c", UNDER_SANITIZER],
-        env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "ERROR SUMMARY: 0 errors" in result.stdout
+    assert_clean_under_sanitizer(UNDER_SANITIZER)

@@ -1,25 +1,32 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from jitkern import Variant
-from jitkern.ops import _checks
-from tests.support import interpreter
-
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("best", "portable")]
+from jitkern.ops import _block_attention, _checks, _neighborhood
+from tests.support import emulator
+from tests.support.devices import ON_GPU
 
 
 @pytest.fixture(params=["interpreter", *ON_GPU])
 def device(request, monkeypatch, jitkern_cache, shared_cache):
-    """Where a GPU op runs: in Triton's interpreter, or on the GPU with or without tuned kernels."""
+    """Where a GPU op runs: in Triton's interpreter, or on the GPU with or without tuned kernels.
+
+    A test may also ask for "emulator", which is the interpreter with the Hopper kernels emulated.
+    """
     torch.manual_seed(0)
     if request.param != "best":
-        monkeypatch.setattr(Variant, "try_load", lambda variant, device: False)
-    if request.param != "interpreter":
+        tuned = request.param == "emulator"
+        monkeypatch.setattr(Variant, "try_load", lambda variant, device: tuned)
+    if request.param in ("best", "portable"):
         yield "cuda"
         assert jitkern_cache.fallbacks == 0
         return
     monkeypatch.setattr(_checks, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(Variant, "launch", interpreter.launch)
+    monkeypatch.setattr(Variant, "launch", emulator.launch)
+    for module in (_block_attention, _neighborhood):
+        monkeypatch.setattr(module, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
     with torch.library._scoped_library("jitkern", "IMPL") as library:
         for name in list(torch.ops.jitkern):
             cuda = torch.library.get_kernel(getattr(torch.ops.jitkern, name).default, "CUDA")

@@ -5,6 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from jitkern.ops import fna3d, neighborhood_attention_3d
+from tests.support.devices import fake, half
 from tests.support.neighborhood import (
     KEY_TILE,
     QUERY_TILE,
@@ -15,11 +16,11 @@ from tests.support.neighborhood import (
     tile_inputs,
     to_tiles,
 )
+from tests.support.views import STRIDED
 
 
 def make(device, batch, grid, heads, dim=64, dtype=torch.bfloat16):
-    # The interpreter cannot multiply bf16 matrices.
-    return inputs(batch, grid, heads, dim, torch.float16 if device == "cpu" else dtype, device)
+    return inputs(batch, grid, heads, dim, half(device, dtype), device)
 
 
 def check_both_layouts(q, k, v, window):
@@ -46,6 +47,12 @@ def check_both_layouts(q, k, v, window):
 )
 def test_against_an_explicit_mask(device, batch, grid, window):
     check_both_layouts(*make(device, batch, grid, heads=1 if device == "cpu" else 4), window)
+
+
+@pytest.mark.parametrize("device", ["emulator"], indirect=True)
+def test_the_hopper_kernels_logic(device):
+    """Enough frames for the ring to wrap, and more runs than blocks."""
+    check_both_layouts(*make(device, 1, (23, 6, 7), heads=1), (3, 5, 5))
 
 
 def test_random_grids_and_windows(device):
@@ -90,17 +97,6 @@ def test_large_logits(device, dtype, window):
     check_both_layouts(q, k, v * 0.5, window)
 
 
-STRIDED = {
-    "fused": lambda x: torch.stack([x, x, x], -3)[..., 1, :, :],
-    "fused in each head": lambda x: torch.cat([x, x, x], -1)[..., 64:128],
-    "heads first": lambda x: x.movedim(-2, 1).contiguous().movedim(1, -2),
-    "one head for all": lambda x: x[..., :1, :].expand_as(x),
-    "one batch for all": lambda x: x[:1].expand_as(x),
-    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),
-    "gapped": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-}
-
-
 @pytest.mark.parametrize("view", STRIDED)
 def test_strided_inputs_give_the_same_bits_and_are_left_alone(device, view):
     grid, window = (3, 5, 6), (3, 3, 5)
@@ -132,10 +128,6 @@ def test_torch_compile(device):
     for grid in ((2, 4, 5), (3, 6, 3)):
         tensors = make(device, 1, grid, 1)
         assert all(map(torch.equal, compiled(*tensors), both(*tensors)))
-
-
-def fake(*shape, dtype=torch.bfloat16, device="cuda"):
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def test_fake_tensors_need_no_compiler_or_driver(jitkern_cache):

@@ -13,15 +13,19 @@ from jitkern._dtypes import DTYPES
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
-def launch(variant, grid, *args):
-    key = variant.kernel._key(variant, 80)
-    for arg, value in zip(key.args, args, strict=True):
-        if arg.kind == "pointer":
+def check_arguments(declared, args):
+    for arg, value in zip(declared, args, strict=True):
+        if arg.kind != "scalar":
             assert value.dtype == getattr(torch, arg.dtype), arg.name
             assert value.data_ptr() % arg.multiple == 0, arg.name
         elif "int" in arg.dtype:
             assert value.bit_length() < 8 * DTYPES[arg.dtype].size, arg.name
             assert value % arg.multiple == 0, arg.name
+
+
+def launch(variant, grid, *args):
+    key = variant.kernel._key(variant, 80)
+    check_arguments(key.args, args)
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:
         with imported(key.files) as module:

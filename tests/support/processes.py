@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -63,3 +64,16 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
+
+
+def assert_clean_under_sanitizer(code):
+    tool = shutil.which("compute-sanitizer")
+    assert tool, "this test needs the CUDA toolkit's compute-sanitizer on PATH"
+    result = subprocess.run(
+        [tool, "--target-processes", "application-only", sys.executable, "-c", code],
+        env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "ERROR SUMMARY: 0 errors" in result.stdout

@@ -1,0 +1,75 @@
+// One warpgroup's online softmax for 64 queries, and the weighted sum of values that goes with it.
+// Scores and sums lie in registers as hopper_wgmma.cuh says, so a thread holds parts of two rows.
+#pragma once
+
+#include "hopper_wgmma.cuh"
+
+namespace hopper {
+
+__device__ inline float minus_infinity() { return __int_as_float(0xFF800000); }
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Throughout, `scale` is positive and includes log2(e).
+template <int Dim> struct Softmax {
+  // How far, in powers of two, a score may pass the reference before the sums are rescaled.
+  // Weights up to 2^8 fit fp16, and most slabs then need no shuffle and no rescaling.
+  static constexpr float HEADROOM = 8;
+
+  using PerRow = float[2];
+
+  float out[Dim / 2] = {};
+  // The reference starts finite, so that a slab with no visible key gives weights of zero rather
+  // than NaN.
+  PerRow reference = {-1e38f, -1e38f};
+  PerRow sum = {};
+
+  __device__ static constexpr int row_of(int score) { return score / 2 % 2; }
+
+  // Whether any row of the warp needs a higher reference. `top` gets this thread's largest scores.
+  template <int N>
+  __device__ bool outgrown(const float (&scores)[N], float scale, PerRow& top) const {
+    float most[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < N; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
+    top[0] = fmaxf(most[0], most[1]) * scale;
+    top[1] = fmaxf(most[2], most[3]) * scale;
+    return __any_sync(ALL_LANES, fmaxf(top[0] - reference[0], top[1] - reference[1]) > HEADROOM);
+  }
+
+  // `shrink` must reach `shrink_out` before the next weights are added.
+  __device__ void raise_reference(const PerRow& top, PerRow& shrink) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float raised = fmaxf(reference[row], top[row]);
+      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 1));
+      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 2));
+      shrink[row] = fast_exp2(reference[row] - raised);
+      reference[row] = raised;
+      sum[row] *= shrink[row];
+    }
+  }
+
+  __device__ void shrink_out(const PerRow& shrink) {
+#pragma unroll
+    for (int i = 0; i < Dim / 2; ++i) out[i] *= shrink[row_of(i)];
+  }
+
+  // The weights of scores i and i + 1, which join their row's sum.
+  __device__ float2 weigh_pair(const float* scores, int i, float scale) {
+    const float low = fast_exp2(fmaf(scores[i], scale, -reference[row_of(i)]));
+    const float high = fast_exp2(fmaf(scores[i + 1], scale, -reference[row_of(i)]));
+    sum[row_of(i)] += low + high;
+    return {low, high};
+  }
+
+  __device__ float total(int row) const {
+    const float half = sum[row] + __shfl_xor_sync(ALL_LANES, sum[row], 1);
+    return half + __shfl_xor_sync(ALL_LANES, half, 2);
+  }
+};
+
+}  // namespace hopper

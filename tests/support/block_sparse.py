@@ -1,0 +1,73 @@
+"""Block-sparse and video sparse attention in plain fp32 PyTorch."""
+
+import torch
+
+
+def real_rows(sizes, block):
+    return (torch.arange(block, device=sizes.device) < sizes[:, None]).flatten()
+
+
+def inputs(device, dtype, batch, heads, rows, dim, sizes, block, key_heads=None):
+    """BHSD, with NaN in the padding of K and V, which must never reach a result."""
+    q = torch.randn(batch, heads, rows * block, dim, dtype=dtype, device=device)
+    k, v = torch.randn(
+        2, batch, key_heads or heads, len(sizes) * block, dim, dtype=dtype, device=device
+    ).masked_fill_(~real_rows(sizes, block)[:, None], torch.nan)
+    return q, k, v
+
+
+def masked_attention(q, k, v, block_map, sizes, scale=None):
+    block = k.shape[2] // len(sizes)
+    real = real_rows(sizes, block)
+    mask = block_map.repeat_interleave(block, -2).repeat_interleave(block, -1) & real
+    k, v = (
+        x.float().where(real[:, None], 0).repeat_interleave(q.shape[1] // x.shape[1], 1)
+        for x in (k, v)
+    )
+    scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1).nan_to_num(0) @ v, scores.logsumexp(-1)
+
+
+def block_means(x, sizes):
+    block = x.shape[2] // len(sizes)
+    rows = x.where(real_rows(sizes, block)[:, None], 0).unflatten(2, (-1, block))
+    return (rows.sum(3, dtype=torch.float32) / sizes.clamp(min=1)[:, None]).to(x.dtype)
+
+
+def top_map(scores, topk):
+    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :topk]
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def coarse_stage(q, k, v, sizes, q_sizes):
+    """The scores and the output of attention between block means."""
+    k, v = (block_means(x, sizes).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = block_means(q, q_sizes).double() @ k.double().mT / q.shape[-1] ** 0.5
+    return scores, (scores.softmax(-1) @ v.double()).float()
+
+
+def video_attention(q, k, v, sizes, q_sizes, topk, gate=None):
+    scores, coarse = coarse_stage(q, k, v, sizes, q_sizes)
+    coarse = coarse.repeat_interleave(q.shape[2] // len(q_sizes), 2)
+    fine, _ = masked_attention(q, k, v, top_map(scores, topk), sizes)
+    return fine + coarse * (1 if gate is None else gate.float())
+
+
+def sample(out, q, k, v, block_map, sizes):
+    """The results and references of the first and last query blocks of a head at either end."""
+    block, results, references = k.shape[2] // len(sizes), [], []
+    for at in (0, -1):
+        rows = slice(-block, None) if at else slice(block)
+        queries, keys, values = (x[at, at][None, None] for x in (q[:, :, rows], k, v))
+        chosen = block_map[at, at, at][None]
+        references.append(masked_attention(queries, keys, values, chosen, sizes)[0][0, 0])
+        results.append(out[at, at, rows])
+    return torch.stack(results), torch.stack(references)
+
+
+def assert_accurate(out, reference):
+    assert out.isfinite().all()
+    errors = (out.float() - reference).norm(dim=-1)
+    assert errors.norm() <= 0.005 * reference.norm()
+    assert (errors <= 0.02 * reference.norm(dim=-1)).all(), "no single row may be far off"

@@ -1,0 +1,284 @@
+// Enough of CUDA and of Hopper's PTX to run our kernels' logic on a CPU, one block at a time.
+//
+// Each thread is a fibre. Warps advance at random rates, a TMA box is poisoned at once and lands
+// later, and a product reads its operands as early or as late as PTX allows. So a missing wait or
+// an early release gives a wrong result, and a deadlock is reported. Memory fences are not modelled.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __align__(bytes)
+#define __launch_bounds__(...)
+
+using std::max, std::min;
+struct __nv_bfloat16 { unsigned short bits; };
+struct __half { unsigned short bits; };
+struct float2 { float x, y; };
+struct uint4 { unsigned x, y, z, w; };
+struct { unsigned x; } threadIdx, blockIdx, gridDim;
+extern "C" { alignas(1024) char shared_memory[228 << 10]; }
+
+namespace jitkern {
+struct TensorMap { char* base; long shape[5], strides[5], box[5]; };  // innermost first
+}
+
+namespace emulator {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+struct Product {
+  int columns;
+  bool bf16, add, b_by_rows;
+  float* d;
+  const u32* a;  // or null, for a_shared
+  u64 a_shared, b;
+};
+
+struct Thread {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[1 << 17]};
+  std::function<bool()> ready;
+  bool ended = false;
+  u32 meetings = 0;
+  std::deque<Product> products;
+};
+
+struct Meeting { u32 arrived = 0, round = 0; };
+struct Warp { Meeting meeting; std::array<u32, 32> values[2]; std::deque<int> commits; };
+struct Barrier { int expected, pending, bytes = 0, phase = 0; };
+
+struct Block {
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  std::map<u32, Meeting> named;
+  std::map<u32, Barrier> barriers;
+  std::vector<std::function<void()>> copies;
+  ucontext_t scheduler;
+};
+
+Block* block;
+std::minstd_rand dice;
+
+Thread& self() { return block->threads[threadIdx.x]; }
+Warp& warp() { return block->warps[threadIdx.x / 32]; }
+int lane() { return threadIdx.x % 32; }
+
+void wait_until(std::function<bool()> ready) {
+  if (ready()) return;
+  self().ready = ready;
+  swapcontext(&self().context, &block->scheduler);
+}
+
+void meet(Meeting& meeting, u32 count, std::function<void()> by_the_last = [] {}) {
+  if (++meeting.arrived < count) {
+    return wait_until([&meeting, round = meeting.round] { return meeting.round != round; });
+  }
+  by_the_last();
+  meeting = {0, meeting.round + 1};
+}
+
+const std::array<u32, 32>& gather(u32 value) {
+  auto& values = warp().values[self().meetings++ % 2];
+  values[lane()] = value;
+  meet(warp().meeting, 32);
+  return values;
+}
+
+void arrive(u32 address, int arrivals = 1, int bytes = 0) {
+  Barrier& b = block->barriers.at(address);
+  b.pending -= arrivals, b.bytes += bytes;
+  if (b.pending == 0 && b.bytes == 0) b.pending = b.expected, b.phase ^= 1;
+}
+
+void wait_barrier(u32 address, int parity) {
+  wait_until([&b = block->barriers.at(address), parity] { return b.phase != parity; });
+}
+
+char* swizzled(u32 address) { return shared_memory + (address ^ (address >> 3 & 0x70)); }
+
+void load_box(u32 to, const jitkern::TensorMap* map, u32 barrier, std::array<int, 5> origin) {
+  const int rows = map->box[1] * map->box[2] * map->box[3] * map->box[4];
+  memset(shared_memory + to, 0xFF, rows * 128);
+  block->copies.push_back([=, map = *map] {
+    for (int chunk = 0; chunk < rows * 8; ++chunk) {
+      long offset = 0, rest = chunk * 8;
+      bool inside = true;
+      for (int axis = 0; axis < 5; rest /= map.box[axis++]) {
+        const long at = origin[axis] + rest % map.box[axis];
+        inside &= at >= 0 && at < map.shape[axis];
+        offset += at * map.strides[axis];
+      }
+      const uint4 zeros = {};
+      memcpy(swizzled(to + 16 * chunk), inside ? map.base + offset : (const char*)&zeros, 16);
+    }
+    arrive(barrier, 0, -rows * 128);
+  });
+}
+
+void store_matrices(u32 to, std::array<u32, 4> words) {
+  const auto rows = gather(to);
+  for (int i = 0; i < 4; ++i) {
+    memcpy(shared_memory + rows[8 * i + lane() / 4] + lane() % 4 * 4, &words[i], 4);
+  }
+  gather(0);
+}
+
+float widen(unsigned short bits, bool bf16) {
+  return bf16 ? std::bit_cast<float>(u32(bits) << 16) : float(std::bit_cast<_Float16>(bits));
+}
+
+u32 narrow(float value, bool bf16) {
+  if (!bf16) return std::bit_cast<unsigned short>(_Float16(value));
+  const u32 bits = std::bit_cast<u32>(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+float operand(u64 descriptor, int row, int along, bool bf16) {
+  const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3FFF) << 4; };
+  const u32 address =
+      field(0) + row / 8 * field(32) + row % 8 * 128 + along / 64 * field(16) + along % 64 * 2;
+  return widen(*(unsigned short*)swizzled(address), bf16);
+}
+
+// The warp's 16 rows of its oldest product.
+void multiply() {
+  Thread* lanes = &self() - lane();
+  const Product p = lanes[0].products.front();
+  float b[16][128] = {};
+  for (int k = 0; k < 16; ++k) {
+    for (int n = 0; n < p.columns; ++n) {
+      b[k][n] = p.b_by_rows ? operand(p.b, k, n, p.bf16) : operand(p.b, n, k, p.bf16);
+    }
+  }
+  for (int row = 0; row < 16; ++row) {
+    const auto quad = [&](int column) { return lanes[row % 8 * 4 + column % 8 / 2].products[0]; };
+    float sums[128] = {};
+    for (int k = 0; k < 16; ++k) {
+      const float a = p.a ? widen(quad(k).a[k / 8 * 2 + row / 8] >> k % 2 * 16, p.bf16)
+                          : operand(p.a_shared, threadIdx.x / 32 % 4 * 16 + row, k, p.bf16);
+      for (int n = 0; n < 128; ++n) sums[n] += a * b[k][n];
+    }
+    float* const owners[4] = {quad(0).d, quad(2).d, quad(4).d, quad(6).d};
+    for (int n = 0; n < p.columns; ++n) {
+      float& d = owners[n % 8 / 2][n / 8 * 4 + row / 8 * 2 + n % 2];
+      d = sums[n] + (p.add ? d : 0);
+    }
+  }
+  for (int i = 0; i < 32; ++i) lanes[i].products.pop_front();
+}
+
+void finish_commits(size_t pending) {
+  auto& commits = warp().commits;
+  for (size_t i = 0; i + pending < commits.size(); ++i) {
+    for (; commits[i]; --commits[i]) multiply();
+  }
+}
+
+void commit_products() {
+  meet(warp().meeting, 32, [] {
+    int fresh = self().products.size();
+    for (int count : warp().commits) fresh -= count;
+    warp().commits.push_back(fresh);
+    if (dice() % 2) finish_commits(0);
+  });
+}
+
+void wait_for_products(size_t pending) {
+  meet(warp().meeting, 32, [pending] {
+    finish_commits(pending);
+    while (warp().commits.size() > pending) warp().commits.pop_front();
+  });
+}
+
+std::function<void()> body;
+
+// Whether the block ran to its end.
+bool run_block(int threads) {
+  Block state{std::vector<Thread>(threads), std::vector<Warp>(threads / 32)};
+  block = &state;
+  memset(shared_memory, 0xFF, sizeof shared_memory);
+  for (Thread& thread : state.threads) {
+    getcontext(&thread.context);
+    thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_size = 1 << 17};
+    thread.context.uc_link = &state.scheduler;
+    makecontext(&thread.context, [] { body(), self().ended = true; }, 0);
+  }
+  std::vector<u32> delays(threads / 32 + 1);  // of each warp, and then of TMA
+  for (int round = 0, ended = 0; ended < threads; ++round) {
+    if (round % 256 == 0) {
+      for (u32& delay : delays) delay = dice() % 4 ? 1 : 12;
+    }
+    bool alive = !state.copies.empty();
+    if (alive && round % delays.back() == 0) {
+      std::swap(state.copies[dice() % state.copies.size()], state.copies.back());
+      state.copies.back()();
+      state.copies.pop_back();
+    }
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+      if (self().ended || (self().ready && !self().ready())) continue;
+      alive = true;
+      if (round % delays[threadIdx.x / 32]) continue;
+      swapcontext(&state.scheduler, &self().context);
+      ended += self().ended;
+    }
+    if (!alive) return false;
+  }
+  return state.copies.empty();
+}
+
+template <class... Args> bool run(void kernel(Args...), int blocks, int threads, void** values) {
+  body = [=] {
+    [=]<size_t... I>(std::index_sequence<I...>) {
+      kernel(*static_cast<Args*>(values[I])...);
+    }(std::index_sequence_for<Args...>());
+  };
+  dice.seed(1);
+  gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    if (!run_block(threads)) return false;
+  }
+  return true;
+}
+
+}  // namespace emulator
+
+template <class V> V __shfl_sync(unsigned, V value, int from, int width = 32) {
+  const int lane = emulator::lane() / width * width + from % width;
+  return std::bit_cast<V>(emulator::gather(std::bit_cast<unsigned>(value))[lane]);
+}
+template <class V> V __shfl_xor_sync(unsigned all, V value, int flip) {
+  return __shfl_sync(all, value, emulator::lane() ^ flip);
+}
+template <class V> V __shfl_up_sync(unsigned all, V value, int by) {
+  return __shfl_sync(all, value, emulator::lane() - (emulator::lane() < by ? 0 : by));
+}
+bool __any_sync(unsigned, bool vote) {
+  return std::ranges::count(emulator::gather(vote), 1) > 0;
+}
+void __syncwarp() { emulator::gather(0); }
+void __syncthreads() { emulator::meet(emulator::block->named[0], emulator::block->threads.size()); }
+unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - shared_memory; }
+unsigned atomicAdd(unsigned* at, unsigned value) { return (*at += value) - value; }
+template <class V> V __ldg(const V* at) { return *at; }
+template <class V> V __ldcs(const V* at) { return *at; }
+template <class V> void __stcs(V* at, V value) { *at = value; }
+float __int_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+float __fdividef(float a, float b) { return a / b; }
+#define __log2f std::log2
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs

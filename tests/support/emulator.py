@@ -1,0 +1,117 @@
+"""Runs a Hopper kernel's own source on CPU tensors, with its inline PTX turned into C++ calls."""
+
+import ctypes
+import functools
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from jitkern._dtypes import DTYPES
+from tests.support import interpreter
+from tests.support.project import write
+
+# What each instruction does, in terms of its statement's operands. The first match counts.
+INSTRUCTIONS = {
+    r"^$|fence|setmaxnreg|cp\.async\.wait_all": "",
+    r"%%laneid": "$0 = lane()",
+    r"^mov\.b32 %0, 0": "$0 = 0",
+    r"^bar\.sync": "meet(block->named[$0], $1)",
+    r"mbarrier\.init": "block->barriers[$0] = {$1, $1}",
+    r"elect\.sync.*mbarrier\.arrive": "__syncwarp(); if (lane() == 0) arrive($0)",
+    r"mbarrier\.arrive\.expect_tx": "arrive($0, 1, $1)",
+    r"cp\.async\.mbarrier\.arrive": "arrive($0)",
+    r"mbarrier\.try_wait": "wait_barrier($0, $1)",
+    r"cp\.async\.bulk\.tensor\.5d": "load_box($0, $1, $2, {$3, $4, $5, $6, $7})",
+    r"cp\.async\.cg": "memcpy(shared_memory + $0, $1, 16)",
+    r"ld\.shared\.v4": "memcpy(&$0, shared_memory + $4, 16)",
+    r"st\.shared\.v4.*%1, %1, %1, %1": "memset(shared_memory + $0, $1, 16)",
+    r"stmatrix.*x4": "store_matrices($0, {$1, $2, $3, $4})",
+    r"cvt\.rn\.bf16x2": "$0 = narrow($1, true) << 16 | narrow($2, true)",
+    r"cvt\.rn\.f16x2": "$0 = narrow($1, false) << 16 | narrow($2, false)",
+    r"cvt\.f32\.f16": "$0 = widen($2, false), $1 = widen($2 >> 16, false)",
+    r"ex2\.approx": "$0 = exp2f($0)",
+    r"wgmma\.commit_group": "commit_products()",
+    r"wgmma\.wait_group": "wait_for_products($0)",
+}
+
+ASM = re.compile(r'\basm\b(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
+OPERAND = re.compile(r'"[=+]?[a-z]"\s*(\(.*?\))\s*(?=,\s*"|:|$)', re.DOTALL)
+
+
+def _product(ptx):
+    columns, kind, rest = re.search(r"m64n(\d+)k16\.f32\.(\w+)\S* \{.*?\}, (.*);", ptx).groups()
+    a, b, add, *flags = re.findall(r"\{.*?\}|[%\d]+", rest)
+    a = f"&{a[1:].split(',')[0]}, 0" if a.startswith("{") else f"nullptr, {a}"
+    fields = f"{columns}, {int(kind == 'bf16')}, {add}, {flags[-1]}, &%0, {a}, {b}"
+    return f"self().products.push_back({{{fields}}})".replace("%", "$")
+
+
+def _translate(statement):
+    ptx = "".join(re.findall(r'"([^"]*)"', statement[1]))
+    operands = OPERAND.findall(statement[2].strip())
+    if "wgmma.mma_async" in ptx:
+        code = _product(ptx)
+    else:
+        meanings = [code for pattern, code in INSTRUCTIONS.items() if re.search(pattern, ptx)]
+        assert meanings, f"the emulator lacks {ptx}"
+        code = meanings[0]
+    code = re.sub(r"\b(?<!\.)(?=(?!if|mem|exp2f|__)[a-z_]+(\(|->))", "emulator::", code)
+    code = re.sub(r"\$(\d+)", lambda number: operands[int(number[1])], code)
+    return f"{{ {code}; }}"
+
+
+@functools.cache
+def _build(variant):
+    key = variant.kernel._key(variant, 90)
+    constants = {
+        **key.constants,
+        "JITKERN_THREADS": key.options["threads"][0],
+        "JITKERN_SHARED_BYTES": key.options["shared_bytes"],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder), key.files)
+        command = ["c++", "-x", "c++", "-std=c++20", "-w"]
+        main = Path(folder, next(iter(key.files)))
+        source = subprocess.check_output([*command, "-E", "-P", "-I", folder, main], text=True)
+        lines = [
+            f'#include "{Path(__file__).with_suffix(".h")}"',
+            f"using T = {DTYPES[key.dtype].cpp};",
+            *(f"constexpr auto {name} = {str(x).lower()};" for name, x in constants.items()),
+            re.sub(
+                r"extern __shared__.*? (\w+)\[\];",
+                r"char* const \1 = shared_memory;",
+                ASM.sub(_translate, source),
+            ),
+            'extern "C" bool run(int blocks, void** values) {',
+            f"  return emulator::run({key.entry}, blocks, JITKERN_THREADS, values); }}",
+        ]
+        library = Path(folder, "kernel.so")
+        command += ["-O1", "-ftree-vectorize", "-fno-gnu-unique", "-shared", "-fPIC", "-"]
+        subprocess.run([*command, "-o", library], input="\n".join(lines), text=True, check=True)
+        return ctypes.CDLL(library)
+
+
+def _encode(arg, value):
+    if arg.kind == "scalar":
+        return struct.pack(DTYPES[arg.dtype].pack, value)
+    if arg.kind == "pointer":
+        return struct.pack("P", value.data_ptr())
+    strides = [stride * value.element_size() for stride in value.stride()]
+    axes = (*value.shape[::-1], *strides[::-1], *arg.box[::-1])
+    return struct.pack("P15q", value.data_ptr(), *axes)
+
+
+def launch(variant, grid, *args):
+    if variant.kernel.source.suffix == ".py":
+        return interpreter.launch(variant, grid, *args)
+    interpreter.check_arguments(variant._args, args)
+    values = [
+        ctypes.create_string_buffer(_encode(*pair))
+        for pair in zip(variant._args, args, strict=True)
+    ]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    run = _build(variant).run
+    run.restype = ctypes.c_bool
+    assert run(grid, pointers), f"{variant} deadlocked"
