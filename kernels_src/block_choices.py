@@ -1,7 +1,11 @@
-"""Conversions between the three forms of a choice of key blocks: bool maps, lists and bits.
+"""Conversions of a choice of key blocks: from bool maps and lists, to lists, bits and pieces.
 
-A program takes one query block's row, WIDTH entries at a time. Lists and bits are contiguous; a map
-is [batch, heads, query blocks, key blocks], with strides.
+A program takes one query block's row, WIDTH entries at a time. A map is [batch, heads, query
+blocks, key blocks], with strides, and all else is contiguous.
+
+Pieces are the real rows of the chosen blocks. A tall piece is 64 rows, given by the first. What is
+left of a block makes up to two short pieces, each given as 2 * its first row + its 1 to 32 rows.
+Tall pieces fill their row from the front and short ones from the back, and each kind has a count.
 """
 
 import triton
@@ -17,11 +21,35 @@ def map_row(block_map, heads, query_blocks, map_batch, map_head, map_query):
 
 
 @triton.jit
-def append(entries, count, blocks, chosen):
-    """Adds the chosen blocks to a list of `count` entries, and returns its new count."""
+def read_map(flags, blocks, key_blocks):
+    return tl.load(flags + blocks, blocks < key_blocks, 0) != 0
+
+
+@triton.jit
+def read_list(entries, first, count, key_blocks, WIDTH: tl.constexpr):
+    places = first + tl.arange(0, WIDTH)
+    blocks = tl.load(entries + places, places < count, -1)
+    return blocks, (blocks >= 0) & (blocks < key_blocks)
+
+
+@triton.jit
+def append(entries, count, values, chosen, DIRECTION: tl.constexpr = 1):
+    """Adds the chosen values to a list of `count` entries, and returns its new count."""
     ones = chosen.to(tl.int32)
-    tl.store(entries + count + tl.cumsum(ones, 0) - 1, blocks, chosen)
+    tl.store(entries + DIRECTION * (count + tl.cumsum(ones, 0) - 1), values, chosen)
     return count + tl.sum(ones, 0)
+
+
+@triton.jit
+def append_pieces(pieces, capacity, tall, short, blocks, chosen, sizes, block_size):
+    size = tl.minimum(tl.maximum(tl.load(sizes + blocks, chosen, 0), 0), block_size)
+    start = tl.where(chosen, blocks, 0) * block_size
+    for skipped in range(0, block_size, 64):
+        tall = append(pieces, tall, start + skipped, size >= skipped + 64)
+    for half in tl.static_range(2):
+        first, rows = start + size // 64 * 64 + 32 * half, tl.minimum(size % 64 - 32 * half, 32)
+        short = append(pieces + capacity - 1, short, 2 * first + rows, rows > 0, -1)
+    return tall, short
 
 
 @triton.jit
@@ -34,7 +62,7 @@ def map_to_lists(
     count = 0
     for first in range(0, key_blocks, WIDTH):
         blocks = first + tl.arange(0, WIDTH)
-        count = append(lists, count, blocks, tl.load(flags + blocks, blocks < key_blocks, 0) != 0)
+        count = append(lists, count, blocks, read_map(flags, blocks, key_blocks))
     for first in range(count, key_blocks, WIDTH):
         unused = first + tl.arange(0, WIDTH)
         tl.store(lists + unused, -1, unused < key_blocks)
@@ -51,10 +79,27 @@ def map_to_bits(
     bit = tl.arange(0, 32)[None, :]
     for first in range(0, row_words, WIDTH // 32):
         words = first + tl.arange(0, WIDTH // 32)
-        blocks = 32 * words[:, None] + bit
-        chosen = tl.load(flags + blocks, blocks < key_blocks, 0) != 0
+        chosen = read_map(flags, 32 * words[:, None] + bit, key_blocks)
         packed = tl.sum(chosen.to(tl.int32) << bit, 1)
         tl.store(bits + row * row_words + words, packed, words < row_words)
+
+
+@triton.jit
+def map_to_pieces(
+    pieces, piece_counts, sizes, capacity, block_size,
+    block_map, heads, query_blocks, key_blocks, map_batch, map_head, map_query,
+    WIDTH: tl.constexpr,
+):  # fmt: skip
+    row, flags = map_row(block_map, heads, query_blocks, map_batch, map_head, map_query)
+    tall, short = 0, 0
+    for first in range(0, key_blocks, WIDTH):
+        blocks = first + tl.arange(0, WIDTH)
+        chosen = read_map(flags, blocks, key_blocks)
+        tall, short = append_pieces(
+            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size
+        )
+    tl.store(piece_counts + 2 * row, tall)
+    tl.store(piece_counts + 2 * row + 1, short)
 
 
 @triton.jit
@@ -64,7 +109,22 @@ def lists_to_bits(bits, lists, counts, list_length, key_blocks, WIDTH: tl.conste
     bits += row * tl.cdiv(key_blocks, 32)
     count = tl.minimum(tl.load(counts + row), list_length)
     for first in range(0, count, WIDTH):
-        entries = first + tl.arange(0, WIDTH)
-        blocks = tl.load(lists + row * list_length + entries, entries < count, -1)
-        exists = (blocks >= 0) & (blocks < key_blocks)
-        tl.atomic_or(bits + (blocks >> 5), 1 << (blocks & 31), exists, sem="relaxed")
+        blocks, chosen = read_list(lists + row * list_length, first, count, key_blocks, WIDTH)
+        tl.atomic_or(bits + (blocks >> 5), 1 << (blocks & 31), chosen, sem="relaxed")
+
+
+@triton.jit
+def lists_to_pieces(
+    pieces, piece_counts, sizes, capacity, block_size, lists, counts, list_length, key_blocks,
+    WIDTH: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.minimum(tl.load(counts + row), list_length)
+    tall, short = 0, 0
+    for first in range(0, count, WIDTH):
+        blocks, chosen = read_list(lists + row * list_length, first, count, key_blocks, WIDTH)
+        tall, short = append_pieces(
+            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size
+        )
+    tl.store(piece_counts + 2 * row, tall)
+    tl.store(piece_counts + 2 * row + 1, short)

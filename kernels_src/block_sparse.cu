@@ -17,7 +17,7 @@ constexpr int PANELS = DIM / ROW_ELEMENTS;
 constexpr int PANEL_BYTES = KEYS * ROW_BYTES;
 constexpr int SLAB_BYTES = PANELS * PANEL_BYTES;
 constexpr int BUFFERS = (JITKERN_SHARED_BYTES - Queue::DEPTH * sizeof(Step)) / SLAB_BYTES;
-constexpr int KEY_BUFFERS = (BUFFERS + MORE_KEYS) / 2, VALUE_BUFFERS = BUFFERS - KEY_BUFFERS;
+constexpr int KEY_BUFFERS = BUFFERS / 2, VALUE_BUFFERS = BUFFERS - KEY_BUFFERS;
 static_assert(KEY_BUFFERS > GROUPS && VALUE_BUFFERS > GROUPS && BUFFERS < Queue::DEPTH);
 
 constexpr int GROUP_REGISTERS = 224, LOADER_REGISTERS = 56;
@@ -123,12 +123,7 @@ struct Group {
     begin_products();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; ++step) {
-      if constexpr (WIDE) {
       multiply<T, DIM>(softmax.out, weights + 4 * step, v.plus(step * 16 * ROW_BYTES));
-      } else {
-#pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) multiply<T>(softmax.out + 32 * panel, weights + 4 * step, Operand::at(values[position]).plus(panel * PANEL_BYTES + step * 16 * ROW_BYTES));
-      }
     }
     commit_products();
   }
@@ -211,7 +206,7 @@ struct Group {
       pin(softmax.out);
       start_scores(scores, q, turn.position);
       start_values(softmax, weights, previous);
-      wait_for_products<OVERLAP>();
+      wait_for_products<1>();
       const bool outgrown = weigh(softmax, scores, turn, shrink);
       // This branch also keeps ptxas from moving the wait below in front of the exponentials.
       if (!ends(turn)) next = find_turn(turn.position + 1);
@@ -269,15 +264,16 @@ struct Group {
 
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
     const T* q, const T* gate, T* out, float* lse, const float* coarse, const int* tokens,
-    const int* sizes, int has_lse, int has_coarse, int has_gate, int has_tokens,
-    int heads, int heads_per_key, int query_rows, int key_blocks, int block_size, float scale,
+    int has_lse, int has_coarse, int has_gate, int has_tokens,
+    int heads, int heads_per_key, int query_rows, int block_size, float scale,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
     const __grid_constant__ jitkern::TensorMap k_tall,
     const __grid_constant__ jitkern::TensorMap k_short,
     const __grid_constant__ jitkern::TensorMap v_tall,
     const __grid_constant__ jitkern::TensorMap v_short,
-    const int* chosen, i64 chosen_batch, i64 chosen_head, int batch_size, int* jobs_drawn) {
+    const int* chosen, i64 chosen_batch, i64 chosen_head, const int* sizes, int key_blocks,
+    int batch_size, int* jobs_drawn) {
   extern __shared__ __align__(1024) char memory[];
   const Buffers<KEY_BUFFERS> keys{u32(__cvta_generic_to_shared(memory))};
   const Buffers<VALUE_BUFFERS> values{keys.base + KEY_BUFFERS * SLAB_BYTES};

@@ -1,7 +1,8 @@
 """Portable block-sparse attention, with video sparse attention's coarse term in its epilogue.
 
-A program takes QUERIES rows of one query block, and walks that block's list of key blocks KEYS rows
-at a time with an online softmax. Padded rows are never read.
+A program takes QUERIES rows of one query block, and walks that block's pieces (block_choices.py)
+with an online softmax: the tall ones with no mask, then the short ones in twos. Padded rows are
+never read.
 
 Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
 `tokens[i]`, or none if that is negative.
@@ -23,13 +24,12 @@ def add_keys(scores, values, scale, most, total, mixed):
 
 @triton.jit
 def block_sparse_attention(
-    q, gate, out, lse, coarse, tokens, sizes,
-    has_lse, has_coarse, has_gate, has_tokens,
-    heads, heads_per_key, query_rows, key_blocks, block_size, scale,
+    q, gate, out, lse, coarse, tokens, has_lse, has_coarse, has_gate, has_tokens,
+    heads, heads_per_key, query_rows, block_size, scale,
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
     k, v, k_batch, k_head, k_token, v_batch, v_head, v_token,
-    lists, counts, lists_batch, lists_head, list_length,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, MODE: tl.constexpr,
+    pieces, piece_counts, pieces_batch, pieces_head, capacity,
+    QUERIES: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     slices = query_rows // QUERIES
     sequence = (tl.program_id(0) // slices).to(tl.int64)
@@ -43,32 +43,36 @@ def block_sparse_attention(
     queries = (queries * tl.where(scale < 0, -1.0, 1.0)).to(queries.dtype)
     scale = tl.maximum(tl.abs(scale), 1e-37)
 
-    keys = tl.arange(0, KEYS)
-    k += batch * k_batch + head // heads_per_key * k_head + keys[:, None] * k_token + channels
-    v += batch * v_batch + head // heads_per_key * v_head + keys[:, None] * v_token + channels
-    list_row = batch * lists_batch + head * lists_head + first_row // block_size
-    lists += list_row * list_length
-    parts = 1 if QUERIES == 64 else block_size // KEYS
-    steps = tl.minimum(tl.maximum(tl.load(counts + list_row), 0), list_length) * parts
+    k += batch * k_batch + head // heads_per_key * k_head
+    v += batch * v_batch + head // heads_per_key * v_head
+    choice = batch * pieces_batch + head * pieces_head + first_row // block_size
+    pieces += choice * capacity
+    keys = tl.arange(0, 64)
 
     most = tl.full([QUERIES], -1e38, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, DIM], tl.float32)
-    for step in range(steps):
-        block, skipped = tl.load(lists + step // parts), step % parts * KEYS
-        exists = (block >= 0) & (block < key_blocks)
-        size = tl.load(sizes + block, exists, 0)
-        real = skipped + keys < size
-        start = block.to(tl.int64) * block_size + skipped
-        scores = tl.dot(queries, tl.trans(tl.load(k + start * k_token, real[:, None], 0.0)))
-        if MODE == 0:
-            scores = tl.where(real[None, :], scores, float("-inf"))
-        elif MODE == 1:
-            if size < skipped + KEYS:
-                scores = tl.where(real[None, :], scores, float("-inf"))
-        else:
-            scores += tl.where(real, 0.0, float("-inf"))[None, :]
-        values = tl.load(v + start * v_token, real[:, None], 0.0)
+    talls = tl.load(piece_counts + 2 * choice)
+    upcoming = tl.load(pieces, talls > 0)
+    for piece in range(talls):
+        # Read a step ahead, or Triton would spend a stage of its pipeline on this load.
+        start = upcoming.to(tl.int64)
+        upcoming = tl.load(pieces + piece + 1, piece + 1 < talls)
+        at_keys = k + start * k_token + (keys[:, None] * k_token + channels)
+        at_values = v + start * v_token + (keys[:, None] * v_token + channels)
+        scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
+        most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
+
+    shorts = tl.load(piece_counts + 2 * choice + 1)
+    for first in range(0, shorts, 2):
+        upper = tl.load(pieces + capacity - 1 - first)
+        lower = tl.load(pieces + capacity - 2 - first, first + 1 < shorts, 0)
+        short = tl.where(keys < 32, upper, lower)
+        real = keys % 32 < (short & 63)
+        key_rows = ((short >> 6) * 32 + keys % 32).to(tl.int64)[:, None]
+        loaded = tl.load(k + key_rows * k_token + channels, real[:, None], 0.0)
+        scores = tl.where(real[None, :], tl.dot(queries, tl.trans(loaded)), float("-inf"))
+        values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
         most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
 
     result = mixed / tl.where(total == 0, 1.0, total)[:, None]

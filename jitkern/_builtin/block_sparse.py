@@ -23,16 +23,18 @@ def _ints(*names: str) -> dict[str, str]:
 _ATTENTION = {
     **dict.fromkeys(("q", "gate", "out"), "*T:16"),
     **dict.fromkeys(("lse", "coarse"), "*f32:16"),
-    **dict.fromkeys(("tokens", "sizes"), "*i32"),
+    "tokens": "*i32",
     **_ints("has_lse", "has_coarse", "has_gate", "has_tokens"),
-    **_ints("heads", "heads_per_key", "query_rows", "key_blocks", "block_size"),
+    **_ints("heads", "heads_per_key", "query_rows", "block_size"),
     "scale": "f32",
     **_strides("q", "gate", "out"),
 }
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
-    return {"num_warps": values["QUERIES"] // 16, "num_stages": 3}
+    # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
+    roomy = values["DIM"] == 64 or values["arch"] in (80, 90, 100, 103)
+    return {"num_warps": values["QUERIES"] // 16, "num_stages": 3 if roomy else 2}
 
 
 PORTABLE = Kernel(
@@ -43,13 +45,13 @@ PORTABLE = Kernel(
         **_ATTENTION,
         **dict.fromkeys("kv", "*T:16"),
         **_strides("k", "v"),
-        **dict.fromkeys(("lists", "counts"), "*i32"),
-        **dict.fromkeys(("lists_batch", "lists_head"), "i64"),
-        "list_length": "i32",
+        **dict.fromkeys(("pieces", "piece_counts"), "*i32"),
+        **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
+        "capacity": "i32",
     },
     dtypes=DTYPES,
-    tiles=[{"QUERIES": 64, "KEYS": 64}, {"QUERIES": 128, "KEYS": 64}],
-    constants={"DIM": DIMS, "MODE": [0]},
+    tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
+    constants={"DIM": DIMS},
     options=_portable_options,
 )
 
@@ -66,12 +68,13 @@ HOPPER = Kernel(
         },
         "chosen": "*i32",
         **dict.fromkeys(("chosen_batch", "chosen_head"), "i64"),
-        "batch_size": "i32",
+        "sizes": "*i32",
+        **_ints("key_blocks", "batch_size"),
         "jobs_drawn": "*i32",
     },
     dtypes=DTYPES,
     tiles=[{"KEYS": 128}],
-    constants={"DIM": DIMS, "WIDE": [1], "OVERLAP": [1], "MORE_KEYS": [0]},
+    constants={"DIM": DIMS},
     archs="sm_90",
     options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
 )
@@ -88,15 +91,18 @@ _MAP = {
     **_ints("heads", "query_blocks", "key_blocks"),
     **dict.fromkeys(("map_batch", "map_head", "map_query"), "i64"),
 }
-_LISTS = dict.fromkeys(("lists", "counts"), "*i32")
+_LISTS = {"lists": "*i32", "counts": "*i32", **_ints("list_length", "key_blocks")}
+_PIECES = {
+    **dict.fromkeys(("pieces", "piece_counts", "sizes"), "*i32"),
+    **_ints("capacity", "block_size"),
+}
+_CHOICES = "block_choices.py"
 
-MAP_TO_LISTS = _by_rows("block_choices.py", "map_to_lists", {**_LISTS, **_MAP})
-MAP_TO_BITS = _by_rows("block_choices.py", "map_to_bits", {"bits": "*i32", **_MAP})
-LISTS_TO_BITS = _by_rows(
-    "block_choices.py",
-    "lists_to_bits",
-    {"bits": "*i32", **_LISTS, **_ints("list_length", "key_blocks")},
-)
+MAP_TO_LISTS = _by_rows(_CHOICES, "map_to_lists", {"lists": "*i32", "counts": "*i32", **_MAP})
+MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP})
+MAP_TO_PIECES = _by_rows(_CHOICES, "map_to_pieces", {**_PIECES, **_MAP}, width=128)
+LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS})
+LISTS_TO_PIECES = _by_rows(_CHOICES, "lists_to_pieces", {**_PIECES, **_LISTS}, width=128)
 TOP_BLOCKS = _by_rows(
     "video_sparse.py",
     "top_blocks",

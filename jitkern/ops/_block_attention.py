@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jitkern import Variant, device_info
+from jitkern import device_info
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.attention import BLOCK_SIZES
 from jitkern.ops._block_choices import Choices
@@ -101,8 +101,7 @@ def attend(
     rows = rows if extras.tokens is None else len(extras.tokens)
     scale = dim**-0.5 if scale is None else scale
     q, k, v, sizes = aligned(q), aligned(k), aligned(v), as_int32(sizes)
-    key_blocks = len(sizes)
-    block = k.shape[2] // key_blocks
+    block = k.shape[2] // len(sizes)
 
     # An extra that is absent still needs a pointer of its type, which is never followed.
     no_floats = q.new_empty(0, dtype=torch.float32)
@@ -110,9 +109,9 @@ def attend(
     common = (
         *(q, gate, out),
         *(no_floats if x is None else x for x in (extras.lse, extras.coarse)),
-        *(sizes if extras.tokens is None else extras.tokens, sizes),
+        sizes if extras.tokens is None else extras.tokens,
         *(int(x is not None) for x in extras),
-        *(heads, heads // k.shape[1], rows, key_blocks, block, scale * math.log2(math.e)),
+        *(heads, heads // k.shape[1], rows, block, scale * math.log2(math.e)),
         *(stride for x in (q, gate, out) for stride in outer_strides(x)),
     )
 
@@ -120,35 +119,30 @@ def attend(
     # That kernel scales after masking with -inf, which only a positive scale preserves.
     if scale > 1 / MAX_SCALE and hopper.try_load(q.device):
         jobs = batch * heads * -(-rows // (2 * _SLICE))
-        _launch_hopper(hopper, jobs, common, k, v, choices, key_blocks)
-        return
-    queries = min(block, 2 * _SLICE)
-    lists, counts = choices.as_lists()
-    kernels.PORTABLE.variant(q.dtype, (queries, 64), DIM=dim).launch(
-        batch * heads * rows // queries,
-        *(*common, k, v, *outer_strides(k), *outer_strides(v)),
-        *(lists, counts, *outer_strides(counts), lists.shape[-1]),
-    )
+        blocks = min(jobs, device_info(q.device).multiprocessors)
+        hopper.launch(blocks, *common, *_hopper_keys(k, v, choices, sizes))
+    else:
+        queries = min(block, 2 * _SLICE)
+        kernels.PORTABLE.variant(q.dtype, queries, DIM=dim).launch(
+            batch * heads * rows // queries, *common, *_portable_keys(k, v, choices, sizes, block)
+        )
 
 
-def _launch_hopper(
-    variant: Variant,
-    jobs: int,
-    common: tuple[object, ...],
-    k: Tensor,
-    v: Tensor,
-    choices: Choices,
-    key_blocks: int,
-) -> None:
-    batches, heads, query_blocks = choices.rows
-    head_words = query_blocks * -(-key_blocks // 32)
-    # The last word counts the jobs that blocks have drawn.
-    words = k.new_zeros(batches * heads * head_words + 1, dtype=torch.int32)
-    choices.set_bits(words, key_blocks)
-    k, v = k.unflatten(2, (key_blocks, -1)), v.unflatten(2, (key_blocks, -1))
-    variant.launch(
-        min(jobs, device_info(k.device).multiprocessors),
-        *(*common, k, k, v, v),
-        *(words, heads * head_words if batches > 1 else 0, head_words if heads > 1 else 0),
-        *(len(k), words[-1:]),
-    )
+def _hopper_keys(k: Tensor, v: Tensor, choices: Choices, sizes: Tensor) -> tuple[object, ...]:
+    shape = torch.Size((*choices.shape[:3], -(-len(sizes) // 32)))
+    words = sizes.new_zeros(shape.numel() + 1)
+    bits, jobs_drawn = words[:-1].view(shape), words[-1:]
+    choices.convert(choices.to_bits, bits)
+    k, v = k.unflatten(2, (len(sizes), -1)), v.unflatten(2, (len(sizes), -1))
+    return k, k, v, v, bits, *outer_strides(bits)[:2], sizes, len(sizes), len(k), jobs_drawn
+
+
+def _portable_keys(
+    k: Tensor, v: Tensor, choices: Choices, sizes: Tensor, block: int
+) -> tuple[object, ...]:
+    *rows, most_blocks = choices.shape
+    capacity = most_blocks * (block // 64 + 1)
+    pieces, counts = sizes.new_empty(*rows, capacity), sizes.new_empty(*rows, 2)
+    choices.convert(choices.to_pieces, pieces, counts, sizes, capacity, block)
+    row_strides = [stride // 2 for stride in outer_strides(counts)[:2]]
+    return k, v, *outer_strides(k), *outer_strides(v), pieces, counts, *row_strides, capacity

@@ -1,7 +1,8 @@
 """The key blocks that each query block attends to, in the form that each kernel reads.
 
-Callers give a bool map or index lists. The portable kernel walks lists, and the Hopper kernel bits.
-All have axes for batch, head and query block, and a batch or head axis of one serves every one.
+Callers give a bool map or index lists. The Hopper kernel reads bits, and the portable one pieces
+(kernels_src/block_choices.py). All have axes for batch, head and query block, and a batch or head
+axis of one serves every one.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jitkern import Kernel
 from jitkern._builtin import block_sparse as kernels
 from jitkern.ops._checks import MAX_COUNT, check_gpu_inputs, check_tensor
 from jitkern.ops._registration import register
@@ -16,44 +18,28 @@ from jitkern.ops._registration import register
 MAP_AXES = ("batch", "heads", "query blocks", "key blocks")
 
 
-class BlockLists(NamedTuple):
-    lists: Tensor
-    counts: Tensor
+class Choices(NamedTuple):
+    """A map or lists, as the kernels that convert them take it."""
 
-    @property
-    def rows(self) -> torch.Size:
-        return self.counts.shape
+    shape: torch.Size  # batch, heads, query blocks, and the most that one of those can choose
+    arguments: tuple[object, ...]
+    to_bits: Kernel
+    to_pieces: Kernel
 
-    def as_lists(self) -> "BlockLists":
-        return BlockLists(self.lists.contiguous(), self.counts.contiguous())
-
-    def set_bits(self, bits: Tensor, key_blocks: int) -> None:
-        kernels.LISTS_TO_BITS.variant().launch(
-            self.rows.numel(), bits, *self.as_lists(), self.lists.shape[-1], key_blocks
-        )
+    def convert(self, kernel: Kernel, *outputs: object) -> None:
+        kernel.variant().launch(self.shape[:3].numel(), *outputs, *self.arguments)
 
 
-class BlockMap(NamedTuple):
-    chosen: Tensor
-
-    @property
-    def rows(self) -> torch.Size:
-        return self.chosen.shape[:3]
-
-    def as_lists(self) -> BlockLists:
-        lists = BlockLists(*_allocate_lists(self.chosen))
-        kernels.MAP_TO_LISTS.variant().launch(self.rows.numel(), *lists, *self._arguments())
-        return lists
-
-    def set_bits(self, bits: Tensor, key_blocks: int) -> None:
-        kernels.MAP_TO_BITS.variant().launch(self.rows.numel(), bits, *self._arguments())
-
-    def _arguments(self) -> tuple[object, ...]:
-        chosen = self.chosen if self.chosen.stride(-1) == 1 else self.chosen.contiguous()
-        return chosen.view(torch.uint8), *chosen.shape[1:], *chosen.stride()[:3]
+def from_map(block_map: Tensor) -> Choices:
+    flags = block_map if block_map.stride(-1) == 1 else block_map.contiguous()
+    arguments = flags.view(torch.uint8), *flags.shape[1:], *flags.stride()[:3]
+    return Choices(flags.shape, arguments, kernels.MAP_TO_BITS, kernels.MAP_TO_PIECES)
 
 
-Choices = BlockLists | BlockMap
+def from_lists(lists: Tensor, counts: Tensor, key_blocks: int) -> Choices:
+    """Of contiguous int32 tensors."""
+    arguments = lists, counts, lists.shape[-1], key_blocks
+    return Choices(lists.shape, arguments, kernels.LISTS_TO_BITS, kernels.LISTS_TO_PIECES)
 
 
 def with_all_axes(block_map: Tensor) -> Tensor:
@@ -88,7 +74,8 @@ def _allocate_lists(block_map: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run(block_map: Tensor) -> tuple[Tensor, Tensor]:
-    lists, counts = BlockMap(block_map).as_lists()
+    lists, counts = _allocate_lists(block_map)
+    from_map(block_map).convert(kernels.MAP_TO_LISTS, lists, counts)
     return lists, counts
 
 

@@ -15,9 +15,9 @@ from jitkern.ops._block_attention import (
 )
 from jitkern.ops._block_choices import (
     MAP_AXES,
-    BlockLists,
-    BlockMap,
     Choices,
+    from_lists,
+    from_map,
     with_all_axes,
     without_repeats,
 )
@@ -47,7 +47,7 @@ def block_sparse_attn(
     front of each block. A query that sees no key gives zeros, and an `lse` of -inf.
     """
     scale = None if scale is None else float(scale)
-    return _from_map(q, k, v, with_all_axes(block_map), variable_block_sizes, scale)
+    return _with_map(q, k, v, with_all_axes(block_map), variable_block_sizes, scale)
 
 
 def block_sparse_attn_from_indices(
@@ -65,7 +65,7 @@ def block_sparse_attn_from_indices(
     The first `q2k_num[b, h, i]` entries of a list count.
     """
     scale = None if scale is None else float(scale)
-    return _from_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale)
+    return _with_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale)
 
 
 def block_sparse_attn_bshd(
@@ -153,13 +153,14 @@ def _run(
 def _run_map(
     q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    return _run(q, k, v, BlockMap(*without_repeats(block_map)), sizes, scale)
+    return _run(q, k, v, from_map(*without_repeats(block_map)), sizes, scale)
 
 
 def _run_lists(
     q: Tensor, k: Tensor, v: Tensor, idx: Tensor, num: Tensor, sizes: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    return _run(q, k, v, BlockLists(*map(as_int32, without_repeats(idx, num))), sizes, scale)
+    idx, num = map(as_int32, without_repeats(idx, num))
+    return _run(q, k, v, from_lists(idx, num, len(sizes)), sizes, scale)
 
 
 def _run_bshd(
@@ -168,19 +169,19 @@ def _run_bshd(
     out, block = like_first(q), k.shape[1] // len(sizes)
     out[:, logical * block :].zero_()
     q, k, v, used = (x[:, : logical * block].transpose(1, 2) for x in (q, k, v, out))
-    choices = BlockMap(*without_repeats(block_map[..., : q.shape[2] // block, :logical]))
+    choices = from_map(*without_repeats(block_map[..., : q.shape[2] // block, :logical]))
     attend(q, k, v, used, choices, sizes[:logical], None, Extras())
     return out
 
 
-_from_map = register(
+_with_map = register(
     "block_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor block_map, "
     "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
     check=_check_map,
     allocate=_allocate,
     run=_run_map,
 )
-_from_lists = register(
+_with_lists = register(
     "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
     "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
     check=_check_lists,

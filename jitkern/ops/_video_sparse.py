@@ -16,7 +16,7 @@ from jitkern.ops._block_attention import (
     check_rows,
     check_sizes,
 )
-from jitkern.ops._block_choices import BlockLists
+from jitkern.ops._block_choices import Choices, from_lists
 from jitkern.ops._checks import (
     MAX_COUNT,
     RASTER,
@@ -116,7 +116,7 @@ def _check_raster(
     _check_gate(op, "gate", gate, q, RASTER)
 
 
-def select_blocks(q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, BlockLists]:
+def select_blocks(q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, Choices]:
     """From the block means: the coarse output, and each query block's `topk` best key blocks."""
     batch, heads, query_blocks, dim = q.shape
     key_blocks, tile = k.shape[2], kernels.COARSE_TILE
@@ -132,7 +132,7 @@ def select_blocks(q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, B
     kernels.TOP_BLOCKS.variant().launch(
         len(ranks) if topk else 0, ranks, lists, key_blocks, stride, topk
     )
-    return coarse, BlockLists(lists, lists.new_full(lists.shape[:3], topk))
+    return coarse, from_lists(lists, lists.new_full(lists.shape[:3], topk), key_blocks)
 
 
 def _run_tiled(

@@ -47,17 +47,17 @@ def test_selection_is_exact_and_ties_go_to_the_lowest_index(device, key_blocks, 
     k, v = torch.randint(-most, most + 1, (2, 1, 1, key_blocks, 64), device=device).to(q)
     q[0, 0, 0] = 0
     scores = q.double() @ k.double().mT / 8
-    coarse, (lists, counts) = select_blocks(q, k, v, topk)
+    coarse, choices = select_blocks(q, k, v, topk)
+    lists, counts, *_ = choices.arguments
     assert (counts == min(topk, key_blocks)).all()
     assert torch.equal(lists.flatten().long(), top_map(scores, topk).nonzero()[:, -1])
     assert_accurate(coarse, (scores.softmax(-1) @ v.double()).float())
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_selection_gives_topk_distinct_blocks_whatever_the_scores(device):
     q, k, v = torch.randn(3, 1, 1, 8, 64, device=device).to(half(device))
     k[0, 0, 1], k[0, 0, 2, 0], q[0, 0, 3] = torch.nan, torch.inf, torch.nan
-    _, (lists, _) = select_blocks(q, k, v, 5)
+    lists = select_blocks(q, k, v, 5)[1].arguments[0]
     assert (lists.diff() > 0).all()
     assert 0 <= lists.min() <= lists.max() < 8
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy
 import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
@@ -28,7 +29,7 @@ def launch(variant, grid, *args):
     check_arguments(key.args, args)
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:
-        with imported(key.files) as module:
+        with imported(key.files) as module, numpy.errstate(all="ignore"):  # as on a GPU
             function = getattr(module, key.entry)
             values = compile_time_values(key)
             function[grid](*args, **{k: v for k, v in values.items() if k in function.arg_names})
