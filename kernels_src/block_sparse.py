@@ -1,0 +1,90 @@
+"""Portable block-sparse attention, with video sparse attention's coarse term in its epilogue.
+
+A program takes QUERIES rows of one query block, and walks that block's pieces (block_choices.py)
+with an online softmax: the tall ones with no mask, then the short ones in twos. Padded rows are
+never read.
+
+Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
+`tokens[i]`, or none if that is negative.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_keys(scores, values, scale, most, total, mixed):
+    """One step of an online softmax in base 2. `most` starts finite, so hidden keys give no NaN."""
+    raised = tl.maximum(most, tl.max(scores, 1) * scale)
+    shrink = tl.exp2(most - raised)
+    weights = tl.exp2(scores * scale - raised[:, None])
+    total = total * shrink + tl.sum(weights, 1)
+    return raised, total, tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None])
+
+
+@triton.jit
+def block_sparse_attention(
+    q, gate, out, lse, coarse, tokens, has_lse, has_coarse, has_gate, has_tokens,
+    heads, heads_per_key, query_rows, block_size, scale,
+    q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
+    k, v, k_batch, k_head, k_token, v_batch, v_head, v_token,
+    pieces, piece_counts, pieces_batch, pieces_head, capacity,
+    QUERIES: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    slices = query_rows // QUERIES
+    sequence = (tl.program_id(0) // slices).to(tl.int64)
+    first_row = tl.program_id(0) % slices * QUERIES
+    batch, head = sequence // heads, sequence % heads
+    channels = tl.arange(0, DIM)[None, :]
+    rows = first_row + tl.arange(0, QUERIES)
+    token = (tl.load(tokens + rows) if has_tokens else rows).to(tl.int64)[:, None]
+    queries = tl.load(q + batch * q_batch + head * q_head + token * q_token + channels, token >= 0)
+    # Hidden keys score -inf, which only a positive scale preserves.
+    queries = (queries * tl.where(scale < 0, -1.0, 1.0)).to(queries.dtype)
+    scale = tl.maximum(tl.abs(scale), 1e-37)
+
+    k += batch * k_batch + head // heads_per_key * k_head
+    v += batch * v_batch + head // heads_per_key * v_head
+    choice = batch * pieces_batch + head * pieces_head + first_row // block_size
+    pieces += choice * capacity
+    keys = tl.arange(0, 64)
+
+    most = tl.full([QUERIES], -1e38, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, DIM], tl.float32)
+    talls = tl.load(piece_counts + 2 * choice)
+    upcoming = tl.load(pieces, talls > 0)
+    for piece in range(talls):
+        # Read a step ahead, or Triton would spend a stage of its pipeline on this load.
+        start = upcoming.to(tl.int64)
+        upcoming = tl.load(pieces + piece + 1, piece + 1 < talls)
+        at_keys = k + start * k_token + (keys[:, None] * k_token + channels)
+        at_values = v + start * v_token + (keys[:, None] * v_token + channels)
+        scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
+        most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
+
+    shorts = tl.load(piece_counts + 2 * choice + 1)
+    for first in range(0, shorts, 2):
+        upper = tl.load(pieces + capacity - 1 - first)
+        lower = tl.load(pieces + capacity - 2 - first, first + 1 < shorts, 0)
+        short = tl.where(keys < 32, upper, lower)
+        real = keys % 32 < (short & 63)
+        key_rows = ((short >> 6) * 32 + keys % 32).to(tl.int64)[:, None]
+        loaded = tl.load(k + key_rows * k_token + channels, real[:, None], 0.0)
+        scores = tl.where(real[None, :], tl.dot(queries, tl.trans(loaded)), float("-inf"))
+        values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
+        most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
+
+    result = mixed / tl.where(total == 0, 1.0, total)[:, None]
+    if has_lse:
+        tl.store(lse + sequence * query_rows + rows, (most + tl.log2(total)) * 0.6931471805599453)
+    if has_coarse:
+        term = tl.load(coarse + (sequence * query_rows + first_row) // block_size * DIM + channels)
+        if has_gate:
+            gates = gate + batch * gate_batch + head * gate_head + token * gate_token + channels
+            result += term * tl.load(gates, token >= 0).to(tl.float32)
+        else:
+            result += term
+    tl.store(
+        out + batch * out_batch + head * out_head + token * out_token + channels, result, token >= 0
+    )
