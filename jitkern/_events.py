@@ -32,6 +32,7 @@ _ALWAYS_REPORTED = (
     "repairs",
     "evictions",
     "fallbacks",
+    "uncached",
     "remote_errors",
     "write_errors",
 )

@@ -1,16 +1,18 @@
 """Record, warm and serve other people's Triton kernels, and compare the outputs bit for bit.
 
-    python tools/prove_adoption.py [example] [liger] [fastvideo]
+`liger` needs liger-kernel, and `fastvideo` fastvideo-kernel. In each stage, each workload has a
+process of its own, with an empty Triton cache.
 
-It needs a GPU; `liger` needs liger-kernel, and `fastvideo` fastvideo-kernel. Each workload goes
-through four processes of its own, each with an empty Triton cache:
+    record   on a GPU, with JITKERN_RECORD; all workloads write one manifest
+    alone    on a GPU, without jitkern and held to the recorded autotuning choices, for reference
+    warm     from the manifest alone, with any GPU hidden
+    serve    on a GPU, in strict mode, with no C compiler
 
-    record   with JITKERN_RECORD
-    warm     from the manifest alone, into an empty cache, with the GPU hidden
-    alone    without jitkern, and held to the recorded autotuning choice, for reference
-    serve    in strict mode, with no C compiler
+The stages may run on different machines. They pass on kernels.json and results.json in --folder,
+and the warmed cache in --cache-dir. Warming again checks that the entries have the same bytes.
 """
 
+import argparse
 import hashlib
 import json
 import os
@@ -19,12 +21,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
-STEP_SECONDS = 300
+STAGES = ("record", "alone", "warm", "serve")
 
 
 def random(*shape, dtype=None):
@@ -74,6 +75,8 @@ def example():
 
 
 def liger():
+    # liger-kernel imports these if it finds them, which takes longer than all the rest.
+    sys.modules.update(peft=None, transformers=None)
     import torch
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
     from liger_kernel.ops.rope import LigerRopeFunction
@@ -120,19 +123,20 @@ def fastvideo():
 WORKLOADS = {workload.__name__: workload for workload in (example, liger, fastvideo)}
 
 
-def work(name, step, manifest):
+def work(name, stage, manifest):
     """What a worker's process does. It prints its findings as JSON."""
     import torch
 
     import jitkern
 
-    if step != "alone":
+    if stage != "alone":
         jitkern.adopt_triton()
     torch.manual_seed(0)
     tuners, outputs, call = WORKLOADS[name]()
-    if step == "alone":
-        choices = [row["config"] for row in json.loads(manifest.read_text()).get("autotuned", [])]
+    if stage == "alone":
         for tuner in tuners:
+            rows = json.loads(manifest.read_text())["autotuned"]
+            choices = [row["config"] for row in rows if row["op"] == tuner.base_fn.__name__]
             tuner.configs = [config for config in tuner.configs if config.all_kwargs() in choices]
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -148,95 +152,161 @@ def work(name, step, manifest):
         batches.append((time.perf_counter() - start) / 100)
         torch.cuda.synchronize()
     findings = {
-        "outputs": [hashlib.sha256(array.tobytes()).hexdigest()[:16] for array in data],
-        "finite": all(bool(result.isfinite().all() and result.any()) for result in results),
-        "benchmarked": sum(hasattr(tuner, "bench_time") for tuner in tuners),
-        "tuners": len(tuners),
         "first_seconds": round(first_seconds, 3),
         "host_us_a_call": round(statistics.median(batches) * 1e6, 1),
-        **{count: jitkern.stats().get(count, 0) for count in ("compiles", "hits", "uncached")},
+        **{count: jitkern.stats()[count] for count in ("compiles", "hits", "uncached")},
+        "tuners": len(tuners),
+        "benchmarked": sum(hasattr(tuner, "bench_time") for tuner in tuners),
+        "triton_files": len(list(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*"))),
+        "finite": all(bool(result.isfinite().all() and result.any()) for result in results),
+        "outputs": [short_hash(array.tobytes()) for array in data],
     }
     print(json.dumps(findings))
 
 
-class Proof:
-    def __init__(self, name, folder):
-        self.name, self.folder, self.lines = name, folder, []
-        self.manifest = folder / "kernels.json"
+def short_hash(data):
+    return hashlib.sha256(data).hexdigest()[:16]
 
-    def run(self, step, arguments, **variables):
+
+class Proof:
+    """`results` has the findings of each process by a name such as "serve liger"."""
+
+    def __init__(self, options, scratch):
+        self.names, self.timeout, self.scratch = options.workloads, options.timeout, scratch
+        self.cache = options.cache_dir or scratch / "warmed"
+        folder = options.folder or scratch
+        folder.mkdir(parents=True, exist_ok=True)
+        self.manifest, self.file = folder / "kernels.json", folder / "results.json"
+        self.results = json.loads(self.file.read_text()) if self.file.exists() else {}
+        self.passed = True
+
+    def claim(self, text, holds):
+        print(f"{'ok    ' if holds else 'FAILED'} {text}", flush=True)
+        self.passed &= holds
+
+    def run(self, label, arguments, **variables):
+        """The process's last line as JSON, or `None` if it failed."""
         environment = {
             **{n: v for n, v in os.environ.items() if not n.startswith("JITKERN_")},
             "PYTHONPATH": os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")])),
-            "JITKERN_CACHE_DIR": self.folder / ("recorded" if step == "record" else "warmed"),
-            "TRITON_CACHE_DIR": self.folder / f"triton-{step}",
+            "JITKERN_CACHE_DIR": self.cache,
+            "TRITON_CACHE_DIR": self.scratch / label.replace(" ", "-"),
             "TRITON_INTERPRET": 0,
             **variables,
         }
         start = time.perf_counter()
-        result = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            env={name: str(value) for name, value in environment.items()},
-            capture_output=True,
-            text=True,
-            timeout=STEP_SECONDS,
-        )
-        seconds = time.perf_counter() - start
-        self.lines.append(f"{step} ({seconds:.1f} s): {result.stdout}{result.stderr}".strip())
-        if result.returncode:
-            raise RuntimeError(f"{step} exited with status {result.returncode}")
-        return json.loads(result.stdout.splitlines()[-1])
-
-    def worker(self, step, **variables):
-        return self.run(step, [__file__, "--work", self.name, step, self.manifest], **variables)
-
-    def checks(self):
-        recorded = self.worker("record", JITKERN_RECORD=self.manifest)
-        with ThreadPoolExecutor() as pool:
-            reference = pool.submit(self.worker, "alone")
-            words = ["-m", "jitkern", "warm", "--arch", _arch(self.manifest), "--json"]
-            warmed = self.run(
-                "warm", [*words, "--manifest", self.manifest], CUDA_VISIBLE_DEVICES=""
-            )
-        served = self.worker("serve", JITKERN_STRICT=1, CC=self.folder / "no-compiler")
-        yield "recording benchmarked each autotuner", recorded["benchmarked"] == recorded["tuners"]
-        yield "nothing went unrecorded", recorded["uncached"] == served["uncached"] == 0
-        yield "serving compiled nothing", served["compiles"] == 0
-        yield "serving benchmarked nothing", served["benchmarked"] == 0
-        yield "serving used all that was warmed", served["hits"] == warmed["compiled"] > 0
-        yield "Triton's cache stayed empty", not any((self.folder / "triton-serve").rglob("*"))
-        yield "the outputs are finite and not all zero", served["finite"]
-        yield "they equal the recording's", served["outputs"] == recorded["outputs"]
-        yield "they equal Triton's alone", served["outputs"] == reference.result()["outputs"]
-
-
-def _arch(manifest):
-    return json.loads(manifest.read_text())["triton"][0]["arch"]
-
-
-def prove(name):
-    with tempfile.TemporaryDirectory() as folder:
-        proof, passed = Proof(name, Path(folder)), True
         try:
-            for claim, holds in proof.checks():
-                proof.lines.append(f"{'ok    ' if holds else 'FAILED'} {claim}")
-                passed &= holds
-        except Exception:
-            proof.lines.append(traceback.format_exc())
-            passed = False
-    print("\n".join([f"== {name}: {'passed' if passed else 'FAILED'}", *proof.lines]), flush=True)
-    return passed
+            done = subprocess.run(
+                [sys.executable, *map(str, arguments)],
+                env={name: str(value) for name, value in environment.items()},
+                capture_output=True,
+                timeout=self.timeout,
+            )
+        except subprocess.TimeoutExpired as late:
+            done = subprocess.CompletedProcess([], "late", late.stdout or b"", late.stderr or b"")
+        said = (done.stderr[-3000:] + done.stdout).decode(errors="replace").rstrip()
+        print(f"{label} ({time.perf_counter() - start:.1f} s): {said}\n", end="", flush=True)
+        if done.returncode:
+            self.claim(f"{label} ended with status {done.returncode}", False)
+            return None
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def workers(self, stage, **variables):
+        def worker(name):
+            arguments = [__file__, "--work", name, stage, self.manifest]
+            self.results[f"{stage} {name}"] = self.run(f"{stage} {name}", arguments, **variables)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(worker, self.names))
+
+    def record(self):
+        self.results = {}
+        self.manifest.unlink(missing_ok=True)  # or its autotuning choices would be kept
+        cache = self.scratch / "recorded"
+        self.workers("record", JITKERN_RECORD=self.manifest, JITKERN_CACHE_DIR=cache)
+        self.manifest.with_name(".kernels.json.lock").unlink(missing_ok=True)
+
+    def alone(self):
+        self.workers("alone")
+
+    def warm(self):
+        arch = json.loads(self.manifest.read_text())["triton"][0]["arch"]
+        words = ["-m", "jitkern", "warm", "--arch", arch, "--manifest", self.manifest, "--json"]
+        self.run("warm", words, CUDA_VISIBLE_DEVICES="")
+        entries = sorted(short_hash(path.read_bytes()) for path in self.cache.rglob("*.jkc"))
+        if "entries" in self.results:
+            same = entries == self.results["entries"]
+            self.claim(f"the {len(entries)} entries have the bytes of the first warming", same)
+        self.results.setdefault("entries", entries)
+
+    def serve(self):
+        self.workers("serve", JITKERN_STRICT=1, CC=self.scratch / "no-compiler")
+
+    def save(self):
+        self.file.write_text(json.dumps(self.results, indent=1))
+
+    def judge(self):
+        hits = 0
+        for name in self.names:
+            recorded, alone, served = (
+                self.results.get(f"{stage} {name}") for stage in ("record", "alone", "serve")
+            )
+            if not (recorded and served):
+                self.claim(f"{name}: it was recorded and served", False)
+                continue
+            hits += served["hits"]
+            for text, holds in {
+                "recording benchmarked each tuner": recorded["benchmarked"] == recorded["tuners"],
+                "nothing went unrecorded": recorded["uncached"] == served["uncached"] == 0,
+                "serving compiled nothing": served["compiles"] == served["triton_files"] == 0,
+                "serving benchmarked nothing": served["benchmarked"] == 0,
+                "the outputs are finite and not all zero": served["finite"],
+                "they equal the recording's": served["outputs"] == recorded["outputs"],
+                "they equal Triton's alone": served["outputs"] == (alone or {}).get("outputs"),
+            }.items():
+                self.claim(f"{name}: {text}", holds)
+        warmed = len(self.results.get("entries", ()))
+        self.claim(f"serving used {hits} of the {warmed} warmed entries", hits == warmed)
+
+    def go_through(self, stages):
+        if "record" in stages:
+            self.record()
+            self.save()
+        if not self.manifest.exists():
+            sys.exit(f"nothing has been recorded in {self.manifest}")
+        with ThreadPoolExecutor() as pool:
+            reference = pool.submit(self.alone if "alone" in stages else dict)
+            if "warm" in stages:
+                self.warm()
+            if "serve" in stages:
+                self.serve()
+            reference.result()
+        self.save()
+        if "serve" in stages:
+            self.judge()
 
 
-def main(names):
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        sys.exit(f"unknown workload {unknown[0]}\n\n{__doc__}")
-    with ThreadPoolExecutor() as pool:
-        sys.exit(0 if all(list(pool.map(prove, names or WORKLOADS))) else 1)
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--folder", type=Path, help="by default a temporary one")
+    parser.add_argument("--cache-dir", type=Path, help="by default a temporary one")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each process")
+    options = parser.parse_args()
+    if "serve" in options.stages and "warm" not in options.stages and not options.cache_dir:
+        parser.error("serving apart from warming needs --cache-dir")
+    with tempfile.TemporaryDirectory() as scratch:
+        proof = Proof(options, Path(scratch))
+        proof.go_through(options.stages)
+    print("passed" if proof.passed else "FAILED")
+    sys.exit(not proof.passed)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--work"]:
         work(sys.argv[2], sys.argv[3], Path(sys.argv[4]))
     else:
-        main(sys.argv[1:])
+        main()
