@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from jitkern._device_cache import device_cache
     from jitkern._devices import canonicalize_device, device_info
     from jitkern._errors import CacheMiss, CompileError, CompilerMissing, DriverError, JitkernError
-    from jitkern._events import Event, stats, subscribe
     from jitkern._kernel import Kernel
+    from jitkern._metrics import Event, stats, subscribe
     from jitkern._preload import preload
     from jitkern._settings import configure
     from jitkern._signature import TensorMap
@@ -43,7 +43,7 @@ _HOMES = {
     "CompileError": "_errors",
     "CompilerMissing": "_errors",
     "DriverError": "_errors",
-    "Event": "_events",
+    "Event": "_metrics",
     "JitkernError": "_errors",
     "Kernel": "_kernel",
     "TensorMap": "_signature",
@@ -54,8 +54,8 @@ _HOMES = {
     "device_cache": "_device_cache",
     "device_info": "_devices",
     "preload": "_preload",
-    "stats": "_events",
-    "subscribe": "_events",
+    "stats": "_metrics",
+    "subscribe": "_metrics",
 }
 
 

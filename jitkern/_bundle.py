@@ -61,7 +61,7 @@ def read_bundle(file: IO[bytes]) -> Iterator[Entry]:
         raise BadBundle("it is not a plain tar file, as `jitkern export` writes") from None
     try:
         yield from _entries(tar)
-    except (tarfile.TarError, ValueError) as error:
+    except (tarfile.TarError, ValueError, RecursionError) as error:
         raise BadBundle(f"it is damaged or cut short ({error})") from None
 
 

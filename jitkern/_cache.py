@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jitkern import _explain, _settings
+from jitkern import _settings
 from jitkern._compilers import compile_once, installed_version, missing_compiler
 from jitkern._entry import Entry
 from jitkern._errors import CacheMiss, CompilerMissing, DamagedEntry, RemoteError
@@ -32,44 +32,50 @@ def get(key: Key) -> Entry:
     """A worker's look-up, which gets its kernel whatever the storage does."""
     name = digest(key.recipe())
     with _entries.lock(name):
-        return _recall(name, key) or _entries.once(name, lambda: _after_miss(key))
+        settings = _settings.current()
+        # A strict worker has nowhere else to turn, so it asks a shared tier that has just failed.
+        found = _recall(name, key, settings, insist=settings.strict)
+        return found or _entries.once(name, lambda: _after_miss(key, settings))
 
 
 def look_up(key: Key) -> Entry | None:
     """`get`, short of compiling: `None` if no tier has the entry."""
     name = digest(key.recipe())
     with _entries.lock(name):
-        return _recall(name, key)
+        return _recall(name, key, _settings.current(), insist=False)
 
 
-def _recall(name: str, key: Key) -> Entry | None:
+def _recall(name: str, key: Key, settings: Settings, insist: bool) -> Entry | None:
     if name in _entries:
         count("memory_hits", key)
-    elif entry := _from_storage(key, _settings.current()):
+    elif entry := _from_storage(key, settings, settings.strict, insist):
         _entries[name] = entry
     return _entries.get(name)
 
 
-def _from_storage(key: Key, settings: Settings, any_version: bool = False) -> Entry | None:
+def _from_storage(
+    key: Key, settings: Settings, any_version: bool, insist: bool = False
+) -> Entry | None:
     store = Store(settings.cache_dir) if settings.cache_dir else None
-    any_version = any_version or settings.strict
     if found := _locate(store, key, any_version, settings):
         return _hit(key, *found)
-    if entry := _download(key, any_version, settings):
+    if entry := _download(key, any_version, settings, insist):
         if store:
             _keep(store, key, entry, lambda error: _run_from_memory(store, error))
         return _hit(key, entry, "remote")
     return None
 
 
-def _after_miss(key: Key) -> Entry:
-    settings = _settings.current()
+def _after_miss(key: Key, settings: Settings) -> Entry:
     count("misses", key)
     for layer in settings.cache_layers:
         if not os.path.isdir(layer):
             warn_once(layer, f"the cache layer {layer} is not a directory")
     if settings.strict:
-        raise CacheMiss(_explain.miss_message(key))
+        with importing:
+            from jitkern._explain import miss_message
+
+        raise CacheMiss(miss_message(key))
     try:
         if settings.cache_dir is None:
             _run_from_memory(None, NO_HOME)
@@ -150,13 +156,14 @@ def _note_damage(key: Key, file: object) -> None:
     _to_repair[digest(key.recipe())] = True
 
 
-def _download(key: Key, any_version: bool, settings: Settings) -> Entry | None:
+def _download(
+    key: Key, any_version: bool, settings: Settings, insist: bool = False
+) -> Entry | None:
     """Under no lock, so that ranks wait for a slow server side by side rather than in turn."""
     if (url := settings.remote) is None:
         return None
     failed = _remote_failures.get(url)
-    # A strict worker has nowhere else to turn, so it always asks again.
-    if failed and time.monotonic() - failed < REMOTE_REST_SECONDS and not settings.strict:
+    if failed and time.monotonic() - failed < REMOTE_REST_SECONDS and not insist:
         return None
     with importing:
         from jitkern._remote import Remote
@@ -234,19 +241,23 @@ def _publish_under_cap(store: Store, entry: Entry, max_size: int) -> None:
 
     fits = len(entry.encode()) <= max_size
     if fits:
-        store.publish(entry)
+        # First, so that another thread's eviction cannot see the file and take it for unused.
         _in_use[store.path(entry.recipe, entry.compiler_version)] = None
-    in_use = _in_use.copy()
-    if in_use.keys() & trim(store, max_size, newest=in_use) or not fits:
+        store.publish(entry)
+    evicted = trim(store, max_size, newest=_in_use)
+    if not fits or any(path in _in_use for path in evicted):
         raise cap_too_small(max_size, "all the kernels in use")
 
 
 def _compile(key: Key, compiler: Callable[[Key], Entry]) -> Entry:
+    with importing:
+        from jitkern._explain import log_compile
+
     start = time.perf_counter()
     entry = compiler(key)
     seconds = time.perf_counter() - start
     count("compiles", key, seconds)
-    _explain.log_compile(key, entry, seconds)
+    log_compile(key, entry, seconds)
     return entry
 
 

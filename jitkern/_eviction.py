@@ -1,9 +1,7 @@
 """Keeps a cache under a size cap. The least recently used entries go first."""
 
 import errno
-import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +19,7 @@ def usage(store: Store) -> list[Usage]:
     """Every entry, the least recently used first. None is opened."""
     found = []
     for path in store.paths():
-        with suppress(FileNotFoundError):
-            status = os.stat(path)
+        if status := store.status(path):
             found.append(Usage(status.st_mtime, path, status.st_size))
     return sorted(found, key=lambda entry: entry.last_used)
 
@@ -39,10 +36,9 @@ def excess(entries: list[Usage], max_size: int) -> list[Usage]:
     return chosen
 
 
-def trim(store: Store, max_size: int, newest: Iterable[Path] = ()) -> list[Path]:
+def trim(store: Store, max_size: int, newest: Container[Path] = ()) -> list[Path]:
     """Evict down to the cap. `newest` go last, whatever a coarse or skewed clock says of them."""
-    spared = set(newest)
-    entries = sorted(usage(store), key=lambda entry: entry.path in spared)
+    entries = sorted(usage(store), key=lambda entry: entry.path in newest)
     evicted = [entry.path for entry in excess(entries, max_size)]
     for path in evicted:
         store.remove(path)

@@ -94,7 +94,9 @@ class Remote:
 
     def publish(self, entry: Entry) -> None:
         def upload(fs: Any, root: str) -> None:
-            if "file" in fs.protocol:  # an object appears whole, but a file needs a rename
+            from fsspec.implementations.local import LocalFileSystem
+
+            if isinstance(fs, LocalFileSystem):  # an object appears whole; a file needs a rename
                 Store(Path(root)).publish(entry)
                 return
             path = f"{root}/{entry_name(entry.recipe, entry.compiler_version)}"

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitkern._memo import Memo
-from jitkern._units import parse_size
 
 log = logging.getLogger("jitkern")
 
@@ -54,6 +53,8 @@ def _url(value: object) -> str:
 
 
 def _cap(value: object) -> int:
+    from jitkern._units import parse_size  # only a worker with a cap pays for the import
+
     # To some caches 0 means no cap, and to others no room.
     if size := parse_size(value):
         return size

@@ -143,6 +143,13 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def status(self, path: Path) -> os.stat_result | None:
+        """`None` if the entry has gone, as it may at any time."""
+        try:
+            return _retrying(path.stat)
+        except FileNotFoundError:
+            return None
+
     def mark_used(self, path: Path) -> None:
         """The modification time orders eviction; the access time moves with any backup or check."""
         with suppress(OSError):  # the cache may be read-only

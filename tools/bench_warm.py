@@ -10,10 +10,11 @@ import time
 
 def warm(cache: str, *flags: str) -> None:
     command = [sys.executable, "-m", "jitkern", "warm", "--arch", "sm_90", "--cache-dir", cache]
-    start = time.perf_counter()
+    start, cpu_before = time.perf_counter(), sum(os.times()[2:4])
     output = subprocess.run([*command, "--json", *flags], check=True, capture_output=True).stdout
-    seconds = time.perf_counter() - start
-    print(f"warm {' '.join(flags):10}{seconds:7.2f} s, {json.loads(output)['compiled']} compiled")
+    seconds, cpu = time.perf_counter() - start, sum(os.times()[2:4]) - cpu_before
+    compiled = json.loads(output)["compiled"]
+    print(f"warm {' '.join(flags):10}{seconds:7.2f} s{cpu:7.2f} s CPU, {compiled} compiled")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +27,7 @@ import filelock  # noqa: F401 (imported once here, and not by each of hundreds o
 import fsspec  # noqa: F401
 
 import jitkern
-from jitkern import _cache, _cli, _events, _memo, _settings
+from jitkern import _cache, _cli, _events, _memo, _remote, _settings  # noqa: F401
 from jitkern._compilers.process import CompilerProcess
 from jitkern._eviction import usage
 from jitkern._store import Store
@@ -62,6 +63,10 @@ PRUNES = (
 forking = multiprocessing.get_context("fork")
 
 
+class Stalled(Exception):
+    pass
+
+
 class Soak:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.options = options
@@ -79,7 +84,8 @@ class Soak:
             self.entries = [compiler.compile(kernel._key(v, 90)) for v in self.variants]
         assert len({entry.cubin for entry in self.entries}) == options.keys
         self.restock()
-        self.cap = sum(len(entry.encode()) for entry in self.entries) // 2
+        self.sound_files = [entry.encode() for entry in self.entries]
+        self.cap = sum(map(len, self.sound_files)) // 2
         jitkern.configure(
             cache_dir=self.cache.directory,
             cache_layers=self.layer.directory,
@@ -143,7 +149,11 @@ class Soak:
             _cli.main()
 
     def kill(self) -> None:
-        slot = self.random.randrange(len(self.workers))
+        slot, pause = self.random.randrange(len(self.workers)), self.random.uniform(0, 0.02)
+        # Killing a worker that hangs would hide the hang, so it first has to show that it does not.
+        done = self.look_ups[slot]
+        self.wait_until(lambda: self.look_ups[slot] > done)
+        time.sleep(pause)
         self.workers[slot].kill()
         self.reap(self.workers[slot], "a worker", -signal.SIGKILL)
         self.workers[slot] = self.start(self.work, slot)
@@ -153,18 +163,24 @@ class Soak:
         manner, which, where = self.random.randrange(4), self.random.random(), self.random.random()
         if store is not self.cache:
             self.restock()
-        paths = list(store.paths())
-        with (
-            suppress(FileNotFoundError, IndexError),
-            paths[int(which * len(paths))].open("r+b") as file,
-        ):
-            data = bytearray(file.read())
-            at = int(where * len(data))
-            flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
-            another_key = self.entries[int(where * len(self.entries))].encode()
-            file.seek(0)
-            file.write([b"", data[:at], flipped, another_key][manner])
-            file.truncate()
+
+        def damage_one() -> bool:
+            paths = list(store.paths())  # it may be empty, or any of them gone by now
+            with (
+                suppress(FileNotFoundError, IndexError),
+                paths[int(which * len(paths))].open("r+b") as file,
+            ):
+                data = file.read()
+                at = int(where * len(data))
+                flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+                others = [other for other in self.sound_files if other != data]
+                file.seek(0)
+                file.write([b"", data[:at], flipped, others[int(where * len(others))]][manner])
+                file.truncate()
+                return True
+            return False
+
+        self.wait_until(damage_one)
 
     def prune(self) -> None:
         if len(self.pruners) == 2:
@@ -179,28 +195,31 @@ class Soak:
             )
         process.kill()
 
-    def let_workers_run(self) -> bool:
-        """False once one of them has stopped making progress."""
-        goal = sum(self.look_ups) + LOOK_UPS_BETWEEN_EVENTS
-        while True:
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
             for slot, done in enumerate(self.look_ups):
+                if not self.workers[slot].is_alive():
+                    raise Stalled(f"worker {slot} died")
                 if done != self.progress[slot][0]:
                     self.progress[slot] = done, time.monotonic()
                 elif time.monotonic() - self.progress[slot][1] > HANG_SECONDS:
-                    self.fail(f"worker {slot} hangs")
-                    return False
-            if not all(worker.is_alive() for worker in self.workers):
-                return False
-            if sum(self.look_ups) >= goal:
-                return True
+                    raise Stalled(f"worker {slot} hangs")
             time.sleep(0.005)
+
+    def let_workers_run(self) -> None:
+        goal = sum(self.look_ups) + LOOK_UPS_BETWEEN_EVENTS
+        self.wait_until(lambda: sum(self.look_ups) >= goal)
 
     def run(self) -> dict[str, object]:
         events: Counter[str] = Counter()
-        while events.total() < self.options.events and self.let_workers_run():
-            event = self.random.choice([self.kill, self.corrupt, self.prune])
-            event()
-            events[event.__name__] += 1
+        try:
+            for _ in range(self.options.events):
+                event = self.random.choice([self.kill, self.corrupt, self.prune])
+                event()
+                events[event.__name__] += 1
+                self.let_workers_run()
+        except Stalled as stall:
+            self.fail(str(stall))
         self.stopping.value = True
         for what, processes in ("a worker", self.workers), ("a prune", self.pruners):
             for process in processes:
@@ -229,11 +248,12 @@ def main() -> None:
         parser.error("it takes at least 4 keys and 1 process")
     for variable in _settings.VARIABLES.values():
         os.environ.pop(variable, None)
+    start = time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         tempfile.tempdir = folder  # a killed worker's compiler leaves its own folder behind
         report = Soak(Path(folder), options).run()
-    times = os.times()
-    print(json.dumps({**report, "cpu_seconds": round(sum(times[:4]))}, indent=2))
+    times = {"seconds": round(time.monotonic() - start), "cpu_seconds": round(sum(os.times()[:4]))}
+    print(json.dumps(report | times, indent=2))
     sys.exit(bool(report["failures"]))
 
 

@@ -38,9 +38,12 @@ def _values(constants: dict[str, Any]) -> str:
 def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """List the entries in the cache."""
     rows: list[dict[str, Any]] = []
-    for path, entry in read_all(open_store()):
+    store = open_store()
+    for path, entry in read_all(store):
         if isinstance(entry, Exception):
             print(f"jitkern: skipping {path}: {entry}", file=sys.stderr)
+            continue
+        if (status := store.status(path)) is None:
             continue
         recipe = entry.recipe
         types = {name: dtype for name, dtype in recipe.get("types", {}).items() if name != "T"}
@@ -50,7 +53,7 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
                 "compiler_version": entry.compiler_version,
                 "constants": recipe.get("constants", {}) | types,
                 "path": str(path),
-                "bytes": len(entry.encode()),
+                "bytes": status.st_size,
             }
         )
     if as_json:

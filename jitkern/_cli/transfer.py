@@ -168,7 +168,7 @@ def _check_fit(sizes: Mapping[str, int], what: str) -> None:
 
 def _make_room(store: Store, arrivals: Iterable[str]) -> None:
     if max_size := _settings.current().max_size:
-        trim(store, max_size, newest=(store.directory / name for name in arrivals))
+        trim(store, max_size, newest={store.directory / name for name in arrivals})
 
 
 def _skip(file: object, damage: DamagedEntry) -> str:

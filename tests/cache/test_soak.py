@@ -1,0 +1,13 @@
+"""The short form of tools/soak.py, which exits 1 on a wrong binary, a hang or an error."""
+
+import json
+
+from tests.support.processes import REPO, finish, start
+
+
+def test_workers_outlast_kills_corruptions_and_prunes():
+    soak = start(REPO / "tools/soak.py", "--processes", 16, "--events", 60, "--seed", 1)
+    report = json.loads(finish(soak).stdout)
+    assert report.pop("failures") == []
+    assert report["kill"] + report["corrupt"] + report["prune"] == 60
+    assert all(report.values()), "every event, tier and remedy came into play"
