@@ -33,7 +33,7 @@ _RETRY_PAUSES = (0.0, 0.01, 0.05, 0.2)
 _ARCH_FOLDER = r"sm_\d+"
 _KEY_FOLDER = r"[^/]+-[0-9a-f]{32}"
 _ENTRY_NAME = rf"{ROOT}/{_ARCH_FOLDER}/[^/]+/{_KEY_FOLDER}/[^/]+\.jkc"
-_PARTIAL = re.compile(r"[0-9a-f]{32}\.part")
+_PARTIAL = r"[0-9a-f]{32}\.part"
 
 
 def _retrying(action: Callable[[], R], errors: frozenset[int] = _TRANSIENT) -> R:
@@ -190,7 +190,7 @@ class Store:
                 path = self._root / "tmp" / name
                 with suppress(OSError):
                     old = time.time() - path.stat().st_mtime > DEBRIS_SECONDS
-                    if old and _PARTIAL.fullmatch(name):
+                    if old and re.fullmatch(_PARTIAL, name):
                         path.unlink()
 
 

@@ -82,6 +82,7 @@ REFUSED = {
     "text": (b"kernels\n" * 999, "not a plain tar"),
     "another tar": (tar_of(SOUND)[1024:], "does not start with"),
     "newer": (tar_of(format=2, entries=None), "format 2 .* upgrade"),
+    "nested": (tar_of((INDEX, b"[" * 10**5, tarfile.REGTYPE))[1024:], "is damaged"),
     "no count": (tar_of(entries="2"), "is damaged"),
     "too many": (tar_of(entries=10**9), "more than 1000000"),
     "uncounted": (tar_of(SOUND, entries=0), "more than the 0"),

@@ -1,8 +1,13 @@
 """The size cap, as workers and `warm` keep it."""
 
+import errno
+import os
+
 import pytest
 
 import jitkern
+from jitkern._eviction import trim
+from jitkern._store import Store
 from tests.support.processes import cli
 from tests.support.project import entries
 from tests.support.stock import ENTRY_BYTES, counted, last_used, stock
@@ -45,6 +50,40 @@ def test_a_cap_below_the_working_set_holds_and_warns_once(
     assert len(entries(jitkern_cache.path)) == fitting
     [warning] = caplog.messages
     assert "JITKERN_MAX_SIZE" in warning
+
+
+def test_evicting_what_another_thread_has_just_written_is_noticed(
+    built, warmed, monkeypatch, caplog
+):
+    largest = max(path.stat().st_size for path in entries(warmed))
+    jitkern.configure(remote=warmed, max_size=largest)
+    trims = []
+
+    def trim_after_the_other_thread_writes(*args, **kwargs):
+        trims.append(True)
+        if len(trims) > 1:
+            return []  # the other thread's own turn, which comes when nothing is left to evict
+        built.variant(64).compile(90)
+        return trim(*args, **kwargs)
+
+    monkeypatch.setattr("jitkern._eviction.trim", trim_after_the_other_thread_writes)
+    built.variant(32).compile(90)
+    [warning] = caplog.messages
+    assert "too small" in warning
+
+
+def test_an_entry_that_another_host_removes_during_a_scan_is_no_error(jitkern_cache, monkeypatch):
+    _, gone = stock(jitkern_cache.path, [1, 2])
+    real_stat = os.stat
+
+    def stale_once(path, **options):
+        if path == gone and real_stat(path):
+            os.unlink(path)
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return real_stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", stale_once)
+    assert trim(Store(jitkern_cache.path), ENTRY_BYTES) == []
 
 
 def test_warm_fails_rather_than_evict_what_it_was_asked_for(built, warmed):

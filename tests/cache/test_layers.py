@@ -1,6 +1,9 @@
 """Read-only caches under the writable one."""
 
 import os
+import shutil
+
+import pytest
 
 import jitkern
 from jitkern._store import Store
@@ -41,6 +44,18 @@ def test_a_damaged_layer_is_repaired_in_the_writable_cache(jitkern_cache, built,
     assert [path.read_bytes() for path in entries(jitkern_cache.path)] == [sound]
     assert [counted()[name] for name in ("compiles", "repairs", "cache_hits")] == [1, 1, 1]
     assert fingerprint(warmed) == before
+
+
+@pytest.mark.parametrize("kept", [0, 0.5], ids=["empty", "cut short"])
+def test_a_strict_worker_passes_over_a_damaged_layer(built, warmed, tmp_path, kept):
+    damaged = entries(shutil.copytree(warmed, tmp_path / "layer"))[0]
+    os.truncate(damaged, int(kept * damaged.stat().st_size))
+    jitkern.configure(cache_layers=tmp_path / "layer", strict=True)
+    with pytest.raises(jitkern.CacheMiss):
+        built.variant().compile(90)
+    jitkern.configure(remote=warmed)
+    assert built.variant().compile(90) == Store(warmed).read(entries(warmed)[0]).cubin
+    assert counted() == dict.fromkeys(("damaged", "misses", "hits", "remote_hits", "repairs"), 1)
 
 
 def test_an_unreadable_layer_does_not_hide_the_cache(built, warmed, tmp_path, caplog):

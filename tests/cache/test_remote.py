@@ -11,10 +11,18 @@ import jitkern
 from jitkern import _cache
 from jitkern._entry import MAX_BYTES
 from jitkern._remote import Remote
-from jitkern._store import Store
+from jitkern._store import Store, entry_name
 from tests.support.processes import cli, cli_json, finish
 from tests.support.project import entries, write
-from tests.support.stock import ENTRY_BYTES, contents, counted, fingerprint, flip_a_bit, stock
+from tests.support.stock import (
+    ENTRY_BYTES,
+    contents,
+    counted,
+    fingerprint,
+    flip_a_bit,
+    stock,
+    stock_entry,
+)
 
 
 def test_a_miss_reads_through_once(jitkern_cache, built, warmed):
@@ -29,8 +37,10 @@ def test_a_miss_reads_through_once(jitkern_cache, built, warmed):
         built.variant().compile(80)
 
 
-def test_a_local_hit_imports_nothing_for_the_tier(built, warmed):
-    code = "fetch(); import sys; print({'fsspec', 'jitkern._remote', 'filelock'} & {*sys.modules})"
+def test_a_local_hit_imports_nothing_that_it_does_not_use(built, warmed):
+    ours = ("remote", "eviction", "bundle", "metrics", "preload", "explain")
+    unwanted = {"fsspec", "filelock", *(f"jitkern._{name}" for name in ours)}
+    code = f"fetch(); import sys; print({unwanted} & sys.modules.keys())"
     settings = {"JITKERN_CACHE_DIR": warmed, "JITKERN_REMOTE": "memory://", "JITKERN_MAX_SIZE": 1}
     assert finish(built.start_worker(code, **settings)).stdout == "set()\n"
 
@@ -126,6 +136,13 @@ def test_push_and_pull_move_only_what_is_missing_or_damaged(jitkern_cache, tmp_p
     assert contents(node) == contents(jitkern_cache.path)
 
 
+def test_a_chained_url_is_not_taken_for_a_directory(tmp_path):
+    entry, url = stock_entry(1), f"memory://{tmp_path.name}"
+    Remote(f"filecache::{url}", 60).publish(entry)
+    assert Remote(url, 60).sizes() == {entry_name(*entry[:2]): ENTRY_BYTES}
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
 @pytest.mark.parametrize("command", ["push", "pull"])
 def test_a_damaged_source_is_skipped_and_fails_the_command(tmp_path, command):
     source, target = tmp_path / "source", tmp_path / "target"
@@ -134,6 +151,14 @@ def test_a_damaged_source_is_skipped_and_fails_the_command(tmp_path, command):
     tier, cache = (target, source) if command == "push" else (source, target)
     assert str(damaged) in cli(command, tier, "--cache-dir", cache, status=1).stderr
     assert list(contents(target).values()) == [sound.read_bytes()]
+
+
+@pytest.mark.parametrize("command", ["push", "pull"])
+def test_a_target_that_cannot_be_written_fails_the_command(tmp_path, command):
+    source, target = tmp_path / "source", write(tmp_path / "target", {"v1": "a file"})
+    stock(source, [1])
+    tier, cache = (target, source) if command == "push" else (source, target)
+    assert "Not a directory" in cli(command, tier, "--cache-dir", cache, status=1).stderr
 
 
 def test_pull_keeps_the_cap(jitkern_cache, tmp_path):

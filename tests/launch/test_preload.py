@@ -36,6 +36,11 @@ def test_the_shared_tier_counts_and_gaps_are_no_strict_miss(jitkern_cache, fill,
     assert (jitkern.preload(), counted()["remote_hits"]) == (1, 1)
 
 
+def test_a_strict_preload_asks_a_failed_tier_once_and_not_for_each_variant(fill):
+    jitkern.configure(remote="nonesuch://tier", strict=True)
+    assert (jitkern.preload(), counted()["remote_errors"]) == (1, 1)
+
+
 def test_what_cannot_be_loaded_is_warned_of(driver, fill, caplog):
     driver["capability"], driver["load_error"] = [90, 89], NO_BINARY_FOR_GPU
     assert jitkern.preload(device=0) == jitkern.preload(device=1) == 0
