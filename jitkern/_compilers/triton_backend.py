@@ -42,8 +42,10 @@ def supported_archs() -> list[int]:
 
 
 def build(key: Key, distributions: list[str]) -> Binary:
+    # Triton's default is to change in 3.10, which would alter a kernel's speed and rounding.
+    options = {"enable_fp_fusion": True, **key.options}
     kernel = compile_source(
-        key, lambda module: _source(getattr(module, key.entry, None), key), dict(key.options)
+        key, lambda module: _source(getattr(module, key.entry, None), key), options
     )
     return binary(kernel, key)
 

@@ -82,6 +82,16 @@ def test_compiling_leaves_nothing_outside_the_cache(tmp_path):
     assert list(home.iterdir()) == []
 
 
+def test_multiplies_and_adds_are_fused_whatever_tritons_default(build, tmp_path):
+    files = {
+        "k.py": TRITON + "triton.knobs.language.default_fp_fusion = False\n"
+        "@triton.jit\ndef k(out):\n  x = tl.load(out)\n  tl.store(out, x * x + 1)"
+    }
+    for options, fused in (({}, True), ({"enable_fp_fusion": False}, False)):
+        entry = build(files, arch=80, args={"out": "*f32"}, options=options)
+        assert ("FFMA" in disassemble(entry.cubin, tmp_path)) == fused
+
+
 def test_headers_of_one_name_are_told_apart(build, tmp_path):
     files = {
         "k.cu": '#include "a/x.cuh"\n#include "b/x.cuh"\n#include "a/../a/x.cuh"\n'
