@@ -154,4 +154,5 @@ def _facts(recipe: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _natural_multiple(arg: Mapping[str, Any]) -> int:
-    return DTYPES[arg["dtype"]].size if arg["kind"] == "pointer" else 1
+    dtype = DTYPES.get(arg["dtype"])  # a later release may have written the entry
+    return dtype.size if dtype and arg["kind"] == "pointer" else 1

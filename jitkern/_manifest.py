@@ -13,6 +13,7 @@ from jitkern._arch import arch_name, parse_arch
 from jitkern._compilers import installed_version
 from jitkern._dtypes import parse_dtype
 from jitkern._key import NO_DTYPE, NO_TILE, OP_NAME, Key, canonical_json
+from jitkern._options import TRITON_OPTIONS
 
 FORMAT = 1
 MAX_BYTES = 32 << 20
@@ -32,7 +33,7 @@ _FIELDS: dict[str, tuple[dict[str, type], dict[str, type]]] = {
     "autotuned": (
         {"op": str, "gpu": str, "arch": str, "key": str, "config": dict}
         | {"candidates": str, "sources": list},
-        {},
+        {"heuristics": list},
     ),
     "unrecorded": ({"op": str, "reason": str}, {}),
 }
@@ -237,9 +238,20 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
         for name, value in row.get(field, {}).items():
             if not isinstance(value, str if field == "args" else str | int | float):
                 raise ValueError(f'{name!r:.80} in "{field}" cannot be {value!r:.80}')
+    _check_options(row.get("options", {}))
     if row.get("sources") == []:
         raise ValueError('"sources" is empty')
     for name in row.get("sources", ()):
         if not isinstance(name, str) or name not in manifest.sources:
             raise ValueError(f'{name!r:.200} is not among the manifest\'s "sources"')
     return dict(row)
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """Only their form: the compiler knows which of them it has."""
+    variables = options.get("environment", {})
+    if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):
+        raise ValueError(f'"environment" must be an object of strings, not {variables!r:.80}')
+    for name, kind in TRITON_OPTIONS.items():
+        if name in options and type(options[name]) is not kind:
+            raise ValueError(f"option {name} must be {kind.__name__}, not {options[name]!r:.80}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-_TRITON = {
+TRITON_OPTIONS = {
     "num_warps": int,
     "num_stages": int,
     "num_ctas": int,
@@ -18,7 +18,7 @@ _RESERVED_FLAGS = ("-I", "--include-path", "-include", "--pre-include", "-arch",
 
 
 def resolve_options(compiler: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    known = _TRITON if compiler == "triton" else _NVRTC
+    known = TRITON_OPTIONS if compiler == "triton" else _NVRTC
     if unknown := sorted(set(given) - set(known)):
         raise ValueError(f"unknown option {unknown[0]!r}; {compiler} takes {', '.join(known)}")
     return _triton(given) if compiler == "triton" else _nvrtc(given)
@@ -26,8 +26,10 @@ def resolve_options(compiler: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _triton(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
-        if type(value) is not _TRITON[name]:
-            raise ValueError(f"option {name} must be {_TRITON[name].__name__}, not {value!r}")
+        if type(value) is not TRITON_OPTIONS[name]:
+            raise ValueError(
+                f"option {name} must be {TRITON_OPTIONS[name].__name__}, not {value!r}"
+            )
     return dict(given)
 
 

@@ -14,6 +14,7 @@ from jitkern._entry import Entry, Launch
 from jitkern._kernel import Kernel, declared
 from jitkern._key import Key
 from jitkern._manifest import Manifest, Row, Source, triton_key, tuning_key
+from jitkern._options import TRITON_OPTIONS
 from jitkern._origins import module_file, still_holds
 from jitkern._variant import Variant
 
@@ -136,12 +137,27 @@ def adopted_keys(manifest: Manifest, arch: int) -> Iterator[Key | Choice | Gap]:
             yield triton_key(row, files, arch)
         elif row["arch"] == name:
             yield Choice(tuning_key(row, files), row["config"])
+            if not any(_is_chosen(kernel, row) for kernel in manifest.rows["triton"]):
+                what = f'no row of "triton" has the choice {row["config"]} for {op}'
+                yield Gap(op, f"{what}. Record again, or edit the kernel's row too.")
     for row in manifest.rows["autotuned"]:
         if (row["op"], row["key"]) not in problems_here:
             what = f"{row['op']} was autotuned for {row['key']} on {row['gpu']}"
             yield Gap(row["op"], f"{what}, but on no {name} GPU. Record on one too.")
     for row in manifest.rows["unrecorded"]:
         yield Gap(row["op"], f"{row['op']} could not be recorded: {row['reason']}")
+
+
+def _is_chosen(kernel: Row, choice: Row) -> bool:
+    if kernel["sources"][0] != choice["sources"][0]:
+        return False
+    options = {"num_ctas": 1, "maxnreg": None, **kernel["options"]}
+    values = {name: options[name] for name in TRITON_OPTIONS if name in options}
+    values |= kernel["constants"]
+    return all(
+        values.get(name, value) == value or name in choice.get("heuristics", ())
+        for name, value in choice["config"].items()
+    )
 
 
 def _has_changed(source: Source) -> bool:

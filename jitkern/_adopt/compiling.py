@@ -19,6 +19,8 @@ _left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
 
 
 def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
+    # Hashing notes the globals that it reads, and Triton refuses a launch once they have changed.
+    source.hash()
     try:
         row, extraction = describe(source, target, options)
     except Unreplayable as obstacle:

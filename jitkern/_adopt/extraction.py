@@ -13,7 +13,7 @@ import re
 import symtable
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +32,17 @@ _DTYPE_NAMES = {value.name: name for name, value in vars(tl).items() if type(val
 
 class Unreplayable(Exception):
     """Another process could not build the same kernel. The message says why."""
+
+
+@contextmanager
+def surprises_as_unreplayable() -> Iterator[None]:
+    """A kernel that Triton can run must not fail because of how it is looked at here."""
+    try:
+        yield
+    except Unreplayable:
+        raise
+    except Exception as error:
+        raise Unreplayable(f"reading it raised {type(error).__name__}: {error}") from error
 
 
 class Extraction:

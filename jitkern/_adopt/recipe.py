@@ -8,7 +8,7 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import make_backend
 
-from jitkern._adopt.extraction import Extraction, Unreplayable
+from jitkern._adopt.extraction import Extraction, Unreplayable, surprises_as_unreplayable
 from jitkern._arch import OLDEST, arch_name
 from jitkern._manifest import Row
 
@@ -25,6 +25,7 @@ def arch_of(target: Any) -> int:
     return int(target.arch)
 
 
+@surprises_as_unreplayable()
 def describe(source: Any, target: Any, options: dict[str, Any]) -> tuple[Row, Extraction]:
     arch, function = arch_of(target), source.fn
     extraction = Extraction(function)

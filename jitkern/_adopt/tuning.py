@@ -4,17 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
+from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction
 
 from jitkern import _cache, _settings
 from jitkern._adopt.compiling import forbid_if_strict, name_unrecorded, record
-from jitkern._adopt.extraction import Extraction, Unreplayable
+from jitkern._adopt.extraction import Extraction, Unreplayable, surprises_as_unreplayable
 from jitkern._adopt.kernel import benchmarking
 from jitkern._adopt.recipe import arch_of
 from jitkern._arch import arch_name
 from jitkern._compilers import installed_version, tuning
 from jitkern._driver import device_facts
 from jitkern._entry import Entry
+from jitkern._errors import CacheMiss
+from jitkern._events import warn_once
 from jitkern._key import Key, digest
 from jitkern._locking import importing
 from jitkern._manifest import Row, tuning_key
@@ -28,11 +31,12 @@ def choose(
     if len(configs) == 1:
         tuner.cache[key] = configs[0]
         return True
-    function = tuner.fn
+    function, computed = tuner.fn, set()
     while not isinstance(function, JITFunction):
+        computed.update(function.values if isinstance(function, Heuristics) else ())
         function = function.fn
     try:
-        problem, candidates, extraction = _describe(function, key, configs)
+        problem, candidates, extraction = _describe(function, key, configs, computed)
     except Unreplayable as obstacle:
         forbid_if_strict(function, obstacle)
         name_unrecorded(function, str(obstacle))
@@ -60,10 +64,14 @@ def choose(
     with tuning(decide):
         config = _cache.get(cache_key).metadata["config"]
     if config not in candidates:
-        raise ValueError(
+        fault = (
             f"the cached choice for {cache_key} is {config}, which is none of its configurations. "
             f"Correct the manifest and warm again."
         )
+        if _settings.current().strict:
+            raise CacheMiss(fault)
+        warn_once(str(cache_key), fault)
+        config = benchmark()
     tuner.cache[key] = configs[candidates.index(config)]
     record("autotuned", _with_choice(problem, config), extraction)
     if not benchmarked:
@@ -71,16 +79,18 @@ def choose(
     return not benchmarked
 
 
+@surprises_as_unreplayable()
 def _describe(
-    function: Any, key: tuple[Any, ...], configs: Sequence[Any]
+    function: Any, key: tuple[Any, ...], configs: Sequence[Any], computed: set[str]
 ) -> tuple[Row, list[Row], Extraction]:
+    """`computed` names the values that `@triton.heuristics` sets after the autotuner."""
     driver = triton.runtime.driver.active
     arch, extraction = arch_of(driver.get_current_target()), Extraction(function)
     candidates = [
         {name: extraction.constant(value) for name, value in config.all_kwargs().items()}
         for config in configs
     ]
-    problem = {
+    problem: Row = {
         "op": extraction.op,
         "gpu": device_facts(driver.get_current_device()).name,
         "arch": arch_name(arch),
@@ -88,6 +98,8 @@ def _describe(
         # In any order, since some libraries list them from a set.
         "candidates": digest({"configs": sorted(map(digest, candidates))})[:12],
     }
+    if replaced := sorted(computed & {name for candidate in candidates for name in candidate}):
+        problem["heuristics"] = replaced
     return problem, candidates, extraction
 
 

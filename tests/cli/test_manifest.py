@@ -14,6 +14,7 @@ from tests.support.project import entries
 # As the first release wrote it. Never regenerate or edit it.
 RELEASED = Path(__file__).with_name("manifest_1.json")
 FILL = {"op": "fill", "dtype": "float32", "tile": "32"}
+ADOPTED = {"op": "a", "args": {}, "constants": {}, "options": {}, "sources": ["b"]}
 
 
 def manifest_of(folder, *rows, **sections):
@@ -111,10 +112,9 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
         ({"declared": [{**FILL, "values": {"A": []}}]}, "'A' in \"values\" cannot be"),
         ({"declared": [7]}, "row 1: an object is needed"),
         ({"sources": {"../x.py@0": {"lines": []}}}, "with no folder"),
-        (
-            {"triton": [{"op": "a", "args": {}, "constants": {}, "options": {}, "sources": ["b"]}]},
-            "\"triton\", row 1: 'b' is not among",
-        ),
+        ({"triton": [ADOPTED]}, "\"triton\", row 1: 'b' is not among"),
+        ({"triton": [{**ADOPTED, "options": {"num_warps": "4"}}]}, "num_warps must be int"),
+        ({"triton": [{**ADOPTED, "options": {"environment": {"A": 1}}}]}, "object of strings"),
     ],
     ids=lambda value: repr(value)[:30],
 )

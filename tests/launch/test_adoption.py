@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.processes import REPO, cli, cli_json, python
-from tests.support.project import entries
+from tests.support.project import entries, write
 
 START = """
 import hashlib, json, pytest
@@ -113,8 +113,10 @@ def test_only_the_winner_is_recorded_and_recording_again_changes_nothing(story, 
 
 def test_the_released_manifest_holds_the_same_recipes(story):
     """If this fails, manifests and caches made by the release would miss. Never regenerate it."""
-    released = json.loads(Path(__file__).with_name("manifest_1.json").read_text())
-    assert json.loads(story.manifest.read_text()) == released
+    released = Path(__file__).with_name("manifest_1.json")
+    assert json.loads(story.manifest.read_text()) == json.loads(released.read_text())
+    check = ["warm", "--arch", "90", "--manifest", released, "--cache-dir", story.cache, "--check"]
+    assert cli_json(*check)["cached"] == 5
 
 
 def test_a_bundle_of_the_cache_serves_as_a_layer(story, tmp_path):
@@ -193,6 +195,39 @@ def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
     assert "1 cached, 0 failed, 3 missing" in result.stdout
 
 
+def test_a_kernel_is_never_launched_with_a_global_that_has_changed(story, tmp_path):
+    source = "G = tl.constexpr(1)\n@triton.jit\ndef k(out):\n    tl.store(out, G)"
+    write(tmp_path, {"mutable.py": f"import triton, triton.language as tl\n{source}"})
+    code = """
+    import mutable
+    driver.expect(*"QQQ")
+    mutable.k[(1,)](Tensor())
+    mutable.G = tl.constexpr(2)
+    with pytest.raises(RuntimeError, match="G has changed"):
+        mutable.k[(1,)](Tensor())
+    """
+    story.run(code, PYTHONPATH=tmp_path, JITKERN_CACHE_DIR=tmp_path / "cache")
+
+
+def test_a_kernel_that_defeats_the_reading_of_it_still_runs(story, tmp_path):
+    code = """
+    import symtable
+    symtable.symtable = lambda *args: 1 / 0
+    tuned()
+    assert driver["launches"] == 3
+    """
+    log = story.run(code, JITKERN_CACHE_DIR=tmp_path).stderr
+    assert "tuned cannot be recorded or cached: reading it raised ZeroDivisionError" in log
+
+
+def test_a_choice_that_a_heuristic_alters_is_no_gap(story, tmp_path):
+    manifest = tmp_path / "kernels.json"
+    code = 'driver.expect(*"QQQ"); kernels.retuned[(1,)](Tensor())'
+    story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path)
+    check = ["warm", "--arch", "90", "--manifest", manifest, "--cache-dir", tmp_path, "--check"]
+    assert cli_json(*check)["cached"] == 2
+
+
 def test_adopting_late_records_what_has_already_run(story, tmp_path):
     code = """
     tuned()
@@ -219,12 +254,31 @@ def test_an_edited_choice_replaces_the_cached_one(story, tmp_path):
     document["autotuned"][0]["config"].update(BLOCK=32, num_warps=1)
     manifest.write_text(json.dumps(document, sort_keys=True))
     warm = ["warm", "--arch", "90", "--manifest", manifest, "--cache-dir", cache]
-    assert cli_json(*warm, "--check", status=1)["missing"] == 1
+    assert 'no row of "triton" has the choice' in cli(*warm, "--check", status=1).stderr
+    document["triton"][-1]["constants"]["BLOCK"] = 32
+    document["triton"][-1]["options"]["num_warps"] = 1
+    manifest.write_text(json.dumps(document, sort_keys=True))
     assert "a layer holds another" in cli(*warm, status=1, JITKERN_CACHE_LAYERS=story.cache).stderr
     assert cli_json(*warm, "--check")["cached"] == 5
     # A later recording keeps to the manifest's choice, even with no cache.
     code = "assert tuned().metadata.num_warps == 1 and not kernels.benchmarked"
     story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path / "empty")
+
+
+def test_a_choice_that_is_no_candidate_is_made_again(story, tmp_path):
+    cache, manifest = shutil.copytree(story.cache, tmp_path / "cache"), tmp_path / "edited.json"
+    manifest.write_text(
+        story.manifest.read_text().replace('{"BLOCK": 64, "num', '{"BLOCK": 8, "num')
+    )
+    cli("warm", "--arch", "90", "--manifest", manifest, "--cache-dir", cache, status=1)
+    code = """
+    with pytest.raises(jitkern.CacheMiss, match="none of its configurations"):
+        tuned()
+    jitkern.configure(strict=False)
+    assert tuned().metadata.num_warps == 2
+    """
+    log = story.run(code, JITKERN_CACHE_DIR=cache, JITKERN_STRICT=1).stderr
+    assert "none of its configurations" in log
 
 
 def test_check_fails_once_the_library_has_changed(story, tmp_path):

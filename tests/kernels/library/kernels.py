@@ -80,6 +80,18 @@ def copy_tile(source, out):
     tl.store(out + tl.arange(0, 256), described.load([0, 0]).reshape(256))
 
 
+@triton.jit
+def copy_described(described, out):
+    tl.store(out + tl.arange(0, 256), described.load([0, 0]).reshape(256))
+
+
+@triton.autotune([triton.Config({"BLOCK": b}) for b in (32, 64)], key=[], do_bench=fake_timing)
+@triton.heuristics({"BLOCK": lambda args: args["BLOCK"] // 2})
+@triton.jit
+def retuned(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), 1.0)
+
+
 class Level(enum.IntEnum):
     HIGH = 2
 
