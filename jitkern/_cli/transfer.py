@@ -23,7 +23,7 @@ from jitkern._cli.common import (
 )
 from jitkern._cli.contents import read_all
 from jitkern._entry import Entry
-from jitkern._errors import BadBundle, DamagedEntry, RemoteError
+from jitkern._errors import BadBundle, DamagedEntry
 from jitkern._eviction import cap_too_small, trim
 from jitkern._remote import Remote
 from jitkern._store import Store, entry_name
@@ -113,9 +113,8 @@ def pull(url: Url = None, as_json: AsJson = False, cache_dir: CacheDir = None) -
         store.publish(entry)
         return "pulled"
 
-    if not remote.exists():
-        raise RemoteError(f"the shared tier {remote} does not exist; has anything been pushed?")
-    sizes = remote.sizes()
+    if not (sizes := remote.sizes() if remote.exists() else {}):
+        raise Failure(f"the shared tier {remote} holds no entries; is that the URL of a push?")
     _check_fit(sizes, "the whole shared tier")
     try:
         counts = _transfer(download, sizes, ("pulled", "cached"))

@@ -173,6 +173,7 @@ def test_pull_keeps_the_cap(jitkern_cache, tmp_path):
 def test_mistakes_are_named_and_passwords_are_not(jitkern_cache, tmp_path):
     stock(jitkern_cache.path, [1])
     assert "JITKERN_REMOTE" in cli("push", status=2).stderr
-    assert "does not exist" in cli("pull", tmp_path / "absent", status=1).stderr
+    for mistaken in (tmp_path / "absent", jitkern_cache.path / "v1"):
+        assert "holds no entries" in cli("pull", mistaken, status=1).stderr
     message = cli("push", "nonesuch://me:hunter2@tier/kernels?sig=hunter2", status=1).stderr
     assert "nonesuch://tier/kernels" in message and "hunter2" not in message
