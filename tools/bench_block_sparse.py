@@ -14,7 +14,7 @@ import jitkern
 from jitkern import ops
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.block_sparse import assert_accurate, sample, top_map, video_attention
+from tests.support import block_sparse as plain
 
 DIM = 128
 # Grid, tile, heads, topk, and for each mask the target as a multiple of the best peer's speed.
@@ -33,7 +33,7 @@ def make_map(mask, tiles, heads, topk):
     """The top-k of normal scores, less the distance between tiles if the mask is local."""
     places = torch.cartesian_prod(*(torch.arange(n, device="cuda") for n in tiles)).float()
     scores = torch.randn(1, heads, len(places), len(places), device="cuda")
-    return top_map(scores - torch.cdist(places, places) * (mask == "local"), topk)
+    return plain.top_map(scores - torch.cdist(places, places) * (mask == "local"), topk)
 
 
 def flex_contender(q, k, v, idx, num, block):
@@ -84,7 +84,7 @@ def attention_contenders(q, k, v, block_map, sizes, peers):
         contenders[FLEX] = flex_contender(q, k, v, idx, num, block)
     for name, run in contenders.items():
         seen = torch.full_like(sizes, block) if name == FLEX else sizes
-        assert_accurate(*sample(run(), q, k, v, block_map, seen))
+        plain.assert_accurate(*plain.sample(run(), q, k, v, block_map, seen))
     return contenders
 
 
@@ -94,10 +94,10 @@ def pipeline_contenders(q, k, v, sizes, topk, tile, peers):
     contenders = {OURS: lambda: ops.video_sparse_attn(*problem)}
     out = contenders[OURS]()
     corner = ..., slice(-1, None), slice(4 * math.prod(tile)), slice(None)
-    reference = video_attention(
+    reference = plain.video_attention(
         q[corner], k[:, -1:], v[:, -1:], sizes, sizes[:4], topk, gate[corner]
     )
-    assert_accurate(out[corner], reference)
+    plain.assert_accurate(out[corner], reference)
     if FASTVIDEO in peers and math.prod(tile) == 64:
         from fastvideo_kernel import video_sparse_attn
 
@@ -110,14 +110,20 @@ def pipeline_contenders(q, k, v, sizes, topk, tile, peers):
 def measure(grid, tile, heads, topk, targets, peers) -> dict[str, dict[str, float]]:
     metadata = ops.build_vsa_metadata(grid, tile)
     sizes, block = metadata["variable_block_sizes"], metadata["max_block_size"]
-    q, k, v = torch.randn(3, 1, heads, len(sizes) * block, DIM, dtype=torch.bfloat16, device="cuda")
+    qkv = torch.randn(3, 1, heads, len(sizes) * block, DIM, dtype=torch.bfloat16, device="cuda")
+    # FastVideo's block means need the padding to be zero.
+    q, k, v = qkv.mul_(plain.real_rows(sizes, block)[:, None])
+
+    def useful_flops(block_map):
+        return 4 * block * DIM * (block_map.sum((0, 1, 2)) * sizes).sum().item()
+
     case, results = f"{grid}, blocks of {block}", {}
     for mask, target in targets.items():
         block_map = make_map(mask, metadata["num_tiles"], heads, topk)
-        flops = 4 * block * DIM * (block_map.sum((0, 1, 2)) * sizes).sum().item()
+        flops = useful_flops(block_map)
         contenders = attention_contenders(q, k, v, block_map, sizes, peers)
         results[f"{case}, {mask}"] = report(f"{case}, {mask}", contenders, target, flops)
-    flops = 4 * q.numel() * topk * sizes.float().mean().item()
+    flops = useful_flops(plain.top_map(plain.coarse_stage(q, k, v, sizes, sizes)[0], topk))
     contenders = pipeline_contenders(q, k, v, sizes, topk, tile, peers)
     report(f"{case}, all of video_sparse_attn", contenders, WHOLE_TARGET, flops)
     return results
