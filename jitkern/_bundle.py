@@ -58,7 +58,7 @@ def read_bundle(file: IO[bytes]) -> Iterator[Entry]:
     try:
         tar = tarfile.TarFile(fileobj=file)
     except (tarfile.TarError, ValueError):
-        raise BadBundle("it is not a plain tar file; if it is compressed, undo that first") from None
+        raise BadBundle("it is not a plain tar file; decompress it first if need be") from None
     try:
         yield from _entries(tar)
     except (tarfile.TarError, ValueError, RecursionError) as error:

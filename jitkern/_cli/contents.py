@@ -1,7 +1,8 @@
 """The commands that show and remove things: `ls`, `ops`, `verify` and `clear`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,8 @@ from jitkern._entry import Entry
 from jitkern._errors import DamagedEntry
 from jitkern._store import Store
 
+_REMOVALS_AT_ONCE = 8
+
 
 def read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
     for path in store.paths():
@@ -29,6 +32,13 @@ def read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
                 yield path, entry
         except (DamagedEntry, OSError) as error:
             yield path, error
+
+
+def remove_all(store: Store, paths: Sequence[Path]) -> None:
+    """Side by side, since most of a removal's time goes to waiting for the disk or the network."""
+    with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+        list(pool.map(store.remove, paths))
+    store.sweep()
 
 
 def _values(constants: dict[str, Any]) -> str:
@@ -120,7 +130,5 @@ def clear(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """Remove every entry, and nothing that is not jitkern's."""
     store = open_store()
     paths = list(store.paths())
-    for path in paths:
-        store.remove(path)
-    store.sweep()
+    remove_all(store, paths)
     print_counts({"removed": len(paths)}, store, as_json)

@@ -13,6 +13,7 @@ import typer
 from jitkern import _settings
 from jitkern._arch import parse_arch
 from jitkern._cli.common import AsJson, BadUsage, CacheDir, Modules, open_store, print_counts
+from jitkern._cli.contents import remove_all
 from jitkern._cli.discovery import discover
 from jitkern._compilers import COMPILERS, installed_version
 from jitkern._entry import Entry
@@ -69,13 +70,11 @@ def prune(
         over = excess(kept, cap)
         chosen, kept = chosen + over, kept[len(over) :]
 
-    for entry in chosen:
-        if dry_run:
+    if dry_run:
+        for entry in chosen:
             print(f"would remove {entry.path}", file=sys.stderr if as_json else sys.stdout)
-        else:
-            store.remove(entry.path)
-    if not dry_run:
-        store.sweep()
+    else:
+        remove_all(store, [entry.path for entry in chosen])
     counts = {
         "removed": len(chosen),
         "removed_bytes": sum(entry.size for entry in chosen),
@@ -114,12 +113,13 @@ def _staleness(store: Store, kernels: Sequence[Kernel]) -> Callable[[Path], bool
             return set()
         return {digest(key.recipe()) for key in keys if next(iter(key.files)) == file}
 
-    def is_edited(recipe: Mapping[str, Any]) -> bool:
+    def is_edited(recipe: Mapping[str, Any], path: Path) -> bool:
         if not recipe.get("files") or "entry" not in recipe:
             return False
         origin = recipe["op"], recipe["compiler"], recipe["entry"], recipe["files"][0][0]
         digests = current_digests(*origin, recipe["arch"])
-        return bool(digests) and digest(recipe) not in digests
+        # Reading the entry has shown that its folder is named for its digest.
+        return bool(digests) and path.parent.name.rpartition("-")[2] not in digests
 
     def is_superseded(entry: Entry) -> bool:
         # Until the installed compiler's entry exists, this one serves strict workers.
@@ -132,7 +132,7 @@ def _staleness(store: Store, kernels: Sequence[Kernel]) -> Callable[[Path], bool
     def is_stale(path: Path) -> bool:
         with suppress(DamagedEntry):
             if entry := store.read(path):
-                return is_edited(entry.recipe) or is_superseded(entry)
+                return is_edited(entry.recipe, path) or is_superseded(entry)
         return False
 
     return is_stale
