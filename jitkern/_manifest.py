@@ -153,11 +153,21 @@ def read(path: Path) -> Manifest:
         return _parse(path, json.loads(data, object_pairs_hook=_unique))
     except json.JSONDecodeError as error:
         place = f"{path}:{error.lineno}:{error.colno}"
-        stray = error.doc[: error.pos].rstrip().endswith(",") and error.doc[error.pos :][:1] in "]}"
-        cause = "no comma may follow the last item" if stray else error.msg
-        raise ValueError(f"{place}: not valid JSON: {cause}") from None
+        raise ValueError(f"{place}: not valid JSON: {_slip(error)}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _slip(error: json.JSONDecodeError) -> str:
+    """The usual slips of editing, for which the parser says only what it expected."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("#", "//", "/*")):
+        return "it cannot hold comments"
+    if after.startswith("<<<<<<<"):
+        return "it has a merge conflict"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "no comma may follow the last item"
+    return error.msg
 
 
 def read_or_start(path: Path) -> Manifest:
@@ -244,6 +254,8 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
     for name in row.get("sources", ()):
         if not isinstance(name, str) or name not in manifest.sources:
             raise ValueError(f'{name!r:.200} is not among the manifest\'s "sources"')
+    if "sources" in row and f".{row['op']}.py@" not in row["sources"][0]:
+        raise ValueError(f"the first source must be that of {row['op']}, not {row['sources'][0]}")
     return dict(row)
 
 

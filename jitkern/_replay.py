@@ -79,8 +79,9 @@ def _import(manifest: Manifest, module: str) -> str:
 
 
 def _kernels(row: Row) -> list[Kernel]:
-    source = row.get("source")
-    return [k for k in declared if k.op == row["op"] and source in (None, k.source.name)]
+    op, source = row["op"], row.get("source")
+    named = [k for k in declared if k.op == op] or [k for k in declared if k.op == op.lower()]
+    return [kernel for kernel in named if source in (None, kernel.source.name)]
 
 
 def _recorded(row: Row) -> list[Variant]:
@@ -101,16 +102,17 @@ def _on_arch(recorded: Sequence[Variant], row: Row, arch: int) -> list[Variant]:
     """On another arch the op may choose a tuned kernel, or a portable one, that it did not here."""
     variants = [variant for variant in recorded if arch in variant.kernel._archs]
     recorded_arch = parse_arch(row["arch"]) if "arch" in row else arch
+    op = recorded[0].kernel.op
     others = [
         variant
         for kernel in declared
-        if kernel.op == row["op"] and (not variants or recorded_arch not in kernel._archs)
+        if kernel.op == op and (not variants or recorded_arch not in kernel._archs)
         for variant in kernel.variants(arch)
         if _agree(variant, recorded[0])
     ]
     if not variants and not others:
         needs = recorded[0].kernel._arch_text()
-        raise ValueError(f"{row['op']} runs on {needs}, not on {arch_name(arch)}")
+        raise ValueError(f"{op} runs on {needs}, not on {arch_name(arch)}")
     return variants + others
 
 

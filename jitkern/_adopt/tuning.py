@@ -31,7 +31,7 @@ def choose(
     if len(configs) == 1:
         tuner.cache[key] = configs[0]
         return True
-    function, computed = tuner.fn, set()
+    function, computed = tuner.fn, set[str]()
     while not isinstance(function, JITFunction):
         computed.update(function.values if isinstance(function, Heuristics) else ())
         function = function.fn

@@ -90,6 +90,9 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
     path = tmp_path / "edited.json"
     path.write_text(text.replace(", ", ",\n\n\t"), encoding, newline="\r\n")
     assert _manifest.read(path).encode() == RELEASED.read_bytes()
+    path.write_text(text.replace("fna3d", "FNA3D"), encoding)
+    edited, released = (list(declared_variants(_manifest.read(p), 80)) for p in (path, RELEASED))
+    assert edited == released
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,8 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
         ('{"jitkern_manifest": 1,\n"declared": [\n{"op": "a"},\n]}', r":\d:\d+: not valid JSON"),
         ('{"jitkern_manifest": 1,\n"declared": [{"op', ":2:15: not valid JSON"),
         ('{"jitkern_manifest": 1, "triton": [], "triton": []}', "'triton' is given twice"),
+        ('{"jitkern_manifest": 1 // for Wan\n}', ":1:24: not valid JSON: it cannot hold comments"),
+        ('{"declared": [\n<<<<<<< HEAD', ":2:1: not valid JSON: it has a merge conflict"),
         ({"declard": []}, "unknown field 'declard'; choose from declared"),
         ({"declared": [FILL, {"dtype": "bf16"}]}, '"declared", row 2: "op" is missing'),
         ({"declared": [{"op": "../../x"}]}, "row 1: '../../x' cannot be the name of an op"),
@@ -112,6 +117,13 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
         ({"declared": [{**FILL, "values": {"A": []}}]}, "'A' in \"values\" cannot be"),
         ({"declared": [7]}, "row 1: an object is needed"),
         ({"sources": {"../x.py@0": {"lines": []}}}, "with no folder"),
+        (
+            {
+                "triton": [{**ADOPTED, "sources": ["m.A.py@0"]}],
+                "sources": {"m.A.py@0": {"lines": []}},
+            },
+            "row 1: the first source must be that of a",
+        ),
         ({"triton": [ADOPTED]}, "\"triton\", row 1: 'b' is not among"),
         ({"triton": [{**ADOPTED, "options": {"num_warps": "4"}}]}, "num_warps must be int"),
         ({"triton": [{**ADOPTED, "options": {"environment": {"A": 1}}}]}, "object of strings"),
