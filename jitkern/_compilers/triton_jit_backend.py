@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+import triton.language as tl
 from triton.compiler import ASTSource
 
 from jitkern._compilers.child import Binary
@@ -61,6 +62,10 @@ def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, An
             return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
         if kind.endswith(":16"):
             attributes[path] = [["tt.divisibility", 16]]
+        try:
+            tl.str_to_ty(kind.removesuffix(":16"), None)
+        except LookupError:
+            raise CompileError(f"{names[path[0]]} has the unknown type {kind!r:.80}") from None
         return kind.removesuffix(":16")
 
     signature = {}

@@ -281,6 +281,12 @@ def test_a_choice_that_is_no_candidate_is_made_again(story, tmp_path):
     assert "none of its configurations" in log
 
 
+def test_a_mistyped_argument_is_named(story, tmp_path):
+    (tmp_path / "edited.json").write_text(story.manifest.read_text().replace('"i32"}', '"int"}'))
+    warm = ["warm", "--arch", "90", "--manifest", tmp_path / "edited.json", "--op", "fill"]
+    assert "n has the unknown type 'int'" in cli(*warm, status=1).stderr
+
+
 def test_check_fails_once_the_library_has_changed(story, tmp_path):
     library = shutil.copytree(REPO / "tests/kernels/library", tmp_path / "tests/kernels/library")
     (tmp_path / "tests/__init__.py").touch()
