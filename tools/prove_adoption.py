@@ -192,6 +192,7 @@ class Proof:
             "JITKERN_CACHE_DIR": self.cache,
             "TRITON_CACHE_DIR": self.scratch / label.replace(" ", "-"),
             "TRITON_INTERPRET": 0,
+            "OMP_NUM_THREADS": 1,  # the processes run side by side
             **variables,
         }
         start = time.perf_counter()
