@@ -30,7 +30,7 @@ class Event(NamedTuple):
     """One addition to a count of `stats()`. Read it by field name, since fields may be added."""
 
     name: str
-    subject: str  # the variant or file concerned; may be empty
+    subject: str  # the op, variant or file concerned
     seconds: float
 
 

@@ -82,7 +82,7 @@ class Variant:
         except (ImportError, RuntimeError) as error:
             if is_device_fault(error):
                 raise
-            count("fallbacks")
+            count("fallbacks", self.kernel.op)
             warn_once(self.kernel, f"{self.kernel.op} falls back to a slower kernel: {error}")
             return False
         return True

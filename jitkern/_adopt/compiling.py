@@ -72,7 +72,7 @@ def forbid_if_strict(function: Any, obstacle: Unreplayable) -> None:
 
 def name_unrecorded(function: Any, reason: str) -> None:
     name = f"{function.__module__}.{function.__name__}"
-    count("uncached")
+    count("uncached", name)
     warn_once((name, reason), f"{name} cannot be recorded or cached: {reason}")
     record("unrecorded", {"op": function.__name__, "reason": reason})
 

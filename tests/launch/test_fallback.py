@@ -53,7 +53,10 @@ def test_a_failure_warns_once_and_is_counted(
     if trouble == "compiler":
         monkeypatch.setitem(sys.modules, "cupy", None)
     driver["load_error"] = NO_BINARY_FOR_GPU if trouble == "driver" else 0
+    events = []
+    jitkern.subscribe(events.append)
     assert [variant.try_load(0) for _ in range(3)] == [False] * 3
+    assert [event.subject for event in events if event.name == "fallbacks"] == ["k"]
     [warning] = caplog.messages
     assert message in warning
     assert jitkern_cache.fallbacks == 1
