@@ -1,1 +1,91 @@
-"""Declarations of the LTX-2 decoder fusions."""
+"""Declarations of the LTX-2 decoder fusions. Each has a single variant."""
+
+from jitkern import Kernel, TensorMap
+from jitkern._builtin.sources import SOURCES
+
+HEAD_SIZE = 64
+WIDTH = 256  # of the residual norm, of a piece of a row in add3, and of the Hopper SwiGLU
+
+QK_ROWS = 32
+RESIDUAL_ROWS = 8
+ACTIVATION_BLOCK = 2048
+SWIGLU_ROWS = 128
+
+_BF16 = ["bfloat16"]
+# Eager ops round every product, so none may become part of an FMA.
+_EXACT = {"num_warps": 4, "enable_fp_fusion": False}
+
+QK_NORM_ROPE = Kernel(
+    "ltx2_qk_norm_rope",
+    source=SOURCES / "ltx2_qk_rope.py",
+    entry="qk_norm_rope",
+    args={
+        **dict.fromkeys(("q", "k", "q_weight", "k_weight"), "*T:16"),
+        "turns": "*f32:16",
+        **dict.fromkeys(("q_out", "k_out"), "*T:16"),
+        **dict.fromkeys(("eps", "query_scale"), "f32"),
+        **dict.fromkeys(("frames", "height", "width", "heads", "h_channel", "w_channel"), "i32"),
+        **{f"{x}_{axis}": "i64:8" for x in "qk" for axis in ("batch", "t", "h", "w", "head")},
+    },
+    dtypes=_BF16,
+    tiles=[{"ROWS": QK_ROWS}],
+    options=_EXACT,
+)
+
+RESIDUAL_NORM = Kernel(
+    "ltx2_residual_norm",
+    source=SOURCES / "ltx2_residual.py",
+    entry="residual_norm",
+    args={
+        **dict.fromkeys(("x", "a", "b", "weight", "scale", "shift", "out"), "*T:16"),
+        "eps": "f32",
+        **dict.fromkeys(("has_b", "rows"), "i32"),
+        **{f"{x}_{axis}": "i64:8" for x in "xab" for axis in ("batch", "row")},
+        **dict.fromkeys(("scale_batch", "shift_batch"), "i64:8"),
+    },
+    dtypes=_BF16,
+    tiles=[{"ROWS": RESIDUAL_ROWS}],
+    options=_EXACT,
+)
+
+RESIDUAL_ADD3 = Kernel(
+    "ltx2_residual_add3",
+    source=SOURCES / "ltx2_residual.py",
+    entry="residual_add3",
+    args={
+        **dict.fromkeys(("x", "a", "b", "c", "out"), "*T:16"),
+        "whole": "i64:8",
+        "leftover": "i32",
+        "width": "i32:8",
+        **{f"{x}_row": "i64:8" for x in "xabc"},
+    },
+    dtypes=_BF16,
+    tiles=[{"ROWS": RESIDUAL_ROWS}],
+    options=_EXACT,
+)
+
+SILU_MULTIPLY = Kernel(
+    "ltx2_swiglu",
+    source=SOURCES / "ltx2_activation.py",
+    entry="silu_multiply",
+    args={"gate": "*T:16", "up": "*T:16", "count": "i64:4"},
+    dtypes=_BF16,
+    tiles=[{"BLOCK": ACTIVATION_BLOCK}],
+    options=_EXACT,
+)
+
+HOPPER_SWIGLU = Kernel(
+    "ltx2_swiglu",
+    source=SOURCES / "ltx2_swiglu.cu",
+    entry="swiglu::swiglu",
+    args={
+        **dict.fromkeys(("x", "gate", "up", "down"), TensorMap("T", (1, 64, 64), swizzle=128)),
+        "out": "*T:16",
+        "out_batch": "i64:8",
+        **dict.fromkeys(("tiles", "tiles_per_batch"), "i32"),
+    },
+    dtypes=_BF16,
+    tiles=[{"ROWS": SWIGLU_ROWS}],
+    archs="sm_90",
+    options={"threads": 384, "shared_bytes": 7 * 32768 + 128},
+)

@@ -1,0 +1,1 @@
+"""Runs the models of other libraries on jitkern. Each module needs the extra of its name."""

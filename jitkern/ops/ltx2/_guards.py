@@ -1,0 +1,88 @@
+"""When a fusion steps aside for eager code, and how it says why."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from jitkern import Kernel, device_cache, device_info
+from jitkern.ops import _checks
+from jitkern.ops._registration import is_traced
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+FUSION_ARCHS = (90, 100, 103)
+
+log = logging.getLogger("jitkern")
+
+_FLOAT32 = torch.finfo(torch.float32)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Declined(Exception):
+    """Makes a `fusion` return None. The reason names no sizes, so that there are few to log."""
+
+
+def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
+    @functools.wraps(function)
+    def attempt(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        if torch.compiler.is_compiling():  # logging would break the graph
+            return None
+        try:
+            return function(*args, **kwargs)
+        except Declined as reason:
+            _log_once("cpu", function.__name__, str(reason))
+            return None
+
+    return attempt
+
+
+@device_cache(maxsize=256)
+def _log_once(device: torch.device, op: str, reason: str) -> None:
+    log.debug("%s leaves the work to eager code: %s", op, reason)
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def arch_of(device: torch.device) -> int | None:
+    """None unless it is an NVIDIA GPU. A ROCm build of torch calls its devices "cuda" too."""
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    return device_info(device).arch
+
+
+def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
+    """What every fusion needs of its surroundings, its tensors and its kernel."""
+    require(not is_traced(), "a tracer or a dispatch mode is active")
+    require(not torch.is_grad_enabled(), "grad mode is on")
+    # Whether autocast takes the norm to fp32 depends on the version of torch.
+    require(not torch.is_autocast_enabled("cuda"), "autocast is on")
+    for tensor in tensors:
+        require(type(tensor) in _PLAIN, "an input is not a plain tensor")
+        require(tensor.layout == torch.strided and not tensor.is_nested, "an input is not dense")
+        require(tensor.dtype == torch.bfloat16, "an input is not bfloat16")
+        require(tensor.numel(), "an input is empty")
+        on_one_gpu = _checks.on_gpu(tensor) and tensor.device == tensors[0].device
+        require(on_one_gpu, "the inputs are not on one CUDA device")
+    device = tensors[0].device
+    require(arch_of(device) in FUSION_ARCHS, "the device is not sm_90, sm_100 or sm_103")
+    require(kernel.variant().try_load(device), "its kernel cannot be built or loaded")
+
+
+def is_float32(value: object, least: float = -_FLOAT32.max) -> bool:
+    return isinstance(value, int | float) and least <= value <= _FLOAT32.max
+
+
+def require_known_norm(eps: float, *operands: Tensor) -> None:
+    """That `F.rms_norm` would take, for these, the path whose arithmetic the kernels follow."""
+    require(is_float32(eps, least=_FLOAT32.tiny), "eps is not a positive, normal float32")
+    # It copies a strided operand, but gives a dense one that is misaligned to another kernel.
+    misaligned = any(x.is_contiguous() and x.data_ptr() % 8 for x in operands)
+    require(not misaligned, "an operand of the norm does not start on 8 bytes")

@@ -1,0 +1,116 @@
+"""RMS norm of Q and K, the query's scale and 3D RoPE, in one pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jitkern import device_cache
+from jitkern._builtin.ltx2 import HEAD_SIZE, QK_NORM_ROPE, QK_ROWS
+from jitkern.ops._strides import aligned, outer_strides
+from jitkern.ops.ltx2._guards import fusion, is_float32, require, require_known_norm, require_usable
+from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
+
+SAMPLE_SHAPE = (2, 9, 23, 53, 3, HEAD_SIZE)
+
+_SHORTEST_TABLE = 256
+
+
+class _Settings(NamedTuple):
+    eps: float
+    query_scale: float
+    dim_split: tuple[int, ...]
+    base: float
+
+
+@fusion
+def try_qk_rms_norm_scale_rope_3d_exact(
+    query: Tensor,
+    key: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    query_scale: float,
+    dim_split: Sequence[int],
+    base: float,
+) -> tuple[Tensor, Tensor]:
+    """`rope(rms_norm(query) * query_scale)` and `rope(rms_norm(key))`, or None to run eager.
+
+    The inputs are `[B, T, H, W, heads, 64]`. `dim_split` gives the channels that t, h and w rotate.
+    """
+    tensors = query, key, query_weight, key_weight
+    require_usable(QK_NORM_ROPE, *tensors)
+    require(
+        query.dim() == 6 and query.shape[-1] == HEAD_SIZE and key.shape == query.shape,
+        "query and key are not one shape [B, T, H, W, heads, 64]",
+    )
+    require(query_weight.shape == key_weight.shape == (HEAD_SIZE,), "a weight is not [64]")
+    require_known_norm(eps, *tensors)
+    require(is_float32(query_scale), "query_scale is not a finite float32")
+    require(is_float32(base) and base > 0, "base is not a positive float32")
+    require(
+        isinstance(dim_split, Sequence)
+        and len(dim_split) == 3
+        and all(isinstance(n, int) and n > 0 and n % 2 == 0 for n in dim_split)
+        and sum(dim_split) == HEAD_SIZE,
+        "dim_split is not three even widths that add up to 64",
+    )
+    settings = _Settings(eps, query_scale, tuple(dim_split), base)
+    require_exact(query.device, _compare, settings)
+    return _fused(tensors, settings)
+
+
+def _angles(device: torch.device, positions: int, channels: int, base: float) -> Tensor:
+    fractions = torch.arange(0, channels, 2, dtype=torch.float64, device=device) / channels
+    frequencies = (1.0 / base**fractions).float()
+    return torch.arange(positions, dtype=torch.float32, device=device).outer(frequencies)
+
+
+@device_cache(maxsize=8)
+def _turns(device: torch.device, positions: int, dim_split: Sequence[int], base: float) -> Tensor:
+    """`[positions, 32, 2]`: the cosine and sine of each pair of channels."""
+    angles = torch.cat([_angles(device, positions, n, base) for n in dim_split], dim=1)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def _fused(tensors: Sequence[Tensor], settings: _Settings) -> tuple[Tensor, Tensor]:
+    q, k, q_weight, k_weight = map(aligned, tensors)
+    batch, frames, height, width, heads, _ = q.shape
+    # A power of two, so that one table serves every stage of a decoder.
+    positions = 1 << (max(frames, height, width, _SHORTEST_TABLE) - 1).bit_length()
+    turns = _turns(q.device, positions, settings.dim_split, settings.base)
+    t_channels, h_channels, _ = settings.dim_split
+    outputs = q.new_empty(q.shape), q.new_empty(q.shape)
+    QK_NORM_ROPE.variant().launch(
+        batch * frames * height * -(-width * heads // QK_ROWS),
+        *(q, k, q_weight, k_weight, turns, *outputs, settings.eps, settings.query_scale),
+        *(frames, height, width, heads, t_channels, t_channels + h_channels),
+        *outer_strides(q),
+        *outer_strides(k),
+    )
+    return outputs
+
+
+def _eager_rope(x: Tensor, settings: _Settings) -> Tensor:
+    out = torch.empty_like(x)
+    segments = zip(x.split(settings.dim_split, -1), out.split(settings.dim_split, -1), strict=True)
+    for axis, (source, target) in enumerate(segments, start=1):
+        angles = _angles(x.device, x.shape[axis], source.shape[-1], settings.base)
+        angles = angles.view(x.shape[axis], *[1] * (4 - axis), -1)
+        even, odd = source[..., 0::2].float(), source[..., 1::2].float()
+        target[..., 0::2] = even * angles.cos() - odd * angles.sin()
+        target[..., 1::2] = even * angles.sin() + odd * angles.cos()
+    return out
+
+
+def _compare(samples: Samples, settings: _Settings) -> Comparisons:
+    q, k = samples.activations(*SAMPLE_SHAPE), samples.activations(*SAMPLE_SHAPE)
+    q_weight, k_weight = samples.normal(2, HEAD_SIZE)
+    fused_q, fused_k = _fused((q, k, q_weight, k_weight), settings)
+    q = F.rms_norm(q, (HEAD_SIZE,), q_weight, settings.eps) * settings.query_scale
+    k = F.rms_norm(k, (HEAD_SIZE,), k_weight, settings.eps)
+    described = f"norm and RoPE with {settings._asdict()}"
+    yield f"the key's {described}", fused_k, _eager_rope(k, settings)
+    yield f"the query's {described}", fused_q, _eager_rope(q, settings)

@@ -1,0 +1,110 @@
+"""Residual sums in one pass, alone or followed by RMS norm and modulation."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from jitkern._builtin.ltx2 import RESIDUAL_ADD3, RESIDUAL_NORM, RESIDUAL_ROWS, WIDTH
+from jitkern.ops._strides import aligned, outer_strides
+from jitkern.ops.ltx2._guards import fusion, require, require_known_norm, require_usable
+from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
+
+SAMPLE_ROWS = 10_007
+
+_VECTOR = 8  # elements in 16 bytes
+
+
+@fusion
+def try_residual_rms_norm_modulate_exact(
+    x: Tensor,
+    residual_a: Tensor,
+    residual_b: Tensor | None,
+    norm_weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    eps: float,
+) -> Tensor:
+    """`rms_norm(x + residual_a + residual_b) * (1 + scale) + shift`, or None to run eager.
+
+    `x` is `[B, ..., 256]`, and `scale` and `shift` hold 256 values for each batch entry.
+    """
+    terms = (x, residual_a) if residual_b is None else (x, residual_a, residual_b)
+    require_usable(RESIDUAL_NORM, *terms, norm_weight, scale, shift)
+    require(x.dim() >= 2 and x.shape[-1] == WIDTH, "x is not [B, ..., 256]")
+    _require_one_shape(terms)
+    require(norm_weight.shape == (WIDTH,), "norm_weight is not [256]")
+    require(
+        scale.numel() == shift.numel() == x.shape[0] * WIDTH,
+        "scale and shift do not hold 256 values for each batch entry",
+    )
+    require_known_norm(eps, norm_weight)
+    require_exact(x.device, _compare_norm, len(terms), eps)
+    return _norm(terms, norm_weight, scale, shift, eps)
+
+
+@fusion
+def try_residual_add3_exact(
+    x: Tensor, residual_a: Tensor, residual_b: Tensor, residual_c: Tensor
+) -> Tensor:
+    """`x + residual_a + residual_b + residual_c`, all of one shape, or None to run eager."""
+    terms = x, residual_a, residual_b, residual_c
+    require_usable(RESIDUAL_ADD3, *terms)
+    _require_one_shape(terms)
+    require_exact(x.device, _compare_add3)
+    return _add3(terms)
+
+
+def _require_one_shape(terms: Sequence[Tensor]) -> None:
+    require(all(x.shape == terms[0].shape for x in terms), "a residual has another shape than x")
+
+
+def _norm(
+    terms: Sequence[Tensor], weight: Tensor, scale: Tensor, shift: Tensor, eps: float
+) -> Tensor:
+    out = terms[0].new_empty(terms[0].shape)
+    batch = out.shape[0]
+    views = [aligned(term.reshape(batch, -1, WIDTH)) for term in terms]
+    x, a, b = views[0], views[1], views[-1]  # with two terms, b is not read
+    scale, shift = aligned(scale.reshape(batch, WIDTH)), aligned(shift.reshape(batch, WIDTH))
+    rows = x.shape[1]
+    RESIDUAL_NORM.variant().launch(
+        batch * -(-rows // RESIDUAL_ROWS),
+        *(x, a, b, aligned(weight), scale, shift, out, eps, int(len(terms) == 3), rows),
+        *(stride for view in (x, a, b, scale, shift) for stride in outer_strides(view)),
+    )
+    return out
+
+
+def _add3(terms: Sequence[Tensor]) -> Tensor:
+    out = terms[0].new_empty(terms[0].shape)
+    if all(term.is_contiguous() for term in terms) or out.shape[-1] % _VECTOR or out.dim() < 2:
+        width, views = WIDTH, [aligned(term.reshape(-1)) for term in terms]
+        strides = [width] * len(terms)
+    else:
+        width = out.shape[-1]
+        views = [aligned(term.reshape(-1, width)) for term in terms]
+        strides = [outer_strides(view)[0] for view in views]
+    count = out.numel()
+    leftover = count % _VECTOR
+    RESIDUAL_ADD3.variant().launch(
+        -(-count // (width * RESIDUAL_ROWS)) * -(-width // WIDTH),
+        *(*views, out, count - leftover, leftover, width, *strides),
+    )
+    return out
+
+
+def _compare_norm(samples: Samples, count: int, eps: float) -> Comparisons:
+    terms = [samples.activations(3, SAMPLE_ROWS, WIDTH) for _ in range(count)]
+    weight, (scale, shift) = samples.normal(WIDTH), samples.normal(2, 3, 1, WIDTH)
+    normed = F.rms_norm(sum(terms[1:], terms[0]), (WIDTH,), weight, eps)
+    yield (
+        f"the norm of a sum of {count} terms with eps {eps}",
+        _norm(terms, weight, scale, shift, eps),
+        normed * (1 + scale) + shift,
+    )
+
+
+def _compare_add3(samples: Samples) -> Comparisons:
+    x, a, b, c = terms = [samples.activations(SAMPLE_ROWS, 77) for _ in range(4)]
+    yield "the sum of three residuals", _add3(terms), x + a + b + c

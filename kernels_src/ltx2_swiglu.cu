@@ -1,0 +1,257 @@
+// SwiGLU of width 256 on Hopper, with the 1024 hidden activations never leaving the registers.
+//
+// A block takes 128 rows at a time, 64 for each of two warpgroups, and walks the hidden units in
+// chunks of 64. A third group streams the weights through a ring, three stages to a chunk: gate and
+// up rows for the first 128 channels, the same for the rest, and the chunk's columns of down. The two
+// groups take turns at the tensor cores, so that one's activation hides behind the other's products.
+//
+// Every sum runs over k in ascending order in one fp32 accumulator, as cuBLAS's does on a full tile.
+#include "ltx2_swiglu_instructions.cuh"
+
+namespace swiglu {
+
+constexpr int WIDTH = 256, HIDDEN = 4 * WIDTH, CHUNK = 64, CHUNKS = HIDDEN / CHUNK;
+constexpr int GROUPS = 2, GROUP_ROWS = 64, STAGES = 5;
+constexpr int LOADER_REGISTERS = 24, GROUP_REGISTERS = 240;
+
+// A panel is 64 rows of 64 elements. Four make up a group's input, and also a stage.
+constexpr int PANEL_BYTES = 64 * ROW_BYTES, STAGE_BYTES = 4 * PANEL_BYTES;
+constexpr int STEP_BYTES = 32;  // the 16 elements of a row that one product takes
+constexpr int BUFFER_BYTES = (GROUPS + STAGES) * STAGE_BYTES;
+
+static_assert(ROWS == GROUPS * GROUP_ROWS && JITKERN_THREADS == (GROUPS + 1) * GROUP_THREADS);
+static_assert(JITKERN_SHARED_BYTES >= BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * GROUPS);
+
+struct Shared {
+  u32 base;
+
+  __device__ u32 input(int group) const { return base + group * STAGE_BYTES; }
+  __device__ u32 stage(u32 position) const { return input(GROUPS + ring().stage(position)); }
+  __device__ Ring<STAGES> ring() const { return {base + BUFFER_BYTES}; }
+  __device__ Barrier landed(int group) const {
+    return {base + BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * group};
+  }
+  __device__ Barrier turn(int group) const { return {landed(group).address + 8}; }
+};
+
+struct Problem {
+  const jitkern::TensorMap &x, &gate, &up, &down;
+  T* out;
+  long long out_batch;
+  u32 tiles, tiles_per_batch;
+};
+
+// In the order in which the groups need them.
+__device__ inline void stream_weights(const Problem& p, const Shared& shared) {
+  const auto ring = shared.ring();
+  u32 position = 0;
+#pragma unroll 1
+  for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+#pragma unroll 1
+    for (int unit = 0; unit < HIDDEN; unit += CHUNK) {
+#pragma unroll
+      for (int part = 0; part < 3; ++part, ++position) {
+        wait_or_trap(ring.empty(position), ring.parity(position) ^ 1);
+        const Barrier full = ring.full(position);
+        const u32 stage = shared.stage(position);
+        full.arrive_expecting(STAGE_BYTES);
+#pragma unroll
+        for (int panel = 0; panel < 4; ++panel) {
+          const u32 to = stage + panel * PANEL_BYTES;
+          if (part == 2) {
+            load_panel(to, p.down, full, unit, 64 * panel);
+          } else {
+            load_panel(to, panel % 2 ? p.up : p.gate, full, 128 * part + 64 * (panel / 2), unit);
+          }
+        }
+      }
+    }
+  }
+}
+
+// `F.silu`, which is x / (1 + expf(-x)), with a division that does not branch. Scaling keeps the
+// reciprocal of a huge divisor from being flushed. The correction is NaN only where the first
+// quotient is already right: for an infinite or NaN operand.
+__device__ inline float silu(float x) {
+  const float divisor = 1.0f + expf(-x);
+  const float inverse = 0.25f * reciprocal(0.25f * divisor);
+  const float quotient = x * inverse;
+  const float corrected = fmaf(fmaf(-divisor, quotient, x), inverse, quotient);
+  return isnan(corrected) ? quotient : corrected;
+}
+
+// Lane i of each four holds pair i of four runs of eight columns, and ends up with all of run i.
+__device__ inline void gather_runs(u32 (&pairs)[4], u32 lane) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const bool upper = lane & bit;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? pairs[i] : pairs[i | bit], bit);
+      pairs[i] = upper ? received : pairs[i];
+      pairs[i | bit] = upper ? pairs[i | bit] : received;
+    }
+  }
+}
+
+struct Group {
+  const Problem& p;
+  const Shared shared;
+  const int group, warp;
+
+  u32 position = 0;
+  u32 turn_parity = group == 0;  // a new barrier lets parity 1 pass, so group 0 goes first
+  float gate_up[CHUNK];          // 64 x 128: a chunk's gate columns, then its up columns
+  u32 hidden[CHUNK / 4];         // 64 x 64, in bf16
+  float out[WIDTH / 2];          // 64 x 256
+
+  __device__ int first_row(u32 tile) const {
+    return tile % p.tiles_per_batch * ROWS + group * GROUP_ROWS;
+  }
+
+  __device__ void request_input(u32 tile) const {
+    if (tile >= p.tiles || threadIdx.x % GROUP_THREADS) return;
+    shared.landed(group).arrive_expecting(STAGE_BYTES);
+#pragma unroll
+    for (int panel = 0; panel < 4; ++panel) {
+      load_panel(shared.input(group) + panel * PANEL_BYTES, p.x, shared.landed(group), 64 * panel,
+                 first_row(tile), tile / p.tiles_per_batch);
+    }
+  }
+
+  __device__ Operand next_stage() {
+    wait_or_trap(shared.ring().full(position), shared.ring().parity(position));
+    return Operand::at(shared.stage(position++));
+  }
+
+  __device__ void start_down() {
+    const Operand weights = next_stage();
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      multiply_256(out, hidden + 4 * step, weights.plus(step * STEP_BYTES));
+    }
+    commit_products();
+  }
+
+  __device__ void start_gate_up(int half) {
+    const Operand weights = next_stage();
+    const Operand input = Operand::at(shared.input(group) + half * 2 * PANEL_BYTES);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      const int panel = step / 4, within = step % 4 * STEP_BYTES;
+      multiply_128(gate_up, input.plus(panel * PANEL_BYTES + within),
+                   weights.plus(panel * 2 * PANEL_BYTES + within), half || step);
+    }
+    commit_products();
+  }
+
+  // Frees the last stage taken but `Running`, once its products are done.
+  template <int Running> __device__ void retire() {
+    wait_for_all_but<Running>();
+    shared.ring().release(position - 1 - Running);
+  }
+
+  // Adds the last chunk's share to the output, and projects the next chunk.
+  template <bool Down, bool GateUp> __device__ void take_turn() {
+    if constexpr (Down) pin(hidden), pin(out);
+    wait_or_trap(shared.turn(group), turn_parity);
+    turn_parity ^= 1;
+    if constexpr (Down) start_down();
+    if constexpr (GateUp) {
+      start_gate_up(0);
+      if constexpr (Down) retire<1>();
+      start_gate_up(1);
+    }
+    shared.turn(1 - group).arrive_for_warp();
+    if constexpr (GateUp) retire<1>();
+    retire<0>();
+    if constexpr (Down) pin(hidden), pin(out);
+    if constexpr (GateUp) pin(gate_up);
+  }
+
+  __device__ void activate() {
+#pragma unroll
+    for (int i = 0; i < CHUNK / 4; ++i) {
+      const u32 gate = pack<T>(gate_up[2 * i], gate_up[2 * i + 1]);
+      const u32 up = pack<T>(gate_up[CHUNK / 2 + 2 * i], gate_up[CHUNK / 2 + 2 * i + 1]);
+      const float low = silu(__uint_as_float(gate << 16));
+      const float high = silu(__uint_as_float(gate & 0xFFFF0000));
+      hidden[i] = multiply_pairs(pack<T>(low, high), up);
+    }
+  }
+
+  __device__ void store(u32 tile) const {
+    const u32 lane = fresh_lane();
+    const long long row = first_row(tile) + 16 * warp + lane / 4;
+    T* to = p.out + tile / p.tiles_per_batch * p.out_batch + row * WIDTH + lane % 4 * 8;
+#pragma unroll
+    for (int column = 0; column < WIDTH; column += 32) {
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        u32 pairs[4];
+#pragma unroll
+        for (int run = 0; run < 4; ++run) {
+          const int i = column / 2 + 4 * run + 2 * lower;
+          pairs[run] = pack<T>(out[i], out[i + 1]);
+        }
+        gather_runs(pairs, lane);
+        *reinterpret_cast<uint4*>(to + 8 * lower * WIDTH + column) = {pairs[0], pairs[1], pairs[2],
+                                                                      pairs[3]};
+      }
+    }
+  }
+
+  __device__ void run() {
+    request_input(blockIdx.x);
+    u32 input_parity = 0;
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x, input_parity ^= 1) {
+      wait_or_trap(shared.landed(group), input_parity);
+      take_turn<false, true>();
+#pragma unroll
+      for (float& sum : out) sum = 0;
+#pragma unroll 1
+      for (int chunk = 1; chunk < CHUNKS; ++chunk) {
+        activate();
+        take_turn<true, true>();
+      }
+      sync_group(group);
+      request_input(tile + gridDim.x);
+      __syncwarp();
+      activate();
+      take_turn<true, false>();
+      store(tile);
+    }
+  }
+};
+
+// `x` is [B, rows, 256], with whole tiles of rows. The output's rows are dense.
+__global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
+    const __grid_constant__ jitkern::TensorMap x, const __grid_constant__ jitkern::TensorMap gate,
+    const __grid_constant__ jitkern::TensorMap up, const __grid_constant__ jitkern::TensorMap down,
+    T* out, long long out_batch, int tiles, int tiles_per_batch) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared{u32(__cvta_generic_to_shared(memory))};
+  const Problem problem{x, gate, up, down, out, out_batch, u32(tiles), u32(tiles_per_batch)};
+  shared.ring().init(1, 4 * GROUPS);
+  if (threadIdx.x < GROUPS) {
+    shared.landed(threadIdx.x).init(1);
+    shared.turn(threadIdx.x).init(4);
+  }
+  fence_async_proxy();
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp / 4 == GROUPS) {
+    shrink_registers<LOADER_REGISTERS>();
+    if (threadIdx.x % GROUP_THREADS == 0) stream_weights(problem, shared);
+  } else {
+    grow_registers<GROUP_REGISTERS>();
+    Group{problem, shared, warp / 4, warp % 4}.run();
+  }
+}
+
+}  // namespace swiglu

@@ -1,0 +1,52 @@
+"""Makes the CPU round as the GPU does, in both eager PyTorch and Triton's interpreter.
+
+The two share numpy's exp and square root, which stand in for the GPU's.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+
+def sum_of_squares(x):
+    """What PyTorch's vectorised norm kernel does with 4 warps, thread by thread."""
+    rows = x.float().reshape(-1, x.shape[-1]).numpy()
+    rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 512)]).reshape(len(rows), -1, 4, 32, 4)
+    threads = np.zeros((len(rows), 4, 32), np.float32)
+    for turn in range(rows.shape[1]):
+        for element in range(4):
+            threads += rows[:, turn, :, :, element] ** 2  # a bf16 value's square is exact
+    for distance in (16, 8, 4, 2, 1):
+        threads[:, :, :distance] += threads[:, :, distance : 2 * distance]
+    warps = threads[:, :, 0]
+    return (warps[:, 0] + warps[:, 2]) + (warps[:, 1] + warps[:, 3])
+
+
+def _rms_norm(x, shape, weight, eps):
+    inverse = 1 / np.sqrt(sum_of_squares(x) / np.float32(shape[0]) + np.float32(eps))
+    scaled = torch.from_numpy(inverse).view(*x.shape[:-1], 1) * x.float()
+    return (weight.float() * scaled).to(x.dtype).contiguous()
+
+
+def _silu(x, inplace=False):
+    values = x.float().numpy()
+    return torch.from_numpy(values / (1 + np.exp(-values))).to(x.dtype)
+
+
+def install(monkeypatch):
+    convert = interpreter._convert_float
+
+    def to_nearest_even(data, source, target, rounding):
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return data.astype(np.uint32) << 16
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+        return convert(data, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", to_nearest_even)
+    monkeypatch.setattr(libdevice, "exp", lambda x: tl.exp(x))
+    monkeypatch.setattr(F, "rms_norm", _rms_norm)
+    monkeypatch.setattr(F, "silu", _silu)

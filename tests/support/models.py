@@ -1,0 +1,97 @@
+"""diffusers' models with seeded random weights, and ways to run the stock LTX-2 attention.
+
+As it ships, that attention holds a score for every pair of tokens, which fits in memory only for toy
+sizes. The replacements here keep its processor and its rule for the mask.
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from diffusers import LTX2VideoDiffusionDecoderModel, WanTransformer3DModel
+from diffusers.models.autoencoders import ltx2_diffusion_decoder as stock
+from torch.nn.attention import flex_attention as flex
+
+WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+
+_QUERIES_AT_ONCE = 4096
+
+
+def _randomised(kind, config, device):
+    """In the dtypes that `from_pretrained(dtype=torch.bfloat16)` gives, with nothing left at zero."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = kind(**config).eval()
+    for name, weight in model.named_parameters():
+        if "norm" in name or "table" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
+        elif weight.dim() > 1:
+            weight.data.normal_(std=weight[0].numel() ** -0.5)
+        if not set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
+            weight.data = weight.data.bfloat16()
+    return model
+
+
+def decoder(device, **config):
+    return _randomised(LTX2VideoDiffusionDecoderModel, config, device)
+
+
+def wan(device, **config):
+    return _randomised(WanTransformer3DModel, config, device)
+
+
+@torch.no_grad()
+def decode(model, latent):
+    return model.decode(latent, generator=torch.Generator(latent.device).manual_seed(1)).sample
+
+
+def wan_inputs(model, batch, latent_grid, text_tokens=512):
+    like = {"dtype": torch.bfloat16, "device": model.device}
+    return {
+        "hidden_states": torch.randn(batch, model.config.in_channels, *latent_grid, **like),
+        "timestep": torch.full((batch,), 500, device=model.device),
+        "encoder_hidden_states": torch.randn(batch, text_tokens, model.config.text_dim, **like),
+    }
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+_stock_block_mask = stock._neighborhood_block_mask
+
+
+def mask_rule(frames, height, width, window):
+    """The stock function of (batch, head, query, key) that says whether a query sees a key."""
+    with mock.patch.object(flex, "create_block_mask", lambda rule, **sizes: rule):
+        return _stock_block_mask(frames, height, width, window, None)
+
+
+@contextmanager
+def stock_attention_through(make_mask, attend):
+    """`attend(q, k, v, mask, scale)` takes and gives `[B, heads, tokens, D]`."""
+
+    def dispatch(query, key, value, attn_mask, scale, **backend):
+        inputs = (x.transpose(1, 2) for x in (query, key, value))
+        return attend(*inputs, attn_mask, scale).transpose(1, 2)
+
+    with mock.patch.multiple(
+        stock, _neighborhood_block_mask=make_mask, dispatch_attention_fn=dispatch
+    ):
+        yield
+
+
+def stock_attention_in_slices():
+    """Dense attention under the stock mask, a few thousand queries at a time."""
+
+    def make_mask(frames, height, width, window, device):
+        rule = mask_rule(frames, height, width, window)
+        tokens = torch.arange(frames * height * width, device=device)
+        return [rule(0, 0, part[:, None], tokens) for part in tokens.split(_QUERIES_AT_ONCE)]
+
+    def attend(q, k, v, masks, scale):
+        parts = zip(q.split(_QUERIES_AT_ONCE, dim=2), masks, strict=True)
+        return torch.cat([F.scaled_dot_product_attention(x, k, v, m, scale=scale) for x, m in parts], 2)
+
+    return stock_attention_through(make_mask, attend)
