@@ -29,7 +29,7 @@ def residual_norm(
 
     first = _load(x + batch * x_batch + row * x_row + channel, real)
     second = _load(a + batch * a_batch + row * a_row + channel, real)
-    third = _load(b + batch * b_batch + row * b_row + channel, real & (has_b != 0))
+    third = _load(b + batch * b_batch + row * b_row + channel, row < rows * has_b)
     gain = tl.load(weight + channel).to(tl.float32)
     factor = rounded(1.0 + tl.load(scale + batch * scale_batch + channel).to(tl.float32))
     offset = tl.load(shift + batch * shift_batch + channel).to(tl.float32)

@@ -5,7 +5,8 @@
 // up rows for the first 128 channels, the same for the rest, and the chunk's columns of down. The two
 // groups take turns at the tensor cores, so that one's activation hides behind the other's products.
 //
-// Every sum runs over k in ascending order in one fp32 accumulator, as cuBLAS's does on a full tile.
+// Every sum runs over k in ascending order in one fp32 accumulator, and the self-check shows
+// whether cuBLAS's does too.
 #include "ltx2_swiglu_instructions.cuh"
 
 namespace swiglu {
@@ -41,6 +42,11 @@ struct Problem {
   u32 tiles, tiles_per_batch;
 };
 
+__device__ inline void load_panel(u32 to, const jitkern::TensorMap& map, Barrier landed, int column,
+                                  int row, int batch = 0) {
+  load_box(to, map, landed, column, row, batch, 0, 0);
+}
+
 // In the order in which the groups need them.
 __device__ inline void stream_weights(const Problem& p, const Shared& shared) {
   const auto ring = shared.ring();
@@ -51,7 +57,7 @@ __device__ inline void stream_weights(const Problem& p, const Shared& shared) {
     for (int unit = 0; unit < HIDDEN; unit += CHUNK) {
 #pragma unroll
       for (int part = 0; part < 3; ++part, ++position) {
-        wait_or_trap(ring.empty(position), ring.parity(position) ^ 1);
+        ring.wait_empty(position);
         const Barrier full = ring.full(position);
         const u32 stage = shared.stage(position);
         full.arrive_expecting(STAGE_BYTES);
@@ -77,7 +83,7 @@ __device__ inline float silu(float x) {
   const float inverse = 0.25f * reciprocal(0.25f * divisor);
   const float quotient = x * inverse;
   const float corrected = fmaf(fmaf(-divisor, quotient, x), inverse, quotient);
-  return isnan(corrected) ? quotient : corrected;
+  return corrected == corrected ? corrected : quotient;
 }
 
 // Lane i of each four holds pair i of four runs of eight columns, and ends up with all of run i.
@@ -121,7 +127,7 @@ struct Group {
   }
 
   __device__ Operand next_stage() {
-    wait_or_trap(shared.ring().full(position), shared.ring().parity(position));
+    shared.ring().wait_full(position);
     return Operand::at(shared.stage(position++));
   }
 
@@ -142,22 +148,23 @@ struct Group {
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
       const int panel = step / 4, within = step % 4 * STEP_BYTES;
-      multiply_128(gate_up, input.plus(panel * PANEL_BYTES + within),
-                   weights.plus(panel * 2 * PANEL_BYTES + within), half || step);
+      const Operand a = input.plus(panel * PANEL_BYTES + within);
+      const Operand b = weights.plus(panel * 2 * PANEL_BYTES + within);
+      half || step ? multiply_128<true>(gate_up, a, b) : multiply_128<false>(gate_up, a, b);
     }
     commit_products();
   }
 
   // Frees the last stage taken but `Running`, once its products are done.
   template <int Running> __device__ void retire() {
-    wait_for_all_but<Running>();
+    wait_for_products<Running>();
     shared.ring().release(position - 1 - Running);
   }
 
   // Adds the last chunk's share to the output, and projects the next chunk.
   template <bool Down, bool GateUp> __device__ void take_turn() {
     if constexpr (Down) pin(hidden), pin(out);
-    wait_or_trap(shared.turn(group), turn_parity);
+    shared.turn(group).wait(turn_parity);
     turn_parity ^= 1;
     if constexpr (Down) start_down();
     if constexpr (GateUp) {
@@ -177,9 +184,8 @@ struct Group {
     for (int i = 0; i < CHUNK / 4; ++i) {
       const u32 gate = pack<T>(gate_up[2 * i], gate_up[2 * i + 1]);
       const u32 up = pack<T>(gate_up[CHUNK / 2 + 2 * i], gate_up[CHUNK / 2 + 2 * i + 1]);
-      const float low = silu(__uint_as_float(gate << 16));
-      const float high = silu(__uint_as_float(gate & 0xFFFF0000));
-      hidden[i] = multiply_pairs(pack<T>(low, high), up);
+      const float2 rounded = unpack<T>(gate);
+      hidden[i] = multiply_pairs(pack<T>(silu(rounded.x), silu(rounded.y)), up);
     }
   }
 
@@ -209,7 +215,7 @@ struct Group {
     u32 input_parity = 0;
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x, input_parity ^= 1) {
-      wait_or_trap(shared.landed(group), input_parity);
+      shared.landed(group).wait(input_parity);
       take_turn<false, true>();
 #pragma unroll
       for (float& sum : out) sum = 0;
@@ -228,7 +234,7 @@ struct Group {
   }
 };
 
-// `x` is [B, rows, 256], with whole tiles of rows. The output's rows are dense.
+// `x` is [1, 1, B, rows, 256], with whole tiles of rows. The output's rows are dense.
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
     const __grid_constant__ jitkern::TensorMap x, const __grid_constant__ jitkern::TensorMap gate,
     const __grid_constant__ jitkern::TensorMap up, const __grid_constant__ jitkern::TensorMap down,

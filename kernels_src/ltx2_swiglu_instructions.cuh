@@ -7,36 +7,6 @@ namespace swiglu {
 
 using namespace hopper;
 
-// Each try sleeps until the barrier flips or a time limit passes. A sound kernel needs a handful.
-constexpr u32 MOST_TRIES = 1 << 25;
-
-__device__ inline void wait_or_trap(Barrier barrier, u32 parity) {
-  asm volatile(
-      "{ .reg .pred done, patient; .reg .u32 tries;\n"
-      "mov.u32 tries, 0;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "add.u32 tries, tries, 1;\n"
-      "setp.lt.and.u32 patient, tries, %2, !done;\n"
-      "@patient bra again;\n"
-      "@!done trap; }" ::"r"(barrier.address),
-      "r"(parity), "n"(MOST_TRIES)
-      : "memory");
-}
-
-// 64 rows of 64 elements, from a map with three axes.
-__device__ inline void load_panel(u32 to, const jitkern::TensorMap& map, Barrier landed, int column,
-                                  int row, int batch = 0) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
-      "l"(&map), "r"(landed.address), "r"(column), "r"(row), "r"(batch)
-      : "memory");
-}
-
-template <int Running> __device__ inline void wait_for_all_but() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
-}
-
 __device__ inline float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -62,13 +32,11 @@ __device__ inline u32 multiply_pairs(u32 a, u32 b) {
 #define BIND_64(i) BIND_16(i), BIND_16(i + 16), BIND_16(i + 32), BIND_16(i + 48)
 
 // d = a b^T, or d += a b^T, for 128 rows of b and 16 elements of each row.
-__device__ inline void multiply_128(float (&d)[64], Operand a, Operand b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.u32 add, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SLOTS_64
-      "}, %64, %65, add, 1, 1, 0, 0; }"
-      : BIND_64(0)
-      : "l"(a.bits()), "l"(b.bits()), "r"(u32(add)));
+template <bool Add> __device__ inline void multiply_128(float (&d)[64], Operand a, Operand b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SLOTS_64
+               "}, %64, %65, %66, 1, 1, 0, 0;"
+               : BIND_64(0)
+               : "l"(a.bits()), "l"(b.bits()), "n"(int(Add)));
 }
 
 // d += a b^T, for a 16-column fragment a in registers and 256 rows of b.

@@ -12,6 +12,7 @@ ACTIVATION_BLOCK = 2048
 SWIGLU_ROWS = 128
 
 _BF16 = ["bfloat16"]
+_PANELS = TensorMap("T", (1, 1, 1, 64, 64), swizzle=128)
 # Eager ops round every product, so none may become part of an FMA.
 _EXACT = {"num_warps": 4, "enable_fp_fusion": False}
 
@@ -79,7 +80,7 @@ HOPPER_SWIGLU = Kernel(
     source=SOURCES / "ltx2_swiglu.cu",
     entry="swiglu::swiglu",
     args={
-        **dict.fromkeys(("x", "gate", "up", "down"), TensorMap("T", (1, 64, 64), swizzle=128)),
+        **dict.fromkeys(("x", "gate", "up", "down"), _PANELS),
         "out": "*T:16",
         "out_batch": "i64:8",
         **dict.fromkeys(("tiles", "tiles_per_batch"), "i32"),

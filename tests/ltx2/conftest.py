@@ -1,4 +1,5 @@
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from jitkern import Variant
 from jitkern._builtin import ltx2 as kernels
-from jitkern.ops import _checks
+from jitkern.ops import _checks, _neighborhood
 from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _self_check, _swiglu
 from tests.support import cuda_arithmetic, interpreter
 from tests.support.ltx2 import stock
@@ -20,6 +21,15 @@ def inference(caplog, shared_cache):
         yield
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, further threads only spin, on cores that other tests need."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def warned(caplog):
     return lambda: [r.getMessage() for r in caplog.get_records("call") if r.levelno > logging.INFO]
@@ -31,6 +41,7 @@ def interpreted(monkeypatch):
     cuda_arithmetic.install(monkeypatch)
     monkeypatch.setattr(_checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")
     monkeypatch.setattr(_guards, "arch_of", lambda device: 90)
+    monkeypatch.setattr(_neighborhood, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
     monkeypatch.setattr(_self_check, "_is_capturing", lambda device: False)
     monkeypatch.setattr(Variant, "launch", interpreter.launch)
     monkeypatch.setattr(Variant, "try_load", lambda self, _: self.kernel.source.suffix == ".py")

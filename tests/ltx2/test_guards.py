@@ -1,5 +1,6 @@
 """When a fusion returns None, and what its self-check does."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -40,7 +41,7 @@ def test_a_kernel_wrong_by_one_bit_is_turned_off(device, monkeypatch, warned, na
     assert FUSIONS[name].fused(*args) is None
     [warning] = warned()
     assert "differs from eager PyTorch" in warning
-    assert name == "swiglu" or ": 1 of " in warning
+    assert name == "swiglu" or re.search(r": 1 of \d+ elements differ \(1 by one ulp", warning)
 
 
 def test_a_mismatch_turns_off_one_configuration(interpreted, monkeypatch):
@@ -61,8 +62,8 @@ def stand_in_hopper(interpreted, monkeypatch):
         if variant.kernel is not kernels.HOPPER_SWIGLU:
             return interpreter.launch(variant, grid, *args)
         x, gate, up, down, out, out_batch, tiles, per_batch = args
+        x, weights = x[0, 0], _swiglu._Weights(gate[0, 0, 0], up[0, 0, 0], down[0, 0, 0])
         assert x.shape == (tiles // per_batch, 128 * per_batch, 256)
-        weights = _swiglu._Weights(gate[0], up[0], down[0])
         out.as_strided(x.shape, (out_batch, 256, 1)).copy_(_swiglu._eager(x, weights))
         grids.append(grid)
 
@@ -173,7 +174,9 @@ def test_unsuitable_settings_give_none(interpreted):
 
 def test_what_torch_would_norm_in_another_order_gives_none(interpreted):
     for fusion, index in [(QK, 0), (QK, 1), (QK, 2), (QK, 3), (NORM, 3)]:
-        assert fusion.fused(*replaced(fusion.inputs(fusion.small, "cpu"), index, misaligned)) is None
+        assert (
+            fusion.fused(*replaced(fusion.inputs(fusion.small, "cpu"), index, misaligned)) is None
+        )
 
 
 @each_fusion

@@ -1,21 +1,64 @@
-"""Production sizes, graphs and streams."""
+"""Each stage of the arithmetic alone, then production sizes, graphs and streams."""
 
 import pytest
 import torch
 
 from jitkern import Variant
 from jitkern._builtin.ltx2 import HOPPER_SWIGLU
-from jitkern.ops.ltx2 import _swiglu
-from tests.support.ltx2 import FUSIONS, SWIGLU, assert_same, outputs
+from jitkern.ops.ltx2 import _self_check, _swiglu
+from tests.support.ltx2 import (
+    FUSIONS,
+    GRID,
+    NORM,
+    PRODUCTION,
+    QK,
+    SWIGLU,
+    assert_same,
+    normal,
+    outputs,
+    shape_for,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 large = pytest.mark.xdist_group("large")
 
-GRID = (31, 136, 192)
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Lets a kernel run that its self-check would turn off, to show where it goes wrong."""
+    monkeypatch.setattr(_self_check, "is_exact", lambda *args: True)
+    monkeypatch.setattr(_swiglu, "is_exact", lambda *args: True)
 
 
-def shape_for(name, batch, grid):
-    return (batch, *grid, 4, 64) if name == "qk" else (batch, *grid, 256)
+@pytest.mark.parametrize("stage", ["norm", "scale", "t", "h", "w"])
+def test_each_stage_of_qk(unchecked, stage):
+    """Position 0 is not rotated, so an axis of one token has no effect."""
+    grid = [300 if axis == stage else 1 for axis in "thw"]
+    eps, _, split, base = PRODUCTION
+    settings = eps, 0.3 if stage == "scale" else 1.0, split, base
+    QK.check(*QK.inputs((1, *grid, 2**16 // max(grid), 64), "cuda", settings))
+
+
+@pytest.mark.parametrize(
+    ("stage", "zeroed"),
+    [("norm", (1, 2, 4, 5)), ("sum", (4, 5)), ("scale", (1, 2, 5)), ("shift", (1, 2, 4))],
+)
+def test_each_stage_of_the_residual_norm(unchecked, stage, zeroed):
+    args = NORM.inputs((2, 2**14, 256), "cuda")
+    for index in zeroed:
+        args[index].zero_()
+    NORM.check(*args)
+
+
+@pytest.mark.parametrize("stage", ["silu", "gate", "up", "down"])
+def test_each_stage_of_swiglu(unchecked, stage):
+    """A product with a matrix that only picks columns is the same in any order."""
+    args = SWIGLU.inputs((1, 2 * _swiglu.TILE, 256), "cuda")
+    for name, weight in zip(("gate", "up", "down"), args[1:], strict=True):
+        if name != stage:
+            picks = torch.eye(*weight.shape) if name == "down" else torch.eye(256).repeat(4, 1)
+            weight.copy_(picks)
+    SWIGLU.check(*args)
 
 
 @large
@@ -28,16 +71,22 @@ def test_the_production_grid(name):
 
 
 @large
-@pytest.mark.parametrize("name", ["qk", "norm", "add3"])
-def test_past_two_to_the_31_elements(name):
-    fusion, batch = FUSIONS[name], 11
-    args = fusion.inputs(shape_for(name, batch, GRID), "cuda")
-    assert args[0].numel() > 2**31
+@pytest.mark.parametrize(("name", "large_inputs"), [("qk", 2), ("norm", 3), ("add3", 4)])
+def test_past_two_to_the_31_elements(name, large_inputs):
+    fusion, batch = FUSIONS[name], 42
+    shape = torch.Size(shape_for(name, batch, (8, *GRID[1:])))
+    assert shape[1:].numel() * (batch - 1) > 2**31
+    args = fusion.inputs(shape_for(name, batch, (1, 1, 1)), "cuda")
+    buffer = normal(shape.numel() + 64 * large_inputs, device="cuda")  # shared, to save memory
+    args[:large_inputs] = [
+        buffer[64 * i : 64 * i + shape.numel()].view(shape) for i in range(large_inputs)
+    ]
     results = fusion.fused(*args)
     assert results is not None
-    for entry in (0, batch - 1):  # eager's temporaries for the whole batch would not fit
+    for entry in (0, batch - 2, batch - 1):
         own = [x[entry, None] if torch.is_tensor(x) and x.dim() > 1 else x for x in args]
-        assert_same(tuple(out[entry, None] for out in outputs(results)), fusion.eager(*own))
+        actual = tuple(out[entry, None] for out in outputs(results))
+        assert_same(actual, fusion.eager(*own), f"batch entry {entry}")
 
 
 @large
@@ -45,7 +94,7 @@ def test_swiglu_past_two_to_the_31_elements():
     args = SWIGLU.inputs((1, 2**23 + 2**14 + 9, 256), "cuda")
     actual, expected = SWIGLU.fused(*args), SWIGLU.eager(*args)
     assert actual is not None
-    assert_same(actual.chunk(8, dim=1), expected.chunk(8, dim=1))
+    assert_same(actual.chunk(32, dim=1), expected.chunk(32, dim=1), "the result in 32 pieces")
 
 
 @pytest.mark.parametrize("width", [512, 1024, 2048])

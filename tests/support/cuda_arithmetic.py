@@ -1,6 +1,7 @@
 """Makes the CPU round as the GPU does, in both eager PyTorch and Triton's interpreter.
 
-The two share numpy's exp and square root, which stand in for the GPU's.
+The two share numpy's exp and square root, which stand in for the GPU's. Matrix products go through
+fp32, which most CPUs also do far faster than bf16.
 """
 
 import numpy as np
@@ -36,8 +37,22 @@ def _silu(x, inplace=False):
     return torch.from_numpy(values / (1 + np.exp(-values))).to(x.dtype)
 
 
+def _linear(x, weight, bias=None):
+    product = x.float() @ weight.float().T
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f4"), tl.float32)
+
+
 def install(monkeypatch):
-    convert = interpreter._convert_float
+    convert, dot = interpreter._convert_float, interpreter.InterpreterBuilder.create_dot
+
+    def dot_of_widened(builder, a, b, *others):
+        return dot(builder, _widened(a), _widened(b), *others)
 
     def to_nearest_even(data, source, target, rounding):
         if (source, target) == (tl.bfloat16, tl.float32):
@@ -47,6 +62,9 @@ def install(monkeypatch):
         return convert(data, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", to_nearest_even)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_of_widened)
     monkeypatch.setattr(libdevice, "exp", lambda x: tl.exp(x))
     monkeypatch.setattr(F, "rms_norm", _rms_norm)
     monkeypatch.setattr(F, "silu", _silu)
+    monkeypatch.setattr(F, "linear", _linear)
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: out.copy_(_linear(a, b.T)))

@@ -148,6 +148,21 @@ u32 narrow(float value, bool bf16) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+u32 multiply_pairs(u32 a, u32 b) {
+  const auto half = [&](int shift) {
+    return narrow(widen(a >> shift, true) * widen(b >> shift, true), true) << shift;
+  };
+  return half(0) | half(16);
+}
+
+// Up to one ulp off, as PTX allows, but exact for a power of two, as the hardware is.
+float reciprocal(float x) {
+  const float exact = 1 / x;
+  if (!std::isnormal(exact)) return exact != exact || std::isinf(exact) ? exact : 0;
+  const u32 bits = std::bit_cast<u32>(exact);
+  return std::bit_cast<float>(bits << 9 ? bits + u32(dice() % 3) - 1 : bits);
+}
+
 float operand(u64 descriptor, int row, int along, bool bf16) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3FFF) << 4; };
   const u32 address =
@@ -159,7 +174,7 @@ float operand(u64 descriptor, int row, int along, bool bf16) {
 void multiply() {
   Thread* lanes = &self() - lane();
   const Product p = lanes[0].products.front();
-  float b[16][128] = {};
+  float b[16][256] = {};
   for (int k = 0; k < 16; ++k) {
     for (int n = 0; n < p.columns; ++n) {
       b[k][n] = p.b_by_rows ? operand(p.b, k, n, p.bf16) : operand(p.b, n, k, p.bf16);
@@ -167,11 +182,11 @@ void multiply() {
   }
   for (int row = 0; row < 16; ++row) {
     const auto quad = [&](int column) { return lanes[row % 8 * 4 + column % 8 / 2].products[0]; };
-    float sums[128] = {};
+    float sums[256] = {};
     for (int k = 0; k < 16; ++k) {
       const float a = p.a ? widen(quad(k).a[k / 8 * 2 + row / 8] >> k % 2 * 16, p.bf16)
                           : operand(p.a_shared, threadIdx.x / 32 % 4 * 16 + row, k, p.bf16);
-      for (int n = 0; n < 128; ++n) sums[n] += a * b[k][n];
+      for (int n = 0; n < p.columns; ++n) sums[n] += a * b[k][n];
     }
     float* const owners[4] = {quad(0).d, quad(2).d, quad(4).d, quad(6).d};
     for (int n = 0; n < p.columns; ++n) {

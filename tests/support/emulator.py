@@ -32,6 +32,8 @@ INSTRUCTIONS = {
     r"cvt\.rn\.f16x2": "$0 = narrow($1, false) << 16 | narrow($2, false)",
     r"cvt\.f32\.f16": "$0 = widen($2, false), $1 = widen($2 >> 16, false)",
     r"ex2\.approx": "$0 = exp2f($0)",
+    r"rcp\.approx\.ftz": "$0 = reciprocal($0)",
+    r"mul\.rn\.bf16x2": "$0 = multiply_pairs($0, $1)",
     r"wgmma\.commit_group": "commit_products()",
     r"wgmma\.wait_group": "wait_for_products($0)",
 }

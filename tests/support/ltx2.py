@@ -1,7 +1,10 @@
 """The LTX-2 fusions beside diffusers' own eager code, with inputs for both."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +14,7 @@ from jitkern.ops import ltx2
 from jitkern.ops.ltx2._self_check import difference
 
 PRODUCTION = (1e-6, 0.125, (16, 24, 24), 10000.0)
+GRID = (31, 136, 192)
 
 
 def normal(*shape, device):
@@ -70,7 +74,8 @@ class Fusion(NamedTuple):
 
     def check(self, *args):
         """Returning None is a failure too."""
-        assert_same(self.fused(*args), self.eager(*args))
+        what = f"{self.fused.__name__} on {list(args[0].shape)}, strides {args[0].stride()}"
+        assert_same(self.fused(*args), self.eager(*args), what)
 
 
 QK = Fusion(ltx2.try_qk_rms_norm_scale_rope_3d_exact, eager_qk, qk_inputs, (2, 2, 3, 5, 3, 64))
@@ -80,13 +85,41 @@ SWIGLU = Fusion(ltx2.try_swiglu_tiled_exact, eager_swiglu, swiglu_inputs, (1, 3,
 FUSIONS = {"qk": QK, "norm": NORM, "add3": ADD3, "swiglu": SWIGLU}
 
 
+def shape_for(name, batch, grid):
+    return (batch, *grid, 4, 64) if name == "qk" else (batch, *grid, 256)
+
+
 def outputs(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def assert_same(actual, expected):
-    assert actual is not None, "the fusion returned None; the jitkern log says why"
+def assert_same(actual, expected, what="the result"):
+    assert actual is not None, f"{what} is None; the jitkern log says why"
     for index, (ours, theirs) in enumerate(zip(outputs(actual), outputs(expected), strict=True)):
         problem = difference(ours, theirs)
-        assert problem is None, f"output {index}: {problem}"
+        assert problem is None, f"{what}, output {index}: {problem}"
         assert ours.isnan().any() or torch.equal(ours, theirs)
+
+
+@contextmanager
+def every_fusion_applied(compare=False):
+    """Counts a model's calls of each fusion, and fails at one that returns None.
+
+    With `compare`, it also fails at the first call that differs from eager code.
+    """
+    calls = Counter()
+
+    def watched(name, fusion):
+        def call(*args):
+            calls[name] += 1
+            result, what = fusion.fused(*args), f"call {calls[name]} of {name}, {args[0].shape}"
+            assert result is not None, f"{what} returned None; the jitkern log says why"
+            if compare:
+                assert_same(result, fusion.eager(*args), what)
+            return result
+
+        return call
+
+    watchers = {fusion.fused.__name__: watched(name, fusion) for name, fusion in FUSIONS.items()}
+    with mock.patch.multiple(ltx2, **watchers):
+        yield calls

@@ -1,9 +1,11 @@
 """diffusers' models with seeded random weights, and ways to run the stock LTX-2 attention.
 
-As it ships, that attention holds a score for every pair of tokens, which fits in memory only for toy
-sizes. The replacements here keep its processor and its rule for the mask.
+As it ships, that attention holds a score for every pair of tokens, which fits in memory only for
+toy sizes. The replacements here keep its processor and its rule for the mask.
 """
 
+import functools
+import itertools
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,11 +13,14 @@ import torch
 import torch.nn.functional as F
 from diffusers import LTX2VideoDiffusionDecoderModel, WanTransformer3DModel
 from diffusers.models.autoencoders import ltx2_diffusion_decoder as stock
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
+TOLERANCE = 0.02  # the relative L2 error of a whole bf16 model whose attention rounds differently
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
 
 _QUERIES_AT_ONCE = 4096
+_FLEX_BLOCK = 128
 
 
 def _randomised(kind, config, device):
@@ -55,6 +60,11 @@ def wan_inputs(model, batch, latent_grid, text_tokens=512):
     }
 
 
+@torch.no_grad()
+def denoise(model, inputs):
+    return model(**inputs).sample
+
+
 def relative_error(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
@@ -90,8 +100,38 @@ def stock_attention_in_slices():
         tokens = torch.arange(frames * height * width, device=device)
         return [rule(0, 0, part[:, None], tokens) for part in tokens.split(_QUERIES_AT_ONCE)]
 
+    @sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])  # cuDNN plans each shape anew
     def attend(q, k, v, masks, scale):
         parts = zip(q.split(_QUERIES_AT_ONCE, dim=2), masks, strict=True)
-        return torch.cat([F.scaled_dot_product_attention(x, k, v, m, scale=scale) for x, m in parts], 2)
+        attention = functools.partial(F.scaled_dot_product_attention, scale=scale)
+        return torch.cat([attention(queries, k, v, mask) for queries, mask in parts], dim=2)
 
     return stock_attention_through(make_mask, attend)
+
+
+@functools.cache
+def flex_block_mask(frames, height, width, window, device):
+    """The stock `BlockMask`, from the two ends of each line of each window."""
+    grid, count = (frames, height, width), frames * height * width
+    tokens = torch.arange(count, device=device)
+    places = zip(torch.unravel_index(tokens, grid), grid, window, strict=True)
+    t, h, w = ((place - side // 2).clamp(0, length - side) for place, length, side in places)
+    corners, query_blocks = (t * height + h) * width + w, tokens // _FLEX_BLOCK
+    seen = torch.zeros([-(-count // _FLEX_BLOCK)] * 2, dtype=torch.int32, device=device)
+    for dt, dh, dw in itertools.product(range(window[0]), range(window[1]), (0, window[2] - 1)):
+        seen[query_blocks, (corners + (dt * height + dh) * width + dw) // _FLEX_BLOCK] = 1
+    lists = seen.sum(dim=1), seen.argsort(dim=1, descending=True, stable=True)
+    return flex.BlockMask.from_kv_blocks(
+        *(x.int()[None, None] for x in lists),
+        BLOCK_SIZE=_FLEX_BLOCK,
+        mask_mod=mask_rule(frames, height, width, window),
+        seq_lengths=(count, count),
+    )
+
+
+def stock_attention_compiled():
+    """FlexAttention under `torch.compile`, with masks that are built once and kept."""
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return stock_attention_through(
+        flex_block_mask, lambda q, k, v, mask, scale: compiled(q, k, v, None, mask, scale)
+    )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from jitkern import ops
 from jitkern.integrations.diffusers._patch import Patch, find_modules, refuse_twice
 from jitkern.ops._checks import triple
+from jitkern.ops._tiles import tile_volume
 
 Gate = Callable[[Tensor], Tensor]
 
@@ -35,6 +36,7 @@ def enable_wan_sparse_attention(
     if gates is not None and len(gates) != len(layers):
         raise ValueError(f"the model has {len(layers)} blocks, but there are {len(gates)} gates")
     tile = triple("tile_size", tile_size)
+    tile_volume(tile)  # refused now, rather than in the first step
 
     patch = Patch()
     for transformer in transformers:

@@ -39,17 +39,26 @@ class Samples:
 
 
 def difference(actual: Tensor, expected: Tensor) -> str | None:
-    """How two tensors differ, if they do. NaN matches NaN."""
+    """How two bf16 tensors differ, if they do. NaN matches NaN."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"{list(actual.shape)} {actual.dtype}, not {list(expected.shape)} {expected.dtype}"
     wrong = (actual != expected) & ~(actual.isnan() & expected.isnan())
     if not wrong.any():
         return None
+    ulps = (_rank(actual) - _rank(expected)).abs_().mul_(wrong)
     first = torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)
     return (
-        f"{int(wrong.sum())} of {wrong.numel()} elements differ, the first at "
-        f"{[int(i) for i in first]}: {float(actual[first])!r}, not {float(expected[first])!r}"
+        f"{int(wrong.sum())} of {wrong.numel()} elements differ ({int((ulps == 1).sum())} by one "
+        f"ulp, the worst by {int(ulps.max())}), in {int(wrong.any(-1).sum())} rows of "
+        f"{list(wrong.shape)}; the first, at {[int(i) for i in first]}, is "
+        f"{float(actual[first])!r}, not {float(expected[first])!r}"
     )
+
+
+def _rank(x: Tensor) -> Tensor:
+    """Integers that differ by one for neighbouring values."""
+    bits = x.view(torch.int16).int()
+    return torch.where(bits < 0, -(bits & 0x7FFF), bits)
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -77,7 +77,8 @@ def _launch_hopper(x: Tensor, weights: _Weights, out: Tensor) -> None:
     tiles = len(x) * tiles_per_batch
     HOPPER_SWIGLU.variant().launch(
         min(tiles, device_info(x.device).multiprocessors),
-        *(x, *(weight[None] for weight in weights), out, out[0].numel(), tiles, tiles_per_batch),
+        *(t.view(1, 1, -1, *t.shape[-2:]) for t in (x, *weights)),
+        *(out, out[0].numel(), tiles, tiles_per_batch),
     )
 
 
