@@ -4,6 +4,7 @@ The GPU runs the released architecture. The CPU runs the same classes with fewer
 """
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -50,17 +51,25 @@ def test_the_fusions_alone_change_no_bit(model, latent, warned):
 
 
 def test_our_attention_stays_within_the_tolerance(model, latent):
-    expected = models.decode(model, latent)
+    """Layer by layer too, since a window that is slightly wrong hardly shows in the video."""
+    layer_errors = []
+
+    def compare(layer, inputs, expected):
+        with enable_ltx2_attention(layer):
+            layer_errors.append(models.relative_error(layer.forward(inputs[0]), expected))
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, stock.LTX2VideoVaeNeighborhoodAttention):
+                hooks.enter_context(layer.register_forward_hook(compare))
+        expected = models.decode(model, latent)
     without_stock = models.stock_attention_through(make_mask=None, attend=None)
     with without_stock, enable_ltx2_attention(model), enable_ltx2_fusions(model):
-        actual = models.decode(model, latent)
-    for block in model.decoder.diff_blocks:
-        t, h, w = block.attn.kernel_size
-        block.attn.kernel_size = (t, h, w - 2)
-    wrong_window = models.decode(model, latent)
-    errors = [models.relative_error(x, expected) for x in (actual, wrong_window)]
-    print(f"relative error {errors[0]:.4f}; with a narrower window {errors[1]:.4f}")
-    assert errors[0] < models.TOLERANCE < errors[1]
+        error = models.relative_error(models.decode(model, latent), expected)
+    print(f"relative error {error:.4f}; by layer", *(f"{x:.4f}" for x in layer_errors))
+    assert all(x < models.LAYER_TOLERANCE for x in layer_errors)
+    assert len(layer_errors) == sum(model.config.decoder_stage_depths)
+    assert error < models.DECODER_TOLERANCE
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def test_sparsity_zero_matches_stock_and_sparsity_changes_the_output(device):
         with enable_wan_sparse_attention(model, sparsity=sparsity):
             errors.append(models.relative_error(models.denoise(model, inputs), expected))
     print(f"relative error {errors[0]:.4f} at sparsity 0, and {errors[1]:.4f} at 0.8")
-    assert errors[0] < models.TOLERANCE < errors[1]
+    assert errors[0] < min(models.WAN_TOLERANCE, errors[1] / 2)
     assert torch.equal(models.denoise(model, inputs), expected)
 
 

@@ -59,11 +59,15 @@ def swiglu_inputs(shape, device):
     return [normal(*shape, device=device), *map(torch.nn.Parameter, weights)]
 
 
-def eager_swiglu(x, gate, up, down):
+def swiglu_module(gate, up, down):
     with torch.device("meta"):
         mlp = stock.LTX2VideoVaeSwiGLU(*down.shape)
     mlp.w_gate.weight, mlp.w_up.weight, mlp.w_down.weight = gate, up, down
-    return mlp(x)
+    return mlp
+
+
+def eager_swiglu(x, *weights):
+    return swiglu_module(*weights)(x)
 
 
 class Fusion(NamedTuple):

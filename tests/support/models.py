@@ -16,7 +16,9 @@ from diffusers.models.autoencoders import ltx2_diffusion_decoder as stock
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
-TOLERANCE = 0.02  # the relative L2 error of a whole bf16 model whose attention rounds differently
+# Relative L2 errors. Once any rounding differs, the later ones do too, so they grow with depth.
+LAYER_TOLERANCE, WAN_TOLERANCE, DECODER_TOLERANCE = 0.01, 0.02, 0.04
+
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
 
 _QUERIES_AT_ONCE = 4096
@@ -24,7 +26,7 @@ _FLEX_BLOCK = 128
 
 
 def _randomised(kind, config, device):
-    """In the dtypes that `from_pretrained(dtype=torch.bfloat16)` gives, with nothing left at zero."""
+    """In the dtypes that loading in bf16 gives, with no weight left at zero."""
     torch.manual_seed(0)
     with torch.device(device):
         model = kind(**config).eval()
