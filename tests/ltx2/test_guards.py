@@ -1,5 +1,6 @@
 """When a fusion returns None, and what its self-check does."""
 
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -177,6 +178,14 @@ def test_what_torch_would_norm_in_another_order_gives_none(interpreted):
         assert (
             fusion.fused(*replaced(fusion.inputs(fusion.small, "cpu"), index, misaligned)) is None
         )
+
+
+def test_a_channels_last_term_gives_none(interpreted):
+    layouts = {(1, 2, 3, 256): torch.channels_last, (1, 2, 3, 2, 256): torch.channels_last_3d}
+    for (shape, layout), index in itertools.product(layouts.items(), range(3)):
+        args = NORM.inputs(shape, "cpu")
+        args[index] = args[index].contiguous(memory_format=layout)
+        assert NORM.fused(*args) is None
 
 
 @each_fusion

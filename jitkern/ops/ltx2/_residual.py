@@ -39,6 +39,7 @@ def try_residual_rms_norm_modulate_exact(
         "scale and shift do not hold 256 values for each batch entry",
     )
     require_known_norm(eps, norm_weight)
+    require(not any(map(_may_be_channels_last, terms)), "a term is laid out channels-last")
     require_exact(x.device, _compare_norm, len(terms), eps)
     return _norm(terms, norm_weight, scale, shift, eps)
 
@@ -57,6 +58,11 @@ def try_residual_add3_exact(
 
 def _require_one_shape(terms: Sequence[Tensor]) -> None:
     require(all(x.shape == terms[0].shape for x in terms), "a residual has another shape than x")
+
+
+def _may_be_channels_last(x: Tensor) -> bool:
+    """Eager's sum would inherit that layout, for which `F.rms_norm` adds in another order."""
+    return x.dim() in (4, 5) and 0 < x.stride(1) <= x.stride(-1) and not x.is_contiguous()
 
 
 def _norm(
