@@ -161,10 +161,19 @@ struct Group {
     shared.ring().release(position - 1 - Running);
   }
 
+  // Unless the wait for a turn needs the activation's results, ptxas moves the activation behind
+  // it, where the tensor cores would stand idle. It cannot know that `tiles` is below 2^31.
+  __device__ u32 zero_after_activation() const {
+    u32 bits = p.tiles >> 31;
+#pragma unroll
+    for (u32 pair : hidden) bits &= pair;
+    return bits;
+  }
+
   // Adds the last chunk's share to the output, and projects the next chunk.
   template <bool Down, bool GateUp> __device__ void take_turn() {
     if constexpr (Down) pin(hidden), pin(out);
-    shared.turn(group).wait(turn_parity);
+    shared.turn(group).wait(turn_parity | (Down ? zero_after_activation() : 0));
     turn_parity ^= 1;
     if constexpr (Down) start_down();
     if constexpr (GateUp) {
