@@ -3,7 +3,6 @@
 from jitkern import _cache, _settings
 from jitkern._arch import parse_arch
 from jitkern._compilers import installed_version
-from jitkern._errors import CacheMiss, CompilerMissing
 from jitkern._variant import Variant
 
 
@@ -14,8 +13,4 @@ def is_available(variant: Variant, arch: object) -> bool:
         return False
     if installed_version(kernel._compiler) and not _settings.current().strict:
         return True
-    try:
-        _cache.get(kernel._key(variant, number))  # which now has no way to compile
-    except (CacheMiss, CompilerMissing):
-        return False
-    return True
+    return _cache.look_up(kernel._key(variant, number)) is not None

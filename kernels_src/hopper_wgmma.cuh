@@ -77,11 +77,17 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51"
 #define SLOTS_64 SLOTS_52 ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SLOTS_128 SLOTS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
 #define BIND_32 BIND_16(0), BIND_16(16)
 #define BIND_52 BIND_32, BIND_16(32), BIND_4(48)
 #define BIND_64 BIND_32, BIND_16(32), BIND_16(48)
+#define BIND_128 BIND_64, BIND_16(64), BIND_16(80), BIND_16(96), BIND_16(112)
 #define WGMMA(columns, ...)                                                                     \
   if constexpr (is_bf16<Element>) {                                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " __VA_ARGS__); \
@@ -92,26 +98,31 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
 // d = a b^T, or d += a b^T, over 16 elements of each row of a and b.
 template <class Element, bool Add, int N>
 __device__ inline void multiply_transposed(float (&d)[N], Operand a, Operand b) {
-  static_assert(N == 32 || N == 52, "only 64 and 104 columns are written out");
+#define OPERANDS "l"(a.bits()), "l"(b.bits()), "n"(int(Add))
   if constexpr (N == 32) {
-    WGMMA(64, "{" SLOTS_32 "}, %32, %33, %34, 1, 1, 0, 0;"
-          : BIND_32 : "l"(a.bits()), "l"(b.bits()), "n"(int(Add)))
+    WGMMA(64, "{" SLOTS_32 "}, %32, %33, %34, 1, 1, 0, 0;" : BIND_32 : OPERANDS)
+  } else if constexpr (N == 52) {
+    WGMMA(104, "{" SLOTS_52 "}, %52, %53, %54, 1, 1, 0, 0;" : BIND_52 : OPERANDS)
   } else {
-    WGMMA(104, "{" SLOTS_52 "}, %52, %53, %54, 1, 1, 0, 0;"
-          : BIND_52 : "l"(a.bits()), "l"(b.bits()), "n"(int(Add)))
+    static_assert(N == 64, "only 64, 104 and 128 columns are written out");
+    WGMMA(128, "{" SLOTS_64 "}, %64, %65, %66, 1, 1, 0, 0;" : BIND_64 : OPERANDS)
   }
+#undef OPERANDS
 }
 
 // The same for a 16-column fragment a in registers: with 16 rows of b, or with b^T.
 template <class Element, int Columns = 64, bool Transposed = false, bool Add = true>
 __device__ inline void multiply(float* d, const u32* a, Operand b) {
-  static_assert(Columns == 64 || Columns == 128, "only 64 and 128 columns are written out");
 #define OPERANDS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(Add)), "n"(int(!Transposed))
   if constexpr (Columns == 64) {
     WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" : BIND_32 : OPERANDS)
-  } else {
+  } else if constexpr (Columns == 128) {
     WGMMA(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" : BIND_64 : OPERANDS)
+  } else {
+    static_assert(Columns == 256, "only 64, 128 and 256 columns are written out");
+    WGMMA(256, "{" SLOTS_128 "}, {%128, %129, %130, %131}, %132, %133, 1, 1, %134;"
+          : BIND_128 : OPERANDS)
   }
 #undef OPERANDS
 }
@@ -119,11 +130,13 @@ __device__ inline void multiply(float* d, const u32* a, Operand b) {
 #undef SLOTS_32
 #undef SLOTS_52
 #undef SLOTS_64
+#undef SLOTS_128
 #undef BIND_4
 #undef BIND_16
 #undef BIND_32
 #undef BIND_52
 #undef BIND_64
+#undef BIND_128
 #undef WGMMA
 
 }  // namespace hopper

@@ -7,9 +7,12 @@
 //
 // Every sum runs over k in ascending order in one fp32 accumulator, and the self-check shows
 // whether cuBLAS's does too.
-#include "ltx2_swiglu_instructions.cuh"
+#include "hopper_rows.cuh"
+#include "hopper_wgmma.cuh"
 
 namespace swiglu {
+
+using namespace hopper;
 
 constexpr int WIDTH = 256, HIDDEN = 4 * WIDTH, CHUNK = 64, CHUNKS = HIDDEN / CHUNK;
 constexpr int GROUPS = 2, GROUP_ROWS = 64, STAGES = 5;
@@ -75,6 +78,16 @@ __device__ inline void stream_weights(const Problem& p, const Shared& shared) {
   }
 }
 
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // `F.silu`, which is x / (1 + expf(-x)), with a division that does not branch. Scaling keeps the
 // reciprocal of a huge divisor from being flushed. The correction is NaN only where the first
 // quotient is already right: for an infinite or NaN operand.
@@ -84,21 +97,6 @@ __device__ inline float silu(float x) {
   const float quotient = x * inverse;
   const float corrected = fmaf(fmaf(-divisor, quotient, x), inverse, quotient);
   return corrected == corrected ? corrected : quotient;
-}
-
-// Lane i of each four holds pair i of four runs of eight columns, and ends up with all of run i.
-__device__ inline void gather_runs(u32 (&pairs)[4], u32 lane) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; ++bit) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const bool upper = lane & bit;
-      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? pairs[i] : pairs[i | bit], bit);
-      pairs[i] = upper ? received : pairs[i];
-      pairs[i | bit] = upper ? pairs[i | bit] : received;
-    }
-  }
 }
 
 struct Group {
@@ -136,7 +134,7 @@ struct Group {
     begin_products();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      multiply_256(out, hidden + 4 * step, weights.plus(step * STEP_BYTES));
+      multiply<T, WIDTH, true>(out, hidden + 4 * step, weights.plus(step * STEP_BYTES));
     }
     commit_products();
   }
@@ -150,7 +148,8 @@ struct Group {
       const int panel = step / 4, within = step % 4 * STEP_BYTES;
       const Operand a = input.plus(panel * PANEL_BYTES + within);
       const Operand b = weights.plus(panel * 2 * PANEL_BYTES + within);
-      half || step ? multiply_128<true>(gate_up, a, b) : multiply_128<false>(gate_up, a, b);
+      half || step ? multiply_transposed<T, true>(gate_up, a, b)
+                   : multiply_transposed<T, false>(gate_up, a, b);
     }
     commit_products();
   }
@@ -199,24 +198,13 @@ struct Group {
   }
 
   __device__ void store(u32 tile) const {
-    const u32 lane = fresh_lane();
-    const long long row = first_row(tile) + 16 * warp + lane / 4;
-    T* to = p.out + tile / p.tiles_per_batch * p.out_batch + row * WIDTH + lane % 4 * 8;
+    u32 rows[WIDTH / 4];
 #pragma unroll
-    for (int column = 0; column < WIDTH; column += 32) {
-#pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        u32 pairs[4];
-#pragma unroll
-        for (int run = 0; run < 4; ++run) {
-          const int i = column / 2 + 4 * run + 2 * lower;
-          pairs[run] = pack<T>(out[i], out[i + 1]);
-        }
-        gather_runs(pairs, lane);
-        *reinterpret_cast<uint4*>(to + 8 * lower * WIDTH + column) = {pairs[0], pairs[1], pairs[2],
-                                                                      pairs[3]};
-      }
-    }
+    for (int i = 0; i < WIDTH / 4; ++i) rows[i] = pack<T>(out[2 * i], out[2 * i + 1]);
+    const int row = 16 * warp + fresh_lane() / 4;
+    const long long first = first_row(tile);
+    store_rows(rows, p.out + tile / p.tiles_per_batch * p.out_batch + first * WIDTH, WIDTH,
+               {row, row + 8});
   }
 
   __device__ void run() {

@@ -149,7 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--video", type=int, nargs=3, default=(121, 512, 768), metavar=("FRAMES", "HEIGHT", "WIDTH")
+        "--video", type=int, nargs=3, default=(33, 544, 768), metavar=("FRAMES", "HEIGHT", "WIDTH")
     )
     parser.add_argument(
         "--stock",
