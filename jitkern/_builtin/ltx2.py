@@ -7,7 +7,8 @@ HEAD_SIZE = 64
 WIDTH = 256  # of the residual norm, of a piece of a row in add3, and of the Hopper SwiGLU
 
 QK_ROWS = 32
-RESIDUAL_ROWS = 8
+NORM_ROWS = 8
+ADD3_ROWS = 8
 ACTIVATION_BLOCK = 2048
 SWIGLU_ROWS = 128
 
@@ -45,7 +46,7 @@ RESIDUAL_NORM = Kernel(
         **dict.fromkeys(("scale_batch", "shift_batch"), "i64:8"),
     },
     dtypes=_BF16,
-    tiles=[{"ROWS": RESIDUAL_ROWS}],
+    tiles=[{"ROWS": NORM_ROWS}],
     options=_EXACT,
 )
 
@@ -61,7 +62,7 @@ RESIDUAL_ADD3 = Kernel(
         **{f"{x}_row": "i64:8" for x in "xabc"},
     },
     dtypes=_BF16,
-    tiles=[{"ROWS": RESIDUAL_ROWS}],
+    tiles=[{"ROWS": ADD3_ROWS}],
     options=_EXACT,
 )
 

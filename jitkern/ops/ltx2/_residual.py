@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkern._builtin.ltx2 import RESIDUAL_ADD3, RESIDUAL_NORM, RESIDUAL_ROWS, WIDTH
+from jitkern._builtin.ltx2 import ADD3_ROWS, NORM_ROWS, RESIDUAL_ADD3, RESIDUAL_NORM, WIDTH
 from jitkern.ops._strides import aligned, outer_strides
 from jitkern.ops.ltx2._guards import fusion, require, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
@@ -75,7 +75,7 @@ def _norm(
     scale, shift = aligned(scale.reshape(batch, WIDTH)), aligned(shift.reshape(batch, WIDTH))
     rows = x.shape[1]
     RESIDUAL_NORM.variant().launch(
-        batch * -(-rows // RESIDUAL_ROWS),
+        batch * -(-rows // NORM_ROWS),
         *(x, a, b, aligned(weight), scale, shift, out, eps, int(len(terms) == 3), rows),
         *(stride for view in (x, a, b, scale, shift) for stride in outer_strides(view)),
     )
@@ -94,7 +94,7 @@ def _add3(terms: Sequence[Tensor]) -> Tensor:
     count = out.numel()
     leftover = count % _VECTOR
     RESIDUAL_ADD3.variant().launch(
-        -(-count // (width * RESIDUAL_ROWS)) * -(-width // WIDTH),
+        -(-count // (width * ADD3_ROWS)) * -(-width // WIDTH),
         *(*views, out, count - leftover, leftover, width, *strides),
     )
     return out
