@@ -97,14 +97,16 @@ if os.fork() == 0:
     print(fetch())
     sys.exit()
 thread.join()
-print(fetch(), flush=True)
-sys.exit(os.wait()[1])
+assert os.wait()[1] == 0
+print(fetch())  # only now, or the two lines could interleave
 """
     worker = project.hold(lambda: project.start_worker(code, JITKERN_LOCK_TIMEOUT=3600))
     assert worker.stdout.readline() == "forked\n"
     project.release()
-    parent, child = finish(worker).stdout.split()
+    result = finish(worker)
+    child, parent = result.stdout.split()
     assert parent == child
+    assert "Traceback" not in result.stderr
     assert len(project.compilers()) == 1
 
 

@@ -7,14 +7,15 @@ from tests.support.processes import start_python, wait_until
 
 # Its top level runs inside the real compiler's process, once for each compile.
 SOURCE = """
-import os, time
+import contextlib, os, time
 import triton
 import triton.language as tl
 
 with open({log!r}, "a") as log:
     print(os.getpid(), file=log)
-while os.path.exists({gate!r}) and open({gate!r}).read() in ("", str(os.getpid())):
-    time.sleep(0.01)
+with contextlib.suppress(FileNotFoundError):
+    while open({gate!r}).read() in ("", str(os.getpid())):
+        time.sleep(0.01)
 
 @triton.jit
 def fill(out, BLOCK: tl.constexpr):
