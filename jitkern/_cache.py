@@ -61,7 +61,7 @@ def _from_storage(
         return _hit(key, *found)
     if entry := _download(key, any_version, settings, insist):
         if store:
-            _keep(store, key, entry, lambda error: _run_from_memory(store, error))
+            keep(store, key, entry, lambda error: _run_from_memory(store, error))
         return _hit(key, entry, "remote")
     return None
 
@@ -196,7 +196,7 @@ def build(
 ) -> tuple[Entry, bool]:
     """Put `key` into `store`, from the shared tier or else the compiler. True if we compiled."""
     if entry := _download(key, False, _settings.current()):
-        _keep(store, key, entry, on_write_error)
+        keep(store, key, entry, on_write_error)
         return _hit(key, entry, "remote"), False
     return _build_locally(store, key, compiler, lock_timeout, on_write_error)
 
@@ -216,11 +216,12 @@ def _build_locally(
         if entry := find(store, key):
             return entry, False
         entry = _compile(key, compiler)
-        _keep(store, key, entry, on_write_error)
+        keep(store, key, entry, on_write_error)
         return entry, True
 
 
-def _keep(store: Store, key: Key, entry: Entry, on_write_error: OnWriteError) -> None:
+def keep(store: Store, key: Key, entry: Entry, on_write_error: OnWriteError) -> None:
+    """Publish `entry`, and evict down to the size cap."""
     try:
         if max_size := _settings.current().max_size:
             _publish_under_cap(store, entry, max_size)

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -92,15 +93,19 @@ def warm(
         raise typer.Exit(1)
 
 
+def _fail_write(store: Store, error: OSError) -> None:
+    raise JitkernError(f"cannot write to the cache {store.directory}: {error.strerror}")
+
+
 def _store_choice(store: Store, wanted: Wanted, config: Row) -> Outcome:
     """It replaces any other choice, whose kernels the manifest does not hold."""
     key = wanted.key
     if (version := installed_version(key.compiler)) is None:
         return "failed", str(missing_compiler(key))
     try:
-        store.publish(choice_entry(key, config, version))
-    except OSError as error:
-        return "failed", f"cannot write to the cache {store.directory}: {error.strerror}"
+        _cache.keep(store, key, choice_entry(key, config, version), partial(_fail_write, store))
+    except JitkernError as error:
+        return "failed", str(error)
     if not is_cached(store, wanted, any_version=False):
         return "failed", f"a layer holds another choice for {key} than {wanted.manifest} does"
     return "compiled", ""
@@ -135,9 +140,7 @@ def _build_all(
 
 
 def _build_one(store: Store, key: Key, process: CompilerProcess, lock_timeout: float) -> Outcome:
-    def fail(error: OSError) -> None:
-        raise JitkernError(f"cannot write to the cache {store.directory}: {error.strerror}")
-
+    fail = partial(_fail_write, store)
     try:
         _, compiled = _cache.build(store, key, process.compile, lock_timeout, fail)
     except JitkernError as error:

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.processes import REPO, cli, cli_json, python
 from tests.support.project import entries, write
+from tests.support.stock import contents, stock
 
 START = """
 import hashlib, json, pytest
@@ -263,6 +264,20 @@ def test_an_edited_choice_replaces_the_cached_one(story, tmp_path):
     # A later recording keeps to the manifest's choice, even with no cache.
     code = "assert tuned().metadata.num_warps == 1 and not kernels.benchmarked"
     story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path / "empty")
+
+
+def test_a_choice_is_stored_under_the_size_cap(story, tmp_path):
+    cache = shutil.copytree(story.cache, tmp_path / "cache")
+    room = sum(path.stat().st_size for path in entries(cache))
+    [choice] = cache.rglob("autotune-*.jkc")
+    choice.unlink()
+    warm = ["warm", "--arch", "90", "--manifest", story.manifest, "--cache-dir", cache]
+    assert "is too small" in cli(*warm, status=1, JITKERN_MAX_SIZE=room - 1).stderr
+    assert sum(path.stat().st_size for path in entries(cache)) < room
+
+    stock(cache, [1])
+    cli(*warm, JITKERN_MAX_SIZE=room)
+    assert contents(cache) == contents(story.cache)
 
 
 def test_a_choice_that_is_no_candidate_is_made_again(story, tmp_path):
