@@ -69,6 +69,14 @@ def open_store() -> Store:
     return Store(directory)
 
 
+def open_contents() -> Store:
+    """An absent cache is empty, as on a new machine, but a mistyped path must not pass unseen."""
+    store = open_store()
+    if not store.directory.exists():
+        print(f"jitkern: the cache {store} does not exist", file=sys.stderr)
+    return store
+
+
 def print_json(rows: Sequence[object]) -> None:
     print(json.dumps(rows, indent=2))
 

@@ -12,7 +12,7 @@ from jitkern._cli.common import (
     AsJson,
     CacheDir,
     Modules,
-    open_store,
+    open_contents,
     print_counts,
     print_json,
     print_table,
@@ -48,7 +48,7 @@ def _values(constants: dict[str, Any]) -> str:
 def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """List the entries in the cache."""
     rows: list[dict[str, Any]] = []
-    store = open_store()
+    store = open_contents()
     for path, entry in read_all(store):
         if isinstance(entry, Exception):
             print(f"jitkern: skipping {path}: {entry}", file=sys.stderr)
@@ -107,7 +107,7 @@ def verify(
     cache_dir: CacheDir = None,
 ) -> None:
     """Check every entry against its checksum."""
-    store = open_store()
+    store = open_contents()
     counts = dict.fromkeys(("sound", "damaged", "unreadable", "removed"), 0)
     for path, entry in read_all(store):
         if isinstance(entry, Entry):
@@ -128,7 +128,7 @@ def verify(
 
 def clear(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """Remove every entry, and nothing that is not jitkern's."""
-    store = open_store()
+    store = open_contents()
     paths = list(store.paths())
     remove_all(store, paths)
     print_counts({"removed": len(paths)}, store, as_json)

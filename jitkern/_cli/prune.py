@@ -12,7 +12,7 @@ import typer
 
 from jitkern import _settings
 from jitkern._arch import parse_arch
-from jitkern._cli.common import AsJson, BadUsage, CacheDir, Modules, open_store, print_counts
+from jitkern._cli.common import AsJson, BadUsage, CacheDir, Modules, open_contents, print_counts
 from jitkern._cli.contents import remove_all
 from jitkern._cli.discovery import discover
 from jitkern._compilers import COMPILERS, installed_version
@@ -51,7 +51,7 @@ def prune(
     cache_dir: CacheDir = None,
 ) -> None:
     """Remove the entries that are stale, long unused, or over a size."""
-    store = open_store()
+    store = open_contents()
     cap = _option("--max-size", max_size, parse_size, _settings.current().max_size)
     age = _option("--older-than", older_than, parse_duration, None)
     if module and not stale:

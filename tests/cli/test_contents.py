@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 import jitkern
 from tests.support.processes import cli, cli_json
 from tests.support.project import entries, write
@@ -24,6 +26,14 @@ def test_an_absent_cache_is_empty_and_stays_absent(tmp_path):
     assert cli_json("ls", *flag) == []
     assert cli_json("verify", *flag)["sound"] == cli_json("clear", *flag)["removed"] == 0
     assert not (tmp_path / "absent").exists()
+
+
+@pytest.mark.parametrize("command", ["ls", "verify", "clear", "prune --stale"])
+def test_a_mistyped_cache_is_named(tmp_path, command):
+    absent = tmp_path / "absent"
+    said = cli(*command.split(), "--cache-dir", absent).stderr
+    assert said == f"jitkern: the cache {absent} does not exist\n"
+    assert cli(*command.split(), "--cache-dir", tmp_path).stderr == ""
 
 
 def test_a_file_is_not_a_cache():
