@@ -1,17 +1,32 @@
 """Runs the ops' own host code on CPU tensors, with each launch going to Triton's interpreter."""
 
 import dataclasses
+from unittest import mock
 
 import numpy
 import torch
-from triton.runtime.interpreter import interpreter_builder as builder
+from triton.runtime import interpreter
 
 from jitkern._compilers.modules import imported
 from jitkern._compilers.triton_backend import compile_time_values
 from jitkern._dtypes import DTYPES
 
+builder = interpreter.interpreter_builder
 # These checks take a third of the time, and assert nothing outside debug mode.
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def patching_once():
+    """Triton patches its language anew at each call of a helper, slowly and to no effect."""
+    patch, scopes = interpreter._patch_lang, {}
+
+    def once_for_each_module(function):
+        module = id(function.__globals__)
+        if module not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    return mock.patch.object(interpreter, "_patch_lang", once_for_each_module)
 
 
 def check_arguments(declared, args):
@@ -31,5 +46,6 @@ def launch(variant, grid, *args):
     if 0 not in grid:
         with imported(key.files) as module, numpy.errstate(all="ignore"):  # as on a GPU
             function = getattr(module, key.entry)
-            values = compile_time_values(key)
-            function[grid](*args, **{k: v for k, v in values.items() if k in function.arg_names})
+            values = {k: v for k, v in compile_time_values(key).items() if k in function.arg_names}
+            with patching_once():
+                function[grid](*args, **values)
