@@ -69,11 +69,14 @@ def open_store() -> Store:
     return Store(directory)
 
 
-def open_contents() -> Store:
+def open_contents(*, required: bool = False) -> Store:
     """An absent cache is empty, as on a new machine, but a mistyped path must not pass unseen."""
     store = open_store()
     if not store.directory.exists():
-        print(f"jitkern: the cache {store} does not exist", file=sys.stderr)
+        absent = f"the cache {store} does not exist"
+        if required:
+            raise Failure(f"{absent}; run `jitkern warm` first")
+        print(f"jitkern: {absent}", file=sys.stderr)
     return store
 
 

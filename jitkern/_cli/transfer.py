@@ -17,6 +17,7 @@ from jitkern._cli.common import (
     BadUsage,
     CacheDir,
     Failure,
+    open_contents,
     open_store,
     print_counts,
     user_input,
@@ -41,7 +42,7 @@ Url = Annotated[
 
 def export(file: Bundle, as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """Write every entry to one reproducible file."""
-    store = _open_source()
+    store = open_contents(required=True)
 
     def sound_entries() -> Iterator[Entry]:
         for path, entry in read_all(store):
@@ -79,7 +80,7 @@ def import_(file: Bundle, as_json: AsJson = False, cache_dir: CacheDir = None) -
 
 def push(url: Url = None, as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """Upload the entries of which the shared tier has no sound copy."""
-    remote, store = _open_remote(url), _open_source()
+    remote, store = _open_remote(url), open_contents(required=True)
 
     def upload(path: Path) -> str | None:
         try:
@@ -125,13 +126,6 @@ def pull(url: Url = None, as_json: AsJson = False, cache_dir: CacheDir = None) -
 
 def _name(entry: Entry) -> str:
     return entry_name(entry.recipe, entry.compiler_version)
-
-
-def _open_source() -> Store:
-    store = open_store()
-    if not store.directory.exists():
-        raise Failure(f"the cache {store.directory} does not exist; run `jitkern warm` first")
-    return store
 
 
 def _bundle_path(file: str) -> Path:
