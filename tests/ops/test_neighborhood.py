@@ -1,4 +1,3 @@
-import math
 import random
 
 import pytest
@@ -58,14 +57,12 @@ def test_the_hopper_kernels_logic(device):
 
 def test_random_grids_and_windows(device):
     rng = random.Random(0)
-    # The interpreter's time goes by tiles of queries, however few tokens each holds.
-    cases, most_tiles = (8, 12) if device == "cpu" else (150, 1000)
+    cases, most_tokens = (8, 300) if device == "cpu" else (150, 6000)
     while cases:
         window = [rng.randrange(1, 18, 2) for _ in range(3)]
         grid = [size + rng.choice([0, 1, 2, 3, 6, 13, 30]) for size in window]
-        batch, heads, dim = rng.randint(1, 2), rng.randint(1, 3), rng.choice([64, 64, 128])
-        tiles = batch * heads * math.prod(math.ceil(length / 4) for length in grid)
-        if tiles <= most_tiles and math.prod(grid) <= 6000:
+        if torch.Size(grid).numel() <= most_tokens:
+            batch, heads, dim = rng.randint(1, 2), rng.randint(1, 3), rng.choice([64, 64, 128])
             dtype = rng.choice([torch.bfloat16, torch.float16])
             check_both_layouts(*make(device, batch, grid, heads, dim, dtype), window)
             cases -= 1
