@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from jitkern._adopt import adopt_triton
+    from jitkern._adopt.triton.adoption import adopt_triton
     from jitkern._device_cache import device_cache
     from jitkern._devices import canonicalize_device, device_info
     from jitkern._errors import CacheMiss, CompileError, CompilerMissing, DriverError, JitkernError
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jitkern._settings import configure
     from jitkern._signature import TensorMap
     from jitkern._variant import Variant
+    from jitkern._warm.warming import WarmResult, warm
 
 __all__ = [
     "CacheMiss",
@@ -27,6 +28,7 @@ __all__ = [
     "Kernel",
     "TensorMap",
     "Variant",
+    "WarmResult",
     "adopt_triton",
     "canonicalize_device",
     "configure",
@@ -35,28 +37,24 @@ __all__ = [
     "preload",
     "stats",
     "subscribe",
+    "warm",
 ]
 
 # Imported on first use, because pytest imports this package in every suite for the plugin.
-_HOMES = {
-    "CacheMiss": "_errors",
-    "CompileError": "_errors",
-    "CompilerMissing": "_errors",
-    "DriverError": "_errors",
-    "Event": "_metrics",
-    "JitkernError": "_errors",
-    "Kernel": "_kernel",
-    "TensorMap": "_signature",
-    "Variant": "_variant",
-    "adopt_triton": "_adopt",
-    "canonicalize_device": "_devices",
-    "configure": "_settings",
-    "device_cache": "_device_cache",
-    "device_info": "_devices",
-    "preload": "_preload",
-    "stats": "_metrics",
-    "subscribe": "_metrics",
+_MODULES = {
+    "_adopt.triton.adoption": "adopt_triton",
+    "_device_cache": "device_cache",
+    "_devices": "canonicalize_device device_info",
+    "_errors": "CacheMiss CompileError CompilerMissing DriverError JitkernError",
+    "_kernel": "Kernel",
+    "_metrics": "Event stats subscribe",
+    "_preload": "preload",
+    "_settings": "configure",
+    "_signature": "TensorMap",
+    "_variant": "Variant",
+    "_warm.warming": "WarmResult warm",
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> object:

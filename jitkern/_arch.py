@@ -35,7 +35,7 @@ def compile_target(arch: int) -> str:
 
 
 def parse_arch(spec: object) -> int:
-    """Read `sm_90`, `sm_90a`, `sm90`, `90`, `9.0`, `90a-real`, `native` or a CUDA device."""
+    """Read `sm_90`, `sm_90a`, `sm90`, `90`, `9.0` or `90a-real`."""
     return _supported([_number(spec)])[0]
 
 
@@ -57,10 +57,6 @@ def _number(spec: object) -> int:
     text = str(spec).strip().lower()
     if text in _NAMES:  # as every declaration has it, and sooner than a pattern is compiled
         return _NAMES[text]
-    if text == "native" or text.startswith("cuda"):
-        from jitkern._devices import device_info
-
-        return device_info("cuda" if text == "native" else text).arch
     if match := re.fullmatch(_SPELLING, text):
         return int(match[1] + match[2])
     raise ValueError(f"unknown arch {spec!r:.80}; choose from {arch_names(KNOWN)} or native")

@@ -10,6 +10,7 @@ from typing import IO, cast
 
 from jitkern._entry import Entry
 from jitkern._errors import BadBundle, DamagedEntry
+from jitkern._files import replacing
 from jitkern._store import check_size, decode_named, entry_name, is_entry_name
 
 FORMAT = 1
@@ -22,25 +23,18 @@ _MAX_INDEX_BYTES = 1 << 20
 
 def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
     """Write `entries` in the order given, with no time, owner or umask. Returns how many."""
-    partial = path.with_name(f".{os.urandom(16).hex()}.part")
-    try:
-        with open(partial, "xb") as file:
-            # The index comes first but is written last, once the count is known.
-            file.seek(2 * tarfile.BLOCKSIZE)
-            written = 0
-            with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as tar:
-                for entry in entries:
-                    data, name = entry.encode(), entry_name(entry.recipe, entry.compiler_version)
-                    tar.addfile(_member(name, data), io.BytesIO(data))
-                    written += 1
-            index = json.dumps({"format": FORMAT, "entries": written}).encode() + b"\n"
-            file.seek(0)
-            file.write(_member(INDEX, index).tobuf(tarfile.PAX_FORMAT) + index)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, path.with_name(f".{os.urandom(16).hex()}.part")) as file:
+        # The index comes first but is written last, once the count is known.
+        file.seek(2 * tarfile.BLOCKSIZE)
+        written = 0
+        with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as tar:
+            for entry in entries:
+                data, name = entry.encode(), entry_name(entry.recipe, entry.compiler_version)
+                tar.addfile(_member(name, data), io.BytesIO(data))
+                written += 1
+        index = json.dumps({"format": FORMAT, "entries": written}).encode() + b"\n"
+        file.seek(0)
+        file.write(_member(INDEX, index).tobuf(tarfile.PAX_FORMAT) + index)
     return written
 
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitkern._errors import CompileError
+from jitkern._key import Snapshot
 from jitkern._locking import importing
-from jitkern._sources import Snapshot, Sources, add_file, is_file
+from jitkern._sources import Sources, add_file, is_file
 
 PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
 
@@ -56,7 +57,7 @@ def _plain_includes(text: str) -> list[Directive]:
     return found
 
 
-def snapshot_cuda(source: Path, include_dirs: Sequence[Path]) -> Sources:
+def snapshot_cuda(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
     """Each `#include` of a project file is rewritten to that file's name in the snapshot.
 
     NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and

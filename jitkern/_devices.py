@@ -5,6 +5,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from jitkern._arch import parse_arch
 from jitkern._driver import DeviceInfo, current_ordinal, device_facts
 
 if TYPE_CHECKING:
@@ -47,3 +48,17 @@ def cuda_ordinal(device: Any) -> int:
 def device_info(device: object = "cuda") -> DeviceInfo:
     """A CUDA device's `name`, `arch` (90 for sm_90), `multiprocessors` and `max_shared_bytes`."""
     return device_facts(cuda_ordinal(device))
+
+
+def arch_of(spec: object) -> int:
+    """`parse_arch`, which here also takes `native` and a CUDA device."""
+    return parse_arch(with_devices_read(spec))
+
+
+def with_devices_read(archs: object) -> str:
+    """An arch or a list of them as text, with each `native` and `cuda:N` replaced by its arch."""
+    text = str(archs)
+    if "native" not in text.lower() and "cuda" not in text.lower():  # spares a hit the pattern
+        return text
+    devices = r"(?i)(?<![^\s;,])(?:native|(cuda[^\s;,]*))(?![^\s;,])"
+    return re.sub(devices, lambda word: str(device_info(word[1] or "cuda").arch), text)

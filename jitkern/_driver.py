@@ -113,8 +113,10 @@ def _uninitialised(name: str) -> ctypes.CDLL | None:
     return None
 
 
-def device_archs() -> list[int]:
-    return [device_facts(ordinal).arch for ordinal in range(query("cuDeviceGetCount"))]
+def has_gpu(arch: int) -> bool:
+    with suppress(DriverError):
+        return any(device_facts(i).arch == arch for i in range(query("cuDeviceGetCount")))
+    return False
 
 
 def _device(ordinal: int) -> int:

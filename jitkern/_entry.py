@@ -6,7 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from jitkern._errors import DamagedEntry
-from jitkern._key import FORMAT, canonical_json
+from jitkern._key import FORMAT, Key, canonical_json
 
 MAX_BYTES = 256 << 20
 
@@ -49,6 +49,11 @@ class Entry(NamedTuple):
         header = canonical_json(fields).encode()
         body = _PREFIX.pack(_MAGIC, FORMAT, len(header)) + header + self.cubin
         return body + hashlib.sha256(body).digest()
+
+
+def without_binary(key: Key, compiler_version: str, metadata: dict[str, Any]) -> Entry:
+    """An entry of a kind that a worker makes, such as an autotuning choice."""
+    return Entry(key.recipe(), compiler_version, "", Launch("", [], 0, []), b"", metadata)
 
 
 def decode(data: bytes) -> Entry:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jitkern._arch import OLDEST, arch_name, arch_names, parse_arch, parse_archs
+from jitkern._arch import OLDEST, arch_name, arch_names, parse_archs
+from jitkern._devices import arch_of, with_devices_read
 from jitkern._dtypes import parse_dtype
 from jitkern._key import NO_DTYPE, NO_TILE, Constant, Key, is_op_name
-from jitkern._locking import importing
+from jitkern._languages import language_of, needs_clusters
 from jitkern._memo import Memo
-from jitkern._options import needs_clusters, resolve_options
-from jitkern._origins import declaring_module, is_built_in
-from jitkern._registry import declared
+from jitkern._origins import declaring_module
+from jitkern._registry import BUILT_IN, declared
 from jitkern._signature import Arg, TensorMap, resolve_arg
 from jitkern._sources import Sources
 from jitkern._variant import Variant
@@ -26,7 +26,6 @@ MAX_VARIANTS = 10_000
 _MOST_LISTED = 10 * MAX_VARIANTS  # choices may repeat
 _TOO_MANY = f"a kernel has 1 to {MAX_VARIANTS} variants; pass sizes at run time"
 _MAX_BOX_SIDE = 256
-_COMPILERS = {".py": "triton", ".cu": "nvrtc"}
 
 
 class Kernel:
@@ -72,7 +71,7 @@ class Kernel:
         self.op = op
         self.source = _as_opened(folder / source)
         self._declaring_file = caller or ""
-        self._entry = entry or op
+        self._function = entry or op
         self._options = options or {}
         self._where = where
         self._args = dict(args)
@@ -80,14 +79,14 @@ class Kernel:
         self._variants: dict[str, Variant] = {}
         self._by_spelling: dict[tuple[object, ...], Variant] = {}
         try:
-            self._compiler = _compiler_for(self.source)
-            self._take_snapshot = _reader_for(self._compiler)
-            self._include_dirs = [(folder / d).absolute() for d in _listed(include_dirs)]
+            self._language = language = language_of(self.source)
+            self._compiler = language.kind.name
+            self._include_dirs = [(folder / d).absolute() for d in listed(include_dirs)]
             self._archs = _parse_range(archs)
             if not callable(self._options):
-                self._options = resolve_options(self._compiler, self._options)
+                self._options = language.options(self._options)
             self._dtypes = _dtype_choices(dtypes)
-            self._tiles = _name_tiles(_listed(tiles))
+            self._tiles = _name_tiles(listed(tiles))
             self._constants = {k: _constant_choices(k, v) for k, v in (constants or {}).items()}
             self._types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
             self._axes = {
@@ -105,7 +104,7 @@ class Kernel:
 
     @property
     def _is_built_in(self) -> bool:
-        return is_built_in(self._module or "")
+        return (self._module or "").startswith(BUILT_IN)
 
     def __repr__(self) -> str:
         return f"<jitkern.Kernel {self.op} from {self.source.name}>"
@@ -127,7 +126,7 @@ class Kernel:
 
     def variants(self, arch: object = None) -> list[Variant]:
         """Every declared variant, or those that run on `arch`."""
-        number = None if arch is None else parse_arch(arch)
+        number = None if arch is None else arch_of(arch)
         if number is not None and number not in self._archs:
             return []
         return list(map(self._variant, self._combinations()))
@@ -158,8 +157,8 @@ class Kernel:
             if (spelt := repr(value)) not in declared_choices:
                 spelt = next((k for k, choice in declared_choices.items() if choice == value), "")
             if not spelt:
-                listed = ", ".join(map(str, declared_choices.values()))
-                raise ValueError(f"{self.op} needs a {name} from {listed:.2000}, not {value}")
+                known = ", ".join(map(str, declared_choices.values()))
+                raise ValueError(f"{self.op} needs a {name} from {known:.2000}, not {value}")
             chosen.append(declared_choices[spelt])
         if not self._wanted(chosen):
             raise ValueError(f"{self.op} leaves out the variant {self._values(chosen)}")
@@ -191,7 +190,7 @@ class Kernel:
         if callable(options):
             given = options({**variant._values(), "arch": arch})
             try:
-                options = resolve_options(self._compiler, given)
+                options = self._language.options(given)
             except ValueError as error:
                 raise ValueError(f"kernel {self.op}: {error}") from None
         (files, _), owner = self._snapshot.once(None, self._read)
@@ -203,13 +202,14 @@ class Kernel:
             tile=variant.tile,
             arch=arch,
             compiler=self._compiler,
-            entry=self._entry,
+            function=self._function,
             args=variant._args,
             constants=dict(variant.constants),
             types=variant._types,
             options=options,
             files=files,
             owner=owner,
+            module=None if self._is_built_in else self._module,
         )
 
     def _variables(self, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -221,7 +221,7 @@ class Kernel:
         """The sources, and a name that tells this declaration from another project's."""
         places = f"{os.path.realpath(self.source)}\0{os.path.realpath(self._declaring_file)}"
         owner = hashlib.sha256(os.fsencode(places)).hexdigest()[:16]
-        return self._take_snapshot(self.source, self._include_dirs, self._entry), owner
+        return self._language.snapshot(self.source, self._include_dirs, self._function), owner
 
     def _arch_text(self) -> str:
         if isinstance(self._archs, range):
@@ -231,9 +231,11 @@ class Kernel:
     def _check(self) -> None:
         tile_names = next(iter(self._tiles.values()))
         names = [*self._args, *tile_names, *self._constants, *self._types]
-        for name in [*names, *self._entry.split("::")]:
+        for name in [*names, *self._function.split("::")]:
             if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-                raise ValueError(f"{name!r:.80} cannot be the name of an entry, argument or value")
+                raise ValueError(
+                    f"{name!r:.80} cannot be the name of a function, argument or value"
+                )
         values = names[len(self._args) :]
         for name in values:
             if names.count(name) > 1 or name in ("T", "dtype", "tile", "arch"):
@@ -249,7 +251,7 @@ class Kernel:
             raise ValueError("at least one argument must be an array, which gives the device")
         if "tensor_map" in kinds and min(self._archs) < 90:
             raise ValueError("tensor maps need archs='sm_90+' or newer")
-        if self._compiler == "nvrtc" and self._largest_box_side() > _MAX_BOX_SIDE:
+        if not self._language.splits_boxes and self._largest_box_side() > _MAX_BOX_SIDE:
             for chosen in self._combinations():
                 _check_boxes(self._variant(chosen)._args)
         if not callable(self._options) and needs_clusters(self._options):
@@ -265,7 +267,6 @@ class Kernel:
 
 
 def _check_boxes(args: Sequence[Arg]) -> None:
-    """Triton divides a larger box into several copies. C++ is given the box as it stands."""
     for arg in args:
         if max(arg.box, default=0) > _MAX_BOX_SIDE:
             raise ValueError(f"a side of {arg.name}'s box {arg.box} is over {_MAX_BOX_SIDE}")
@@ -287,7 +288,7 @@ def _as_opened(path: Path) -> Path:
     return plain
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     """A lone value counts as a list of one."""
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         return [value]
@@ -300,36 +301,18 @@ def _by_repr(choices: Iterable[Any]) -> dict[str, Any]:
     return {repr(choice): choice for choice in choices}
 
 
-def _compiler_for(source: Path) -> str:
-    if source.suffix not in _COMPILERS:
-        raise ValueError(f"source {source.name!r} must end in .py (Triton) or .cu (CUDA C++)")
-    return _COMPILERS[source.suffix]
-
-
-def _reader_for(compiler: str) -> Callable[[Path, Sequence[Path], str], Sources]:
-    """Only the one that is needed, since a worker's first result waits for each import."""
-    with importing:
-        if compiler == "triton":
-            from jitkern._python_sources import snapshot_python
-
-            return snapshot_python
-        from jitkern._cuda_sources import snapshot_cuda
-
-        return lambda source, include_dirs, entry: snapshot_cuda(source, include_dirs)
-
-
 def _parse_range(archs: object) -> Sequence[int]:
     if isinstance(archs, str) and archs.strip().endswith("+"):
-        return range(max(parse_arch(archs.strip()[:-1]), OLDEST), 1000)
-    return parse_archs(_listed(archs) or [""])
+        return range(max(arch_of(archs.strip()[:-1]), OLDEST), 1000)
+    return parse_archs(map(with_devices_read, listed(archs) or [""]))
 
 
 def _dtype_choices(dtypes: object) -> list[str]:
-    return list(dict.fromkeys(map(parse_dtype, _listed(dtypes))))
+    return list(dict.fromkeys(map(parse_dtype, listed(dtypes))))
 
 
 def _constant_choices(name: str, choices: object) -> list[Constant]:
-    values = _listed(choices)
+    values = listed(choices)
     for value in values:
         whole = type(value) is int and -(2**63) < value < 2**63
         finite = type(value) is float and math.isfinite(value)

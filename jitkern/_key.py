@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jitkern._arch import arch_name
+from jitkern._kinds import KINDS, Kind
 from jitkern._signature import Arg
-from jitkern._sources import Snapshot
 
 FORMAT = 1
 NO_DTYPE = "any"
 NO_TILE = "none"
 
 Constant = bool | int | float | str
+Snapshot = dict[str, str]  # each source file's name and text; the kernel's own comes first
 
 
 class Key(NamedTuple):
@@ -21,14 +22,23 @@ class Key(NamedTuple):
     dtype: str
     tile: str
     arch: int
-    compiler: str
-    entry: str
+    compiler: str  # the name of its kind
+    function: str
     args: tuple[Arg, ...]
     constants: Mapping[str, Constant]
     types: Mapping[str, str]
     options: Mapping[str, Any]
     files: Snapshot
-    owner: str = ""  # where it is declared, which shapes no binary and is not in the recipe
+    # Where it is declared, which shapes no binary and is not in the recipe.
+    owner: str = ""  # for `prune`
+    module: str | None = None  # for `warm --module`
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.compiler]
+
+    def fill_in(self, template: str) -> str:
+        return template.format_map({**self._asdict(), "arch": arch_name(self.arch)})
 
     def recipe(self) -> dict[str, Any]:
         """The key as an entry records it: plain JSON, with a hash in place of each file's text."""
@@ -39,7 +49,7 @@ class Key(NamedTuple):
             "tile": self.tile,
             "arch": arch_name(self.arch),
             "compiler": self.compiler,
-            "entry": self.entry,
+            "entry": self.function,
             "args": [arg._asdict() for arg in self.args],
             "constants": self.constants,
             "types": self.types,
@@ -48,11 +58,7 @@ class Key(NamedTuple):
         }
 
     def __str__(self) -> str:
-        if self.compiler == "autotune":
-            return f"{self.op} (key {self.constants['key']}, {self.constants['gpu']})"
-        if self.compiler == "triton_jit":
-            return f"{self.op} ({self.dtype}, {arch_name(self.arch)})"
-        return f"{self.op} ({self.dtype}, tile {self.tile}, {arch_name(self.arch)})"
+        return self.fill_in(self.kind.label)
 
 
 def is_op_name(name: str) -> bool:

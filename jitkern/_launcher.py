@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from jitkern import _driver
 from jitkern._arguments import MAX_GRID, Array
-from jitkern._compilers import older_compiler_advice
 from jitkern._dtypes import DTYPES
 from jitkern._entry import Entry
 from jitkern._errors import DriverError
+from jitkern._kinds import KINDS
 from jitkern._locking import importing
 from jitkern._parameters import parameter_codes
 from jitkern._signature import Arg
@@ -182,4 +182,4 @@ def _versions(entry: Entry) -> str:
     )
     if tuple(map(int, entry.cuda_version.split(".")[:2])) <= (major, minor):
         return facts
-    return f"{facts} {older_compiler_advice(entry.recipe['compiler'], major)}"
+    return f"{facts} {KINDS[entry.recipe['compiler']].driver_advice(major)}"

@@ -4,48 +4,38 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitkern._arch import arch_name, parse_arch
-from jitkern._compilers import triton_release
 from jitkern._dtypes import parse_dtype
-from jitkern._key import NO_DTYPE, NO_TILE, Key, canonical_json, is_op_name
-from jitkern._options import TRITON_OPTIONS
+from jitkern._ecosystems import Row, Section, ecosystems
+from jitkern._key import NO_DTYPE, canonical_json, is_op_name
 
 FORMAT = 1
-MAX_BYTES = 32 << 20
+MAX_MANIFEST_BYTES = 32 << 20
 
-Row = dict[str, Any]
-
-# The required and the optional fields of each section's rows.
-_FIELDS: dict[str, tuple[dict[str, type], dict[str, type]]] = {
-    "declared": (
-        {"op": str},
-        {"source": str, "dtype": str, "tile": str, "values": dict, "module": str, "arch": str}
-        | {"revision": int, "environment": dict},
-    ),
-    "triton": (
-        {"op": str, "args": dict, "constants": dict, "options": dict, "sources": list},
-        {"arch": str},
-    ),
-    "autotuned": (
-        {"op": str, "gpu": str, "arch": str, "key": str, "config": dict}
-        | {"candidates": str, "sources": list},
-        {"heuristics": list},
-    ),
-    "unrecorded": ({"op": str, "reason": str}, {}),
-}
+_DECLARED = Section(
+    {"op": str},
+    {"source": str, "dtype": str, "tile": str, "values": dict, "module": str, "arch": str}
+    | {"revision": int, "environment": dict},
+)
 _SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
 _SOURCE_NAME = re.compile(r"\w[\w.]*\.py@\w+", re.ASCII)
-_KINDS: dict[type, str] = {
+_TYPE_NAMES: dict[type, str] = {
     int: "a whole number",
     str: "a string",
     dict: "an object",
     list: "a list",
 }
+
+
+@cache
+def _sections() -> dict[str, Section]:
+    adopted = {name: section for one in ecosystems() for name, section in one.SECTIONS.items()}
+    return {"declared": _DECLARED, **adopted, "unrecorded": Section({"op": str, "reason": str}, {})}
 
 
 class Source(NamedTuple):
@@ -63,7 +53,7 @@ class Source(NamedTuple):
 class Manifest:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.rows: dict[str, list[Row]] = {section: [] for section in _FIELDS}
+        self.rows: dict[str, list[Row]] = {section: [] for section in _sections()}
         self.sources: dict[str, Source] = {}
         self._places: dict[tuple[str, str], int] = {}
 
@@ -83,7 +73,7 @@ class Manifest:
 
     def add_recent(self, item: Any) -> None:
         """Take in an item of "recent": one row under its section's name, and its new sources."""
-        _check_fields(item, {}, {**dict.fromkeys((*_FIELDS, "sources"), dict), "mark": str})
+        _check_fields(item, {}, {**dict.fromkeys((*_sections(), "sources"), dict), "mark": str})
         item.pop("mark", None)
         for name, fields in item.pop("sources", {}).items():
             self.sources[name] = _source(name, fields)
@@ -121,58 +111,16 @@ def _source_fields(source: Source) -> dict[str, Any]:
     return {**origin, "lines": source.text.split("\n")}
 
 
-def triton_key(row: Row, files: Mapping[str, str], arch: int) -> Key:
-    # Triton's runtime launches the binary, so another version's entry must never serve.
-    options = {**row["options"], "triton": triton_release()}
-    return Key(
-        op=row["op"],
-        dtype=_main_dtype(row["args"]),
-        tile=NO_TILE,
-        arch=arch,
-        compiler="triton_jit",
-        entry=row["op"],
-        args=(),
-        constants=row["constants"],
-        types=row["args"],
-        options=options,
-        files=dict(files),
-    )
-
-
-def tuning_key(row: Row, files: Mapping[str, str]) -> Key:
-    return Key(
-        op=row["op"],
-        dtype=NO_DTYPE,
-        tile="tuned",
-        arch=parse_arch(row["arch"]),
-        compiler="autotune",
-        entry=row["op"],
-        args=(),
-        constants={"gpu": row["gpu"], "key": row["key"]},
-        types={},
-        options={"candidates": row["candidates"]},
-        files=dict(files),
-    )
-
-
-def _main_dtype(args: Mapping[str, str]) -> str:
-    """The commonest element type of the arrays, by which the entry is listed."""
-    pointers = Counter(re.findall(r"\*k?(\w+)", " ".join(sorted(args.values()))))
-    with suppress(IndexError, ValueError):
-        return parse_dtype(pointers.most_common(1)[0][0])
-    return NO_DTYPE
-
-
-def read(path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
     """Raises `ValueError` with the place and the cause."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the manifest {path}: {error.strerror}") from None
     try:
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"a manifest may be at most {MAX_BYTES >> 20} MiB")
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise ValueError(f"a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")
         if not data.strip():
             raise ValueError("it is empty")
         return _parse(path, json.loads(data, object_pairs_hook=_unique))
@@ -199,7 +147,7 @@ def read_or_start(path: Path) -> Manifest:
     """For recording, to which an absent or empty file is a new manifest."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file")
-    return read(path) if path.exists() and path.stat().st_size else Manifest(path)
+    return read_manifest(path) if path.exists() and path.stat().st_size else Manifest(path)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -216,14 +164,16 @@ def _parse(path: Path, document: Any) -> Manifest:
     if (version := document.pop("jitkern_manifest")) != FORMAT:
         advice = "; upgrade jitkern" if type(version) is int and version > FORMAT else ""
         raise ValueError(f"it has format {version!r:.40}, and this jitkern reads {FORMAT}{advice}")
-    _check_fields(document, {}, {**dict.fromkeys(_FIELDS, list), "sources": dict, "recent": list})
+    _check_fields(
+        document, {}, {**dict.fromkeys(_sections(), list), "sources": dict, "recent": list}
+    )
     manifest = Manifest(path)
     place = ""
     try:
         for name, fields in document.get("sources", {}).items():
             place = f'"sources", {name!r:.200}'
             manifest.sources[name] = _source(name, fields)
-        for section in _FIELDS:
+        for section in _sections():
             for number, row in enumerate(document.get(section, ()), 1):
                 place = f'"{section}", row {number}'
                 checked, rows = _row(section, row, manifest), manifest.rows[section]
@@ -245,7 +195,7 @@ def _check_fields(fields: Any, required: dict[str, type], optional: dict[str, ty
         if name not in known:
             raise ValueError(f"unknown field {name!r:.80}; choose from {', '.join(known)}")
         if not isinstance(value, known[name]):
-            raise ValueError(f'"{name}" must be {_KINDS[known[name]]}, not {value!r:.80}')
+            raise ValueError(f'"{name}" must be {_TYPE_NAMES[known[name]]}, not {value!r:.80}')
     if missing := [name for name in required if name not in fields]:
         raise ValueError(f'"{missing[0]}" is missing')
 
@@ -265,7 +215,8 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
     for name in ("tile", "arch"):
         if isinstance(row, dict) and type(row.get(name)) in (int, float):
             row[name] = str(row[name])
-    _check_fields(row, *_FIELDS[section])
+    required, optional, check = _sections()[section]
+    _check_fields(row, required, optional)
     if section != "unrecorded" and not is_op_name(row["op"]):
         raise ValueError(f"{row['op']!r:.120} cannot be the name of an op")
     if "arch" in row:
@@ -280,22 +231,11 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
                 value, str if field in ("args", "environment") else str | int | float
             ):
                 raise ValueError(f'{name!r:.80} in "{field}" cannot be {value!r:.80}')
-    _check_options(row.get("options", {}))
     if row.get("sources") == []:
         raise ValueError('"sources" is empty')
     for name in row.get("sources", ()):
         if not isinstance(name, str) or name not in manifest.sources:
             raise ValueError(f'{name!r:.200} is not among the manifest\'s "sources"')
-    if "sources" in row and f".{row['op']}.py@" not in row["sources"][0]:
-        raise ValueError(f"the first source must be that of {row['op']}, not {row['sources'][0]}")
+    if check:
+        check(row)
     return dict(row)
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    """Only their form: the compiler knows which of them it has."""
-    variables = options.get("environment", {})
-    if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):
-        raise ValueError(f'"environment" must be an object of strings, not {variables!r:.80}')
-    for name, kind in TRITON_OPTIONS.items():
-        if name in options and type(options[name]) is not kind:
-            raise ValueError(f"option {name} must be {kind.__name__}, not {options[name]!r:.80}")

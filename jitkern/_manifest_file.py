@@ -12,8 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from jitkern import _manifest
-from jitkern._manifest import Manifest, Row, Source
+from jitkern._ecosystems import Row
+from jitkern._files import replacing
+from jitkern._manifest import MAX_MANIFEST_BYTES, Manifest, Source, read_or_start, recent_item
 
 REWRITTEN_BYTES = 32 << 10
 
@@ -41,7 +42,7 @@ class ManifestFile:
         if (now := self._status()) != self._seen or now is None:
             if not (now and self._seen and now[1] > self._seen[1] and self._read_recent()):
                 self._seen, self._tail = None, b""
-                self._manifest = _manifest.read_or_start(self.path)
+                self._manifest = read_or_start(self.path)
                 if now and now[1] > REWRITTEN_BYTES:
                     self._note_tail(self.path.read_bytes()[: now[1]])
             self._seen = now
@@ -60,7 +61,7 @@ class ManifestFile:
                 manifest.sources.update((source.name, source) for source in new)
                 manifest.add(section, row)
                 if self._tail:
-                    self._append(_manifest.recent_item(section, row, new))
+                    self._append(recent_item(section, row, new))
                 else:
                     self._rewrite(leave_open=size > REWRITTEN_BYTES)
 
@@ -129,17 +130,13 @@ class ManifestFile:
             mark = json.dumps({"mark": os.urandom(8).hex()}).encode()
             data = data.removesuffix(_END) + _OPEN + mark + _CLOSE
         _check_size(len(data))
-        partial = self.path.with_name(f".{self.path.name}.part")
-        with partial.open("wb") as file:
+        with replacing(self.path, self.path.with_name(f".{self.path.name}.part")) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, self.path)
         self._tail = b""
         self._note_tail(data)
         self._seen = self._status()
 
 
 def _check_size(size: int) -> None:
-    if size > _manifest.MAX_BYTES:
-        raise ValueError(f"a manifest may be at most {_manifest.MAX_BYTES >> 20} MiB")
+    if size > MAX_MANIFEST_BYTES:
+        raise ValueError(f"a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitkern._compilers.toolchain import TOOLCHAINS
 from jitkern._dtypes import DTYPES
 from jitkern._errors import DamagedEntry
 from jitkern._store import ROOT, Store
@@ -15,7 +16,6 @@ MOST_READ = 2000  # of one op on one arch
 
 _SHORTHANDS = {"constants": "", "types": "", "options": "option "}
 _FILE = "source file "
-_KIND = "kind of entry"
 
 Facts = dict[str, str]
 
@@ -31,7 +31,7 @@ class Index:
     def __init__(self, stores: Sequence[Store], op: str) -> None:
         self._stores, self._op = stores, op
         self._entries: list[Cached] = []
-        self._present = 0
+        self._present = self._binaries = 0
         self._named: dict[str, int] = defaultdict(int)
         self._valued: dict[tuple[str, str], int] = defaultdict(int)
         self._states: dict[Path, object] = {}
@@ -76,13 +76,13 @@ class Index:
                 self._named[name] |= bit
                 self._valued[name, value] |= bit
         self._present |= bit
+        self._binaries |= bit if entry.launch.symbol else 0
         known = self._folders[path.parents[1]]
         known[path.parent.name] = known.get(path.parent.name, 0) | bit
 
-    def nearest(self, wanted: Facts) -> Cached | None:
-        """Among the binaries, or among the autotuning choices if one is wanted."""
-        choices = self._valued.get((_KIND, "choice"), 0)
-        candidates = self._present & (choices if wanted[_KIND] == "choice" else ~choices)
+    def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
+        """Among the binaries, or else among the entries that have none."""
+        candidates = self._present & (self._binaries if is_binary else ~self._binaries)
         digits: list[int] = []  # of each entry's count of differences, the lowest first
         for name in self._named.keys() | wanted.keys():
             if name in wanted:
@@ -113,17 +113,17 @@ def facts(recipe: Mapping[str, Any], compiler_version: str | None) -> Facts:
     """A recipe by the names that people use, without what only follows from the rest."""
     found = _settings_of(recipe)
     found["compiler"] = f"{recipe['compiler']} {compiler_version}"
-    found[_KIND] = "choice" if recipe["compiler"] == "autotune" else "binary"
     return found | {_FILE + name.removeprefix("project/"): sha for name, sha in recipe["files"]}
 
 
 def _settings_of(recipe: Mapping[str, Any]) -> Facts:
-    found = {name: recipe[name] for name in ("arch", "dtype", "tile", "entry")}
+    found = {name: recipe[name] for name in ("arch", "dtype", "tile")}
+    found["function"] = recipe["entry"]
     for group, prefix in _SHORTHANDS.items():
         for name, value in recipe[group].items():
             if isinstance(value, dict):
                 found.update((variable, str(setting)) for variable, setting in value.items())
-            elif (group, name) not in (("types", "T"), ("options", "triton")):
+            elif (group, name) != ("types", "T") and not (prefix and name in TOOLCHAINS):
                 found[prefix + name] = str(value)
     for position, arg in enumerate(recipe["args"], 1):
         dtype = "T" if arg["dtype"] == recipe["types"].get("T") else arg["dtype"]

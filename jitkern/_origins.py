@@ -25,10 +25,6 @@ def declaring_module(frame: FrameType) -> str | None:
     return os.path.realpath(file) if file and os.path.isfile(file) else None
 
 
-def is_built_in(module: str) -> bool:
-    return module.startswith("jitkern._builtin")
-
-
 def module_file(module: str, folders: Sequence[Path] = ()) -> Path | None:
     """Found with no import, since a library may need torch or a GPU to be imported.
 
@@ -47,24 +43,3 @@ def module_file(module: str, folders: Sequence[Path] = ()) -> Path | None:
                     if os.path.isfile(path := Path(folder, "/".join(rest) + tail)):
                         return path
     return None
-
-
-def still_holds(file: Path, function: str) -> bool:
-    """Whether `file` has exactly this function, however deep the whole of it is indented."""
-    import inspect
-    import textwrap
-    import tokenize
-
-    try:
-        lines = importlib.util.decode_source(file.read_bytes()).split("\n")
-    except (OSError, ValueError, SyntaxError):
-        return False
-    heading = function.strip().partition("\n")[0].strip()
-    for number in (n for n, line in enumerate(lines) if line.strip() == heading):
-        with suppress(tokenize.TokenError, SyntaxError):
-            # Triton takes a function's text in the same way.
-            block = inspect.getblock([f"{line}\n" for line in lines[number:]])
-            text = textwrap.dedent("".join(block))
-            if text.strip() == function.strip():
-                return True
-    return False

@@ -1,14 +1,12 @@
 """Loading kernels ahead of the first request, or of a graph capture."""
 
-from importlib import import_module
-
-from jitkern import _cache
 from jitkern._arch import arch_name
+from jitkern._cache import look_up
 from jitkern._devices import cuda_ordinal, device_info
 from jitkern._errors import CompileError, DriverError
 from jitkern._events import warn_once
 from jitkern._kernel import Kernel
-from jitkern._registry import declared
+from jitkern._registry import known_kernels
 from jitkern._settings import log
 
 
@@ -18,8 +16,8 @@ def preload(*kernels: Kernel | str, device: object = "cuda") -> int:
     `kernels` are `Kernel`s or op names; by default, the built-in ones and all declared so far.
     Nothing is compiled. A variant that cannot be loaded is warned of, and left to its first use.
     """
-    import_module("jitkern._builtin")
-    chosen = [kernel for wanted in kernels for kernel in _matching(wanted)] or list(declared)
+    known = known_kernels()
+    chosen = [kernel for wanted in kernels for kernel in _matching(wanted, known)] or known
     ordinal = cuda_ordinal(device)
     arch = device_info(ordinal).arch
     loaded = sum(_load_cached(kernel, arch, ordinal) for kernel in dict.fromkeys(chosen))
@@ -30,14 +28,14 @@ def preload(*kernels: Kernel | str, device: object = "cuda") -> int:
     return loaded
 
 
-def _matching(wanted: Kernel | str) -> list[Kernel]:
+def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
     if isinstance(wanted, Kernel):
         return [wanted]
     if not isinstance(wanted, str):
         raise TypeError(f"preload takes Kernels, op names and device=, not {wanted!r:.80}")
-    if found := [kernel for kernel in declared if kernel.op == wanted]:
+    if found := [kernel for kernel in known if kernel.op == wanted]:
         return found
-    ops = ", ".join(sorted({kernel.op for kernel in declared}))
+    ops = ", ".join(sorted({kernel.op for kernel in known}))
     raise ValueError(f"unknown op {wanted!r:.120}; choose from {ops}")
 
 
@@ -45,7 +43,7 @@ def _load_cached(kernel: Kernel, arch: int, ordinal: int) -> int:
     loaded = 0
     for variant in kernel.variants(arch):
         try:
-            if _cache.look_up(kernel._key(variant, arch)):
+            if look_up(kernel._key(variant, arch)):
                 variant.load(ordinal)
                 loaded += 1
         except (CompileError, DriverError, OSError) as error:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from jitkern._errors import CompileError
+from jitkern._key import Snapshot
 from jitkern._python_slice import File, Statement, bindings, chain, describe, outermost, reach
-from jitkern._sources import Snapshot
 
 _OUTSIDE = frozenset(
     """__file__ __import__ argparse builtins bz2 codecs configparser ctypes datetime dbm fileinput
@@ -27,7 +27,7 @@ _SEEDED = {"random.seed", "random.Random"}
 _ENVIRONMENT_CALLS = ("os.getenv", "os.environ.get", "os.environ.setdefault", "os.environ.pop")
 
 
-def variables_read(files: Snapshot, hosts: Snapshot, entry: str) -> list[str]:
+def variables_read(files: Snapshot, hosts: Snapshot, function: str) -> list[str]:
     """`hosts` are the `__init__.py` files that Python would run, and the compiler does not."""
     modules = {part for name in files for part in PurePosixPath(name).with_suffix("").parts}
     parsed = [File(name, text, modules, is_host=False) for name, text in files.items()]
@@ -35,7 +35,7 @@ def variables_read(files: Snapshot, hosts: Snapshot, entry: str) -> list[str]:
         with suppress(CompileError):  # host code need not suit this Python
             parsed.append(File(name, text, modules, is_host=True))
     statements = [describe(file, node) for file in parsed for node in file.body]
-    reached = reach(statements, parsed[0].symbols([entry]))
+    reached = reach(statements, parsed[0].symbols([function]))
     variables = {name for statement in reached for name in _inputs(statement, reached)}
     return sorted(variables - {"TRITON_INTERPRET"})  # with that one, nothing could be compiled
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jitkern._errors import CompileError
+from jitkern._key import Snapshot
 from jitkern._locking import importing
-from jitkern._sources import Snapshot, Sources, add_file, is_file, read_file
+from jitkern._sources import Sources, add_file, is_file, read_file
 
 # With no other import and none of these words, a source can read nothing outside the snapshot.
 _HARMLESS_MODULES = ("triton", "__future__", "math", "typing")
 _WAYS_OUT = ("open", "input(", "exec(", "eval(", "__import__", "__file__")
 
 
-def snapshot_python(source: Path, include_dirs: Sequence[Path], entry: str) -> Sources:
+def snapshot_python(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
     """Names are import paths, such as `helpers.py` or `package/kernels/scale.py`.
 
     A package's `__init__.py` is host code, so it is left out unless a name is imported from it.
@@ -65,7 +66,7 @@ def snapshot_python(source: Path, include_dirs: Sequence[Path], entry: str) -> S
     with importing:
         from jitkern._python_inputs import variables_read
 
-    return files, variables_read(files, hosts, entry)
+    return files, variables_read(files, hosts, function)
 
 
 def _rival(found: tuple[Path, Path], home: str, member: str) -> str | None:

@@ -5,20 +5,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from jitkern import _settings
-from jitkern._arch import arch_name
-from jitkern._errors import CompileError
+from jitkern._ecosystems import Row
 from jitkern._events import warn_once
 from jitkern._key import canonical_json
-from jitkern._manifest import Row, Source
+from jitkern._manifest import Source
 from jitkern._manifest_file import Addition, ManifestFile
 from jitkern._memo import Memo
-from jitkern._registry import families
-
-if TYPE_CHECKING:
-    from jitkern._variant import Variant
+from jitkern._settings import current_settings
 
 _SHORT_WAIT = 1.0  # seconds, which a live holder of the lock never needs
 
@@ -43,36 +37,16 @@ class _Recorder:
 _recorders: Memo[Path, _Recorder] = Memo()
 
 
-def record_variant(variant: "Variant", arch: int) -> None:
-    if (manifest := _settings.current().record) is None:
-        return
-    kernel = variant.kernel
-    row: Row = {"op": kernel.op, "dtype": variant.dtype, "tile": variant.tile}
-    if choices := variant._choices():
-        row["values"] = choices
-    row |= {"arch": arch_name(arch), "source": kernel.source.name}
-    with suppress(CompileError):  # the source of a kernel for another arch may be absent
-        if environment := kernel._variables():
-            row["environment"] = environment
-    if kernel._is_built_in:
-        if (revision := families[kernel.op].revision) > 1:
-            row["revision"] = revision
-    elif kernel._module is None:
-        reason = "no module declares it as it is imported, so `jitkern warm` will need --module"
-        warn_once((kernel, manifest), f"{kernel.op} cannot be replayed alone: {reason}")
-    elif os.path.isabs(kernel._module):
-        row["module"] = os.path.relpath(kernel._module, os.path.realpath(manifest.parent))
-    else:
-        row["module"] = kernel._module
-    record("declared", row)
+def _recorder(path: Path) -> _Recorder:
+    return _recorders.once(path, lambda: _Recorder(path))
 
 
 def record(section: str, row: Row, sources: Sequence[Source] = ()) -> None:
-    """A worker goes on whatever happens to the manifest, and names each op that it loses."""
-    settings, text = _settings.current(), canonical_json(row)
+    """Add a row, if this process records. A failure only gives a warning that names the op."""
+    settings, text = current_settings(), canonical_json(row)
     if (path := settings.record) is None:
         return
-    recorder = _recorders.once(path, lambda: _Recorder(path))
+    recorder = _recorder(path)
     if text in recorder.seen:
         return
     with _recorders.lock(path):
@@ -89,12 +63,11 @@ def record(section: str, row: Row, sources: Sequence[Source] = ()) -> None:
         recorder.seen.add(text)
 
 
-def recorded_choice(problem: Row) -> Row | None:
+def recorded_choice(section: str, problem: Row) -> Row | None:
     """The configuration that an earlier recording chose, whose kernels the manifest holds."""
-    if path := _settings.current().record:
-        recorder = _recorders.once(path, lambda: _Recorder(path))
+    if path := current_settings().record:
         with _recorders.lock(path), suppress(OSError, ValueError):  # `record` will say so
-            if row := recorder.file.current().find("autotuned", problem):
+            if row := _recorder(path).file.current().find(section, problem):
                 return dict(row["config"])
     return None
 

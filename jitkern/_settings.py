@@ -161,8 +161,10 @@ def configure(**settings: object) -> None:
         _show_log(parsed.get("log", logging.NOTSET))
 
 
-def current() -> Settings:
+def current_settings(cache_dir: object = None) -> Settings:
     values = dict(overrides)
+    if cache_dir is not None:
+        values["cache_dir"] = _parse("cache_dir", cache_dir, "cache_dir")
     for name, variable in VARIABLES.items():
         if name not in values and (text := os.environ.get(variable, "").strip()):
             values[name] = _parse(name, text, variable)

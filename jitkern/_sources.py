@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitkern._errors import CompileError
+from jitkern._key import Snapshot
 from jitkern._locking import importing
 
 MAX_FILE_BYTES = 16 << 20
 MAX_FILES = 4096
 
-Snapshot = dict[str, str]  # name to text; the kernel's own file comes first
 Sources = tuple[Snapshot, Sequence[str]]  # with the variables whose values reach the kernel
 
 

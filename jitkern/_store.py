@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jitkern._entry import MAX_BYTES, Entry, decode
-from jitkern._errors import DamagedEntry
+from jitkern._errors import DamagedEntry, JitkernError
 from jitkern._key import FORMAT, digest
-from jitkern._settings import Settings
+from jitkern._locking import importing
+from jitkern._settings import NO_HOME, Settings
 
 R = TypeVar("R")
 
@@ -207,19 +208,14 @@ class Store:
         return path
 
     def _write(self, path: Path, data: bytes) -> None:
+        with importing:
+            from jitkern._files import replacing
+
         partial = self._root / "tmp" / f"{os.urandom(16).hex()}.part"
         os.makedirs(partial.parent, exist_ok=True)
-        try:
-            with open(partial, "xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+        with replacing(path, partial) as file:
+            file.write(data)
             os.makedirs(path.parent, exist_ok=True)
-            os.replace(partial, path)
-        except BaseException:
-            with suppress(OSError):
-                partial.unlink()
-            raise
 
     def remove(self, path: Path) -> None:
         _retrying(lambda: path.unlink(missing_ok=True))
@@ -244,3 +240,12 @@ class Store:
 def local_stores(settings: Settings) -> list[Store]:
     """The directories that a worker looks in, in order."""
     return [Store(path) for path in (*settings.cache_layers, settings.cache_dir) if path]
+
+
+def cache_store(settings: Settings) -> Store:
+    """The cache, for work that cannot do without one."""
+    if (directory := settings.cache_dir) is None:
+        raise JitkernError(f"there is no cache: {NO_HOME}")
+    if directory.exists() and not directory.is_dir():
+        raise JitkernError(f"the cache {directory} is not a directory")
+    return Store(directory)

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from jitkern import _cache, _settings
-from jitkern._arch import OLDEST, arch_name, parse_arch
+from jitkern._arch import OLDEST, arch_name
 from jitkern._arguments import check_arguments, check_grid
-from jitkern._devices import cuda_ordinal
+from jitkern._cache import get, look_up
+from jitkern._compilers.toolchain import installed_version
+from jitkern._devices import arch_of, cuda_ordinal
 from jitkern._driver import device_facts, is_device_fault
 from jitkern._errors import CacheMiss, OutOfDeviceMemory
 from jitkern._events import count, warn_once
@@ -17,19 +18,22 @@ from jitkern._launcher import Launcher
 from jitkern._locking import importing
 from jitkern._memo import Memo
 from jitkern._registry import families
+from jitkern._settings import current_settings
 from jitkern._signature import Arg
 
 if TYPE_CHECKING:
     from jitkern._kernel import Kernel
 
 
-def record_use(use: Mapping[str, Any], arch: int) -> None:
-    """Have a recording ask for every variant that this use of a built-in op may need."""
-    if _settings.current().record and arch >= OLDEST:
+def record_declared(what: "Variant | Mapping[str, Any]", arch: int) -> None:
+    """If this process records, add a variant, or a use of a built-in op (see `Family`)."""
+    if (manifest := current_settings().record) and arch >= OLDEST:
         with importing:
             from jitkern._recording import record
+            from jitkern._rows import variant_row
 
-        record("declared", {**use, "arch": arch_name(arch)})
+        row = variant_row(what, arch, manifest) if isinstance(what, Variant) else what
+        record("declared", {**row, "arch": arch_name(arch)})
 
 
 class Variant:
@@ -68,7 +72,7 @@ class Variant:
 
     def compile(self, arch: object) -> bytes:
         """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
-        return _cache.get(self._used(parse_arch(arch))).cubin
+        return get(self._used(arch_of(arch))).cubin
 
     def load(self, device: object = "cuda") -> None:
         """Do now what the first launch on `device` would: look up or compile, then load."""
@@ -87,7 +91,7 @@ class Variant:
 
     def _attempt(self, ordinal: int) -> bool:
         if (arch := device_facts(ordinal).arch) not in self.kernel._archs:
-            self._record(arch)  # on another arch, the same program would load it
+            record_declared(self, arch)  # on another arch, the same program would load it
             return self._usable.setdefault(ordinal, False)
         try:
             self._launcher(ordinal)
@@ -109,34 +113,29 @@ class Variant:
         named_types = {name: dtype for name, dtype in self._types.items() if name != "T"}
         return {"dtype": self.dtype, **self.constants, **named_types}
 
-    def _choices(self) -> dict[str, Any]:
-        """What `Kernel.variant` takes beside the dtype and the tile."""
-        values = self._values()
-        return {name: values[name] for name in (*self.kernel._constants, *self.kernel._types)}
+    def _is_available(self, arch: int) -> bool:
+        """Whether it runs on `arch`, and may be compiled or is cached. This compiles nothing."""
+        if arch not in self.kernel._archs:
+            return False
+        may_compile = installed_version(self.kernel._compiler) and not current_settings().strict
+        return bool(may_compile or look_up(self.kernel._key(self, arch)))
 
     def _used(self, arch: int) -> Key:
-        """Recorded before the look-up, so that a strict miss or a fallback is recorded too."""
+        """The key, recorded before its look-up so that a strict miss or a fallback counts too."""
         key = self.kernel._key(self, arch)
-        self._record(arch)
+        record_declared(self, arch)
         return key
-
-    def _record(self, arch: int) -> None:
-        if _settings.current().record and arch >= OLDEST:
-            with importing:
-                from jitkern._recording import record_variant
-
-            record_variant(self, arch)
 
     def _launcher(self, ordinal: int) -> Launcher:
         if launcher := self._launchers.get(ordinal):
             return launcher
         key = self._used(device_facts(ordinal).arch)
         try:
-            entry = _cache.get(key)  # under no lock of ours, since it bounds its own waits
+            entry = get(key)  # under no lock of ours, since it bounds its own waits
         except CacheMiss:
             if self.kernel._is_built_in:
                 # The op stops here, so the recording never learns of its other kernels.
-                record_use(self._use(), key.arch)
+                record_declared(self._use(), key.arch)
             raise
         return self._launchers.once(ordinal, lambda: Launcher(str(key), entry, self._args, ordinal))
 

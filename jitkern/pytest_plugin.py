@@ -31,9 +31,11 @@ class TemporaryCache:
 
     def clear_memory(self) -> None:
         """Forget what a new process would not know. Files, settings, hooks and counts stay."""
-        from jitkern import _events, _memo, _settings
+        from jitkern._events import counts, hooks
+        from jitkern._memo import forget
+        from jitkern._settings import overrides
 
-        _memo.forget(keep=[_events.counts, _events.hooks, _settings.overrides])
+        forget(keep=[counts, hooks, overrides])
 
 
 def _count(event: str) -> int:
@@ -45,15 +47,16 @@ def _count(event: str) -> int:
 @pytest.fixture
 def jitkern_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[TemporaryCache]:
     """An empty kernel cache with default settings, for this test and the processes it starts."""
-    from jitkern import _memo, _settings
+    from jitkern._memo import set_aside
     from jitkern._registry import temporary_declarations
+    from jitkern._settings import VARIABLES, log
 
     path = tmp_path_factory.mktemp("jitkern")
-    level = _settings.log.level
-    with pytest.MonkeyPatch.context() as patch, _memo.set_aside(), temporary_declarations():
-        for name, variable in _settings.VARIABLES.items():
+    level = log.level
+    with pytest.MonkeyPatch.context() as patch, set_aside(), temporary_declarations():
+        for name, variable in VARIABLES.items():
             if name != "log" and variable in os.environ:
                 patch.delenv(variable)
-        patch.setenv(_settings.VARIABLES["cache_dir"], str(path))
+        patch.setenv(VARIABLES["cache_dir"], str(path))
         yield TemporaryCache(path)
-    _settings.log.setLevel(level)
+    log.setLevel(level)

@@ -16,10 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jitkern
-from jitkern import _memo
 from jitkern._builtin.varlen import PACK
-from jitkern._compilers import compile_once
+from jitkern._cache import compile_key
 from jitkern._eviction import trim, usage
+from jitkern._memo import forget, set_aside
 from jitkern._store import Store
 
 SMALL, LARGE = 10, 10_000
@@ -45,7 +45,7 @@ for number in range({rows}):
 
 def fill(cache: Path, size: int) -> Store:
     store = Store(cache)
-    with _memo.set_aside():
+    with set_aside():
         jitkern.configure(cache_dir=cache)
         VARIANT.compile("sm_90")
     entry = store.read(next(store.paths()))
@@ -58,7 +58,7 @@ def hits(stores: dict[int, Store]) -> None:
     times: dict[int, list[float]] = {size: [] for size in stores}
     for _ in range(300):
         for size, store in stores.items():  # in turn, so that other load hits both alike
-            _memo.forget()
+            forget()
             jitkern.configure(cache_dir=store.directory, strict=True)
             start = time.perf_counter()
             VARIANT.compile("sm_90")
@@ -103,7 +103,7 @@ def warming(folder: Path, rows: int) -> list[str]:
 def publish_variants(cache: Path, arch: int) -> int:
     """One real binary under every variant's key. Returns their size."""
     kernel, store = runpy.run_path(str(cache.parent / "many.py"))["MANY"], Store(cache)
-    entry = compile_once(kernel._key(kernel.variant(N=0), arch))
+    entry = compile_key(kernel._key(kernel.variant(N=0), arch))
     for variant in kernel.variants():
         store.publish(entry._replace(recipe=kernel._key(variant, arch).recipe()))
     return sum(entry.size for entry in usage(store))
@@ -137,7 +137,7 @@ def growth(folder: Path) -> None:
 
 
 def misses(store: Store) -> None:
-    _memo.forget()
+    forget()
     jitkern.configure(cache_dir=store.directory, strict=True)
     for which in ("the first", "the same"):
         start = time.perf_counter()

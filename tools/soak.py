@@ -27,9 +27,13 @@ import filelock  # noqa: F401 (imported once here, and not by each of hundreds o
 import fsspec  # noqa: F401
 
 import jitkern
-from jitkern import _cache, _cli, _events, _memo, _remote, _settings  # noqa: F401
+from jitkern import _remote  # noqa: F401
+from jitkern._cli import main as run_cli
 from jitkern._compilers.process import CompilerProcess
+from jitkern._events import hooks
 from jitkern._eviction import usage
+from jitkern._memo import forget
+from jitkern._settings import VARIABLES, log, overrides
 from jitkern._store import Store
 
 HANG_SECONDS = 120
@@ -119,7 +123,7 @@ class Soak:
     def work(self, slot: int) -> None:
         chance = random.Random(f"{self.options.seed} {slot} {self.look_ups[slot]}")
 
-        def compile_again(key):
+        def compile_again(process, key):
             time.sleep(chance.uniform(0, 0.02))
             return self.entries[key.constants["VALUE"]]
 
@@ -133,20 +137,20 @@ class Soak:
             return False
 
         if not self.options.real_compiler:
-            _cache.compile_once = compile_again
+            CompilerProcess.compile = compile_again
         jitkern.subscribe(count)
-        _settings.log.addFilter(judge)
+        log.addFilter(judge)
         while not self.stopping.value:
             number = chance.randrange(len(self.variants))
             if self.variants[number].compile(90) != self.entries[number].cubin:
                 self.fail(f"wrong binary for {self.variants[number]}")
             self.look_ups[slot] += 1
-            _memo.forget(keep=[_settings.overrides, _events.hooks])
+            forget(keep=[overrides, hooks])
 
     def run_command(self, words: list[str]) -> None:
         with open(os.devnull, "w") as sys.stdout:
             sys.argv[1:] = words
-            _cli.main()
+            run_cli()
 
     def kill(self) -> None:
         slot, pause = self.random.randrange(len(self.workers)), self.random.uniform(0, 0.02)
@@ -246,7 +250,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.keys < 4 or options.processes < 1:
         parser.error("it takes at least 4 keys and 1 process")
-    for variable in _settings.VARIABLES.values():
+    for variable in VARIABLES.values():
         os.environ.pop(variable, None)
     start = time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from jitkern import Kernel, TensorMap
 from jitkern._builtin.attention import DIMS, DTYPES
 from jitkern._builtin.sources import SOURCES
+from jitkern._kernel import Kernel
 from jitkern._registry import Family, families
+from jitkern._signature import TensorMap
 
 OP = "block_sparse_attn"
 COARSE_TILE = 64

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jitkern import Kernel, TensorMap
 from jitkern._builtin.sources import SOURCES
+from jitkern._kernel import Kernel
 from jitkern._registry import Family, families
+from jitkern._signature import TensorMap
 
 HEAD_SIZE = 64
 WIDTH = 256  # of the residual norm, of a piece of a row in add3, and of the Hopper SwiGLU

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from jitkern import Kernel, TensorMap
 from jitkern._builtin.attention import DIMS, DTYPES
 from jitkern._builtin.sources import SOURCES
+from jitkern._kernel import Kernel
 from jitkern._registry import Family, families
+from jitkern._signature import TensorMap
 
 PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
 

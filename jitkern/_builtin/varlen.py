@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jitkern import Kernel
 from jitkern._builtin.sources import SOURCES
+from jitkern._kernel import Kernel
 from jitkern._registry import Family, families
 
 DTYPES = ("bfloat16", "float16", "float32")

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from jitkern import __version__
-from jitkern._cli import kernel_commands, storage_commands
-from jitkern._cli.common import CacheDir, Failure
-from jitkern._errors import RemoteError
+from jitkern._cli import contents, doctor, explain, prune, transfer, warm
+from jitkern._cli.common import BadUsage, CacheDir, tell
+from jitkern._errors import JitkernError
 
 app = typer.Typer(
     help="Compile GPU kernels ahead of time, and look after the cache that holds them.",
@@ -18,7 +18,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (*kernel_commands.COMMANDS, *storage_commands.COMMANDS):
+for command in (
+    *(warm.warm, contents.ops, explain.explain, doctor.doctor),
+    *(contents.ls, contents.verify, prune.prune, contents.clear),
+    *(transfer.export, transfer.import_, transfer.push, transfer.pull),
+):
     app.command(command.__name__.removesuffix("_"))(command)
 
 
@@ -41,6 +45,6 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="jitkern")
-    except (Failure, OSError, RemoteError) as error:
-        print(f"jitkern: {error}", file=sys.stderr)
-        sys.exit(error.status if isinstance(error, Failure) else 1)
+    except (JitkernError, OSError) as error:
+        tell(error)
+        sys.exit(2 if isinstance(error, BadUsage) else 1)

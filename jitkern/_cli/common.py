@@ -3,34 +3,33 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
 
-from jitkern import _settings
-from jitkern._errors import DriverError
-from jitkern._store import Store
+from jitkern._errors import DriverError, JitkernError
+from jitkern._settings import configure, current_settings
+from jitkern._store import Store, cache_store
 
 # Fitting a table to the terminal is slow, and no help with one that scrolls far off it.
 _MOST_FOLDED_ROWS = 500
 
 
-class Failure(Exception):
-    """Work that could not be done, told in one message without a traceback."""
-
-    status = 1
+class BadUsage(JitkernError):
+    """The user's mistake, which exits with status 2."""
 
 
-class BadUsage(Failure):
-    status = 2
+def tell(message: object) -> None:
+    sys.stderr.write(f"jitkern: {message}\n")
 
 
 @contextmanager
 def user_input() -> Iterator[None]:
-    """Inside, a refused value is the user's mistake."""
+    """Inside, a `ValueError` is bad usage, and what the user's modules print goes to stderr."""
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     except (ValueError, DriverError) as error:
         raise BadUsage(error) from None
 
@@ -38,7 +37,7 @@ def user_input() -> Iterator[None]:
 def _use_cache_dir(directory: str | None) -> None:
     if directory is not None:
         with user_input():
-            _settings.configure(cache_dir=directory)
+            configure(cache_dir=directory)
 
 
 CacheDir = Annotated[
@@ -51,6 +50,11 @@ CacheDir = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Dtypes = Annotated[list[str] | None, typer.Option("--dtype", metavar="D", help="Only this dtype.")]
+Manifests = Annotated[
+    list[str] | None,
+    typer.Option("--manifest", metavar="F", help="Only what JITKERN_RECORD wrote to this file."),
+]
 Modules = Annotated[
     list[str] | None,
     typer.Option(
@@ -61,22 +65,17 @@ Modules = Annotated[
 
 def open_store() -> Store:
     with user_input():
-        directory = _settings.current().cache_dir
-    if directory is None:
-        raise Failure(f"there is no cache: {_settings.NO_HOME}")
-    if directory.exists() and not directory.is_dir():
-        raise Failure(f"the cache {directory} is not a directory")
-    return Store(directory)
+        return cache_store(current_settings())
 
 
 def open_contents(*, required: bool = False) -> Store:
-    """An absent cache is empty, as on a new machine, but a mistyped path must not pass unseen."""
+    """The cache, to read. An absent one counts as empty, with a note in case of a mistyped path."""
     store = open_store()
     if not store.directory.exists():
         absent = f"the cache {store} does not exist"
         if required:
-            raise Failure(f"{absent}; run `jitkern warm` first")
-        print(f"jitkern: {absent}", file=sys.stderr)
+            raise JitkernError(f"{absent}; run `jitkern warm` first")
+        tell(absent)
     return store
 
 

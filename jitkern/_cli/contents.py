@@ -1,5 +1,6 @@
 """The commands that show and remove things: `ls`, `ops`, `verify` and `clear`."""
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,13 @@ from jitkern._cli.common import (
     print_counts,
     print_json,
     print_table,
+    tell,
+    user_input,
 )
-from jitkern._cli.discovery import discover
 from jitkern._entry import Entry
 from jitkern._errors import DamagedEntry
+from jitkern._key import NO_DTYPE
+from jitkern._registry import discover
 from jitkern._store import Store
 
 _REMOVALS_AT_ONCE = 8
@@ -51,7 +55,7 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     store = open_contents()
     for path, entry in read_all(store):
         if isinstance(entry, Exception):
-            print(f"jitkern: skipping {path}: {entry}", file=sys.stderr)
+            tell(f"skipping {path}: {entry}")
             continue
         if (status := store.status(path)) is None:
             continue
@@ -75,8 +79,9 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
 
 
 def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
-    """List the declared kernels and their variants."""
-    kernels = sorted(discover(module or []), key=lambda kernel: kernel.op)
+    """List the declared ops. With --json, each of their kernels and its variants."""
+    with user_input():
+        kernels = sorted(discover(module or []), key=lambda kernel: kernel.op)
     rows: list[dict[str, Any]] = [
         {
             "op": kernel.op,
@@ -92,13 +97,15 @@ def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = N
         return
 
     table = []
-    for row in rows:
-        variants = row["variants"]
-        choices = [
-            ", ".join(dict.fromkeys(v[name] for v in variants)) for name in ("dtype", "tile")
-        ]
-        table.append([row["op"], row["compiler"], row["archs"], len(variants), *choices])
-    print_table(("op", "compiler", "archs", "variants", "dtypes", "tiles"), table)
+    for op, group in itertools.groupby(kernels, key=lambda kernel: kernel.op):
+        family = list(group)
+        variants = [variant for kernel in family for variant in kernel.variants()]
+        dtypes = [v.dtype for v in variants if v.dtype != NO_DTYPE] or [NO_DTYPE]
+        choices = dtypes, [f"{k._compiler} {k._arch_text()}" for k in family]
+        table.append(
+            [op, len(family), len(variants), *(", ".join(dict.fromkeys(c)) for c in choices)]
+        )
+    print_table(("op", "kernels", "variants", "dtypes", "compilers and archs"), table)
 
 
 def verify(

@@ -12,18 +12,25 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from jitkern import __version__, _driver, _manifest, _settings
+from jitkern import __version__, _driver
 from jitkern._arch import OLDEST, arch_name, arch_names
 from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
 from jitkern._cli.contents import read_all
-from jitkern._compilers import BUILDERS, COMPILERS, installed_version, older_compiler_advice
 from jitkern._compilers.process import CompilerProcess
+from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._errors import CompileError, DriverError, RemoteError
 from jitkern._key import NO_TILE, Key
-from jitkern._options import resolve_options
-from jitkern._settings import NO_HOME, Settings
+from jitkern._kinds import KINDS
+from jitkern._languages import language_of
+from jitkern._manifest import read_or_start
+from jitkern._settings import NO_HOME, VARIABLES, Settings, current_settings
 from jitkern._signature import Arg
 from jitkern._store import Store, local_stores
+
+# For each compiler, a kernel that needs its headers and its whole pipeline.
+_TRITON = "import triton\n@triton.jit\ndef probe(x):\n    triton.language.store(x, 1.0)\n"
+_CUDA = "#include <cuda/std/cstdint>\n__global__ void probe(__nv_bfloat16* x) { *x = 1.0f; }"
+_PROBES = {"triton": ("probe.py", {}, _TRITON), "nvrtc": ("probe.cu", {"threads": 1}, _CUDA)}
 
 
 class Finding(NamedTuple):
@@ -53,13 +60,13 @@ def _examine() -> Iterator[Finding]:
     findings, machine = _devices()
     yield from findings
     try:
-        settings = _settings.current()
+        settings = current_settings()
     except ValueError as error:
         yield Finding("problem", "settings", str(error))
         return
-    for name in sorted(os.environ.keys() - _settings.VARIABLES.values()):
+    for name in sorted(os.environ.keys() - VARIABLES.values()):
         if name.startswith("JITKERN_"):
-            known = ", ".join(_settings.VARIABLES.values())
+            known = ", ".join(VARIABLES.values())
             yield Finding("note", "settings", f"{name} has no effect; the settings are {known}")
     yield from _compilers(settings, machine)
     if settings.cache_dir is None:
@@ -92,9 +99,9 @@ def _devices() -> tuple[list[Finding], _Machine]:
 
 def _compilers(settings: Settings, machine: _Machine) -> Iterator[Finding]:
     with CompilerProcess() as process:
-        for name in BUILDERS:
+        for name in TOOLCHAINS:
             if (version := installed_version(name)) is None:
-                advice = f"install {COMPILERS[name].install} to compile; cached kernels need none"
+                advice = f"install {KINDS[name].install} to compile; cached kernels need none"
                 yield Finding("note", name, f"not installed: {advice}")
                 continue
             faults = list(_compiler_faults(name, process, machine))
@@ -126,22 +133,16 @@ def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> 
         if machine.cuda and not _driver.can_load(built_for):
             cuda = machine.cuda[0]
             what = f"its code for {arch_name(arch)} needs CUDA {built_for}"
-            advice = older_compiler_advice(name, cuda)
+            advice = KINDS[name].driver_advice(cuda)
             yield f"is too new for a CUDA {cuda} driver: {what}. {advice}"
             return
 
 
 def _probe(compiler: str, arch: int) -> Key:
-    """A kernel that needs the compiler's headers and its whole pipeline."""
-    if compiler == "triton":
-        options, file = {}, "probe.py"
-        text = "import triton\n@triton.jit\ndef probe(x):\n    triton.language.store(x, 1.0)\n"
-    else:
-        options, file = {"threads": 1}, "probe.cu"
-        text = "#include <cuda/std/cstdint>\n__global__ void probe(__nv_bfloat16* x) { *x = 1.0f; }"
-    args, resolved = (Arg("x", "pointer", "bfloat16", 2),), resolve_options(compiler, options)
+    file, options, text = _PROBES[compiler]
+    args = (Arg("x", "pointer", "bfloat16", 2),)
     named = "probe", "bfloat16", NO_TILE, arch, compiler, "probe"
-    return Key(*named, args, {}, {}, resolved, {file: text})
+    return Key(*named, args, {}, {}, language_of(Path(file)).options(options), {file: text})
 
 
 def _store(store: Store, settings: Settings, machine: _Machine) -> Iterator[Finding]:
@@ -224,7 +225,7 @@ def _record(path: Path) -> Finding:
     if fault := _unwritable(path.parent):
         return Finding("problem", "recording", f"{path} cannot be written: {fault}")
     try:
-        rows = sum(map(len, _manifest.read_or_start(path).rows.values()))
+        rows = sum(map(len, read_or_start(path).rows.values()))
     except (ValueError, OSError) as error:
         return Finding("problem", "recording", str(error))
     return Finding("ok", "recording", f"{path}: {rows} rows")

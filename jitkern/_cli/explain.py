@@ -5,13 +5,27 @@ from typing import Annotated, Any
 
 import typer
 
-from jitkern import _explain, _settings
-from jitkern._arch import KNOWN, arch_name, parse_arch
-from jitkern._cli.common import AsJson, CacheDir, Modules, open_store, print_json, user_input
-from jitkern._cli.selection import Dtypes, Manifests, Wanted, is_cached, select, select_archs
+from jitkern._arch import KNOWN, arch_name
+from jitkern._cache import would_serve
+from jitkern._cli.common import (
+    AsJson,
+    CacheDir,
+    Dtypes,
+    Manifests,
+    Modules,
+    open_store,
+    print_json,
+    tell,
+    user_input,
+)
+from jitkern._devices import arch_of
+from jitkern._ecosystems import Wanted
 from jitkern._errors import DriverError
+from jitkern._explain import diagnose, remedy, warm_command
 from jitkern._key import Key
-from jitkern._store import Store, local_stores
+from jitkern._settings import Settings, current_settings
+from jitkern._store import local_stores
+from jitkern._warm.selection import satisfies, select, select_archs
 
 
 def explain(
@@ -30,13 +44,14 @@ def explain(
     """Say which of an op's variants would miss, and how each differs from the nearest entry."""
     store = open_store()
     with user_input():
-        archs = select_archs(arch, store) if arch else _likely_archs()
+        archs = select_archs(arch, store, tell) if arch else _likely_archs()
         wanted, gaps, errors = select(archs, [op], dtype or [], module or [], manifest or [])
         if tile is not None:
             tiles = ", ".join(dict.fromkeys(one.key.tile for one in wanted))
             if not (wanted := [one for one in wanted if one.key.tile == tile.strip().lower()]):
                 raise ValueError(f"unknown tile {tile!r:.80}; choose from {tiles}")
-    rows = [_row(store, one) for one in wanted]
+    settings = current_settings()
+    rows = [_row(one, settings) for one in wanted]
     problems = [*dict.fromkeys(errors), *(gap.message for gap in gaps)]
     if as_json:
         print_json(rows + [{"op": op, "cached": False, "reason": text} for text in problems])
@@ -45,7 +60,7 @@ def explain(
         verdict = "cached" if row["cached"] else f"would miss. {row['reason']}"
         print(f"{one.key}{_values(one.key)}: {verdict}")
     remedies = (
-        _explain.remedy(one.key, one.manifest)
+        remedy(one.key, settings, one.manifest)
         for one, row in zip(wanted, rows, strict=True)
         if not row["cached"]
     )
@@ -55,28 +70,26 @@ def explain(
 
 def _likely_archs() -> tuple[int, ...]:
     with suppress(DriverError, ValueError):
-        return (parse_arch("native"),)
-    stores = local_stores(_settings.current())
+        return (arch_of("native"),)
+    stores = local_stores(current_settings())
     if archs := tuple(a for a in KNOWN if any(s.has_arch(arch_name(a)) for s in stores)):
         return archs
     raise ValueError("there is no GPU and the cache is empty, so give --arch")
 
 
 def _values(key: Key) -> str:
-    constants = {} if key.compiler == "autotune" else key.constants
-    types = {} if key.compiler == "triton_jit" else key.types
-    values = {**constants, **{name: dtype for name, dtype in types.items() if name != "T"}}
-    return "".join(f" {name}={value}" for name, value in values.items())
+    values = {name: x for field in key.kind.listed for name, x in getattr(key, field).items()}
+    hidden = "T" if key.args else None  # the label gives a declared kernel's dtype
+    return "".join(f" {name}={value}" for name, value in values.items() if name != hidden)
 
 
-def _row(store: Store, wanted: Wanted) -> dict[str, Any]:
+def _row(wanted: Wanted, settings: Settings) -> dict[str, Any]:
     key = wanted.key
     row = {"op": key.op, "dtype": key.dtype, "tile": key.tile, "arch": arch_name(key.arch)}
-    hit = is_cached(store, wanted, serving=True)
-    if hit:
+    if satisfies(would_serve(key, settings), wanted):
         return {**row, "constants": key.constants, "cached": True}
-    reason, nearest, differences = _explain.diagnose(key)
-    if wanted.config and nearest and not differences:
+    reason, nearest, differences = diagnose(key, settings)
+    if wanted.metadata and nearest and not differences:
         reason = "The cache holds another choice than the manifest."
     return {
         **row,
@@ -85,5 +98,5 @@ def _row(store: Store, wanted: Wanted) -> dict[str, Any]:
         "reason": reason,
         "nearest": nearest and str(nearest),
         "differences": differences,
-        "fix": _explain.fix(key, wanted.manifest),
+        "fix": warm_command(key, settings, wanted.manifest),
     }

@@ -1,7 +1,6 @@
 """The commands that move entries between machines: `export`, `import`, `push` and `pull`."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,23 +9,23 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from jitkern import _settings
 from jitkern._bundle import read_bundle, write_bundle
 from jitkern._cli.common import (
     AsJson,
     BadUsage,
     CacheDir,
-    Failure,
     open_contents,
     open_store,
     print_counts,
+    tell,
     user_input,
 )
 from jitkern._cli.contents import read_all
 from jitkern._entry import Entry
-from jitkern._errors import BadBundle, DamagedEntry
+from jitkern._errors import BadBundle, DamagedEntry, JitkernError
 from jitkern._eviction import cap_too_small, trim
 from jitkern._remote import Remote
+from jitkern._settings import configure, current_settings
 from jitkern._store import Store, entry_name
 
 T = TypeVar("T")
@@ -47,14 +46,16 @@ def export(file: Bundle, as_json: AsJson = False, cache_dir: CacheDir = None) ->
     def sound_entries() -> Iterator[Entry]:
         for path, entry in read_all(store):
             if isinstance(entry, Exception):
-                raise Failure(f"cannot export {path}: {entry}. Run `jitkern verify --fix` first.")
+                raise JitkernError(
+                    f"cannot export {path}: {entry}. Run `jitkern verify --fix` first."
+                )
             yield entry
 
     path = _bundle_path(file)
     try:
         written = write_bundle(path, sound_entries())
     except OSError as error:
-        raise Failure(f"cannot export to {path}: {error.strerror}") from None
+        raise JitkernError(f"cannot export to {path}: {error.strerror}") from None
     print_counts({"exported": written}, path, as_json)
 
 
@@ -73,7 +74,7 @@ def import_(file: Bundle, as_json: AsJson = False, cache_dir: CacheDir = None) -
                     store.receive(entry)
                     counts["imported"] += 1
         except BadBundle as error:
-            raise Failure(f"cannot import {file}: {error}") from None
+            raise JitkernError(f"cannot import {file}: {error}") from None
     _make_room(store, sizes)
     print_counts(counts, store, as_json)
 
@@ -115,7 +116,7 @@ def pull(url: Url = None, as_json: AsJson = False, cache_dir: CacheDir = None) -
         return "pulled"
 
     if not (sizes := remote.sizes() if remote.exists() else {}):
-        raise Failure(f"the shared tier {remote} holds no entries; is that the URL of a push?")
+        raise JitkernError(f"the shared tier {remote} holds no entries; is that the URL of a push?")
     _check_fit(sizes, "the whole shared tier")
     try:
         counts = _transfer(download, sizes, ("pulled", "cached"))
@@ -138,8 +139,8 @@ def _bundle_path(file: str) -> Path:
 def _open_remote(url: str | None) -> Remote:
     with user_input():
         if url is not None:
-            _settings.configure(remote=url)
-        settings = _settings.current()
+            configure(remote=url)
+        settings = current_settings()
     if settings.remote is None:
         raise BadUsage("give the shared tier's URL, or set JITKERN_REMOTE")
     return Remote(settings.remote, settings.remote_timeout)
@@ -154,18 +155,18 @@ def _holds(store: Store, name: str) -> bool:
 
 
 def _check_fit(sizes: Mapping[str, int], what: str) -> None:
-    needed, max_size = sum(sizes.values()), _settings.current().max_size
+    needed, max_size = sum(sizes.values()), current_settings().max_size
     if max_size and needed > max_size:
-        raise Failure(cap_too_small(max_size, f"{what} ({needed} bytes)").strerror)
+        raise JitkernError(cap_too_small(max_size, f"{what} ({needed} bytes)").strerror)
 
 
 def _make_room(store: Store, arrivals: Iterable[str]) -> None:
-    if max_size := _settings.current().max_size:
+    if max_size := current_settings().max_size:
         trim(store, max_size, newest={store.directory / name for name in arrivals})
 
 
 def _skip(file: object, damage: DamagedEntry) -> str:
-    sys.stderr.write(f"jitkern: skipping {file}: {damage}\n")
+    tell(f"skipping {file}: {damage}")
     return "damaged"
 
 

@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
-from jitkern._arch import KNOWN, arch_name, arch_names
+from jitkern._arch import arch_name, arch_names
 from jitkern._compilers.ptx import parameter_sizes
 from jitkern._entry import Entry, Launch
 from jitkern._errors import CompileError
@@ -41,6 +41,8 @@ class Binary(NamedTuple):
 
 
 class Backend(Protocol):
+    SURE_ARCHS: tuple[int, ...]  # those that it takes in every supported version
+
     def prepare(self, tools: Tools, arch: int | None) -> None:
         """Do before the fork what every compile would repeat. It must start no thread."""
 
@@ -83,8 +85,7 @@ def _readable(parent: int, *descriptors: int) -> list[int]:
 def _run_job(folder: Path, statuses: int, parent: int) -> int:
     request = json.loads((folder / "request").read_bytes())
     try:
-        name = f"jitkern._compilers.{request['compiler']}_backend"
-        backend = cast(Backend, importlib.import_module(name))
+        backend = cast(Backend, importlib.import_module(request["backend"]))
         backend.prepare(request["tools"], Key(*request["key"]).arch if "key" in request else None)
     except Exception as error:
         reply = {"unimportable": f"{type(error).__name__}: {error}"}
@@ -131,16 +132,14 @@ def _answer(backend: Backend, request: dict[str, Any], folder: Path) -> dict[str
 
 
 def _build(backend: Backend, key: Key, tools: Tools) -> Entry:
-    # Asking costs Triton two subprocesses, and every supported Triton takes the known archs.
-    assumed = key.compiler != "nvrtc" and key.arch in KNOWN
-    if not assumed and key.arch not in (archs := backend.supported_archs()):
+    if key.arch not in backend.SURE_ARCHS and key.arch not in (archs := backend.supported_archs()):
         raise CompileError(
-            f"{key.compiler} {tools['version']} does not support {arch_name(key.arch)}, only "
+            f"{key.kind.toolchain} {tools['version']} does not support {arch_name(key.arch)}, only "
             f"{arch_names(archs)}. Upgrade it, or choose one of those."
         )
     os.environ.update(key.options.get("environment", {}))
     binary = backend.build(key, tools)
-    if key.compiler != "triton_jit":  # nothing is declared; the worker compares the sizes
+    if key.args:  # an adopted kernel declares none, and its worker compares the sizes
         _check_parameters(key, binary)
     version = binary.compiler_version or tools["version"]
     return Entry(

@@ -33,19 +33,19 @@ class Library:
         return list(archs)
 
     def compile(
-        self, unit: str, headers: Mapping[str, str], entry: str, flags: Sequence[str]
+        self, unit: str, headers: Mapping[str, str], function: str, flags: Sequence[str]
     ) -> Output:
         """`headers` are found by their exact spelling, before any folder is searched."""
         program, symbol = c_void_p(), c_char_p()
         files = len(headers), _strings([*headers.values()]), _strings([*headers])
         self._call("CreateProgram", byref(program), unit.encode(), b"declaration", *files)
         try:
-            self._call("AddNameExpression", program, entry.encode())
+            self._call("AddNameExpression", program, function.encode())
             try:
                 self._call("CompileProgram", program, len(flags), _strings(flags))
             except CompileError as error:
                 raise CompileError(self._text(program, "ProgramLog").strip() or error) from None
-            self._call("GetLoweredName", program, entry.encode(), byref(symbol))
+            self._call("GetLoweredName", program, function.encode(), byref(symbol))
             name = (symbol.value or b"").decode()
             return Output(self._bytes(program, "CUBIN"), self._text(program, "PTX"), name)
         finally:

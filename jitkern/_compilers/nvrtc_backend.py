@@ -17,6 +17,8 @@ from jitkern._errors import CompileError
 from jitkern._key import Constant, Key
 from jitkern._signature import Arg
 
+SURE_ARCHS = ()
+
 _CHECKS_HEADER = "jitkern_declaration.cuh"
 _TYPE_HEADERS = {"bfloat16": "cuda_bf16.h", "float16": "cuda_fp16.h", "float8": "cuda_fp8.h"}
 # A fixed seed for internal names, and no cache in the user's home. NVRTC 12.8 has neither.
@@ -78,7 +80,7 @@ def _build(key: Key, include_dirs: list[str]) -> Binary:
         *(f"--include-path={folder}" for folder in include_dirs),
         *key.options["flags"],
     ]
-    output = library.compile(unit, headers, key.entry, flags)
+    output = library.compile(unit, headers, key.function, flags)
     launch = Launch(
         symbol=output.symbol,
         threads=key.options["threads"],
@@ -130,13 +132,13 @@ def _constant(name: str, value: Constant) -> str:
 
 def _signature_checks(key: Key) -> list[str]:
     """A float passed for an int has the right size, so only the compiler can catch it."""
-    signature = f"jitkern::Signature<decltype({key.entry})>"
+    signature = f"jitkern::Signature<decltype({key.function})>"
     count = len(key.args)
-    checks = {f"{signature}::count == {count}": f"{key.entry} must take {count} arguments"}
+    checks = {f"{signature}::count == {count}": f"{key.function} must take {count} arguments"}
     for i, arg in enumerate(key.args):
         checks[f"{signature}::accepts<{i}, {_cpp_type(arg)}>"] = (
             f"argument {arg.name} is declared as {_cpp_type(arg)}, "
-            f"which {key.entry} does not take there"
+            f"which {key.function} does not take there"
         )
     return [f'static_assert({check}, "{message}");' for check, message in checks.items()]
 

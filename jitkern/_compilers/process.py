@@ -1,6 +1,8 @@
 """Starts the compiler's child process, gives it requests, and ends it with all that it started.
 
-Requests and replies are files in its folder, so that a frozen child can block no write.
+Compilers run there because Triton is steered by process-wide settings that belong to the user's own
+kernels, and because one that crashes must not take a worker with it. Requests and replies are files
+in the child's folder, so that a frozen child can block no write.
 """
 
 import json
@@ -15,14 +17,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
-from jitkern import _settings
-from jitkern._compilers import missing_compiler, toolchain
-from jitkern._compilers.toolchain import Nvrtc, Triton
+from jitkern._compilers.toolchain import Nvrtc, Triton, missing_compiler, toolchain
 from jitkern._entry import Entry, decode
 from jitkern._errors import CompileError
 from jitkern._key import Key
+from jitkern._kinds import KINDS
 from jitkern._locking import importing
 from jitkern._memo import Memo
+from jitkern._settings import current_settings
 
 # All else is withheld: TRITON_*, PTXAS_OPTIONS and their like would change a binary behind its key.
 _INHERITED = (
@@ -112,7 +114,7 @@ class CompilerProcess:
             child = self._child or self._start()
             os.truncate(self._folder / "log", 0)
             (self._folder / "reply").unlink(missing_ok=True)
-            request.update(compiler=compiler, tools=tools)
+            request.update(backend=KINDS[compiler].backend, tools=tools)
             (self._folder / "request").write_text(json.dumps(request))
         except OSError as error:
             self._stop()
@@ -131,7 +133,7 @@ class CompilerProcess:
 
     def _run(self, child: "subprocess.Popen[bytes]") -> str | None:
         """Have the request answered. Returns what went wrong, if it was not."""
-        seconds = _settings.current().compile_timeout
+        seconds = current_settings().compile_timeout
         requests, statuses = cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
         self._busy = True
         with suppress(BrokenPipeError):

@@ -15,6 +15,12 @@ from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from jitkern._errors import CompilerMissing
+from jitkern._key import Key
+from jitkern._kinds import KINDS
+from jitkern._locking import importing
+from jitkern._memo import Memo
+
 _PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
 _METADATA = ".dist-info"
 
@@ -62,6 +68,44 @@ class Nvrtc:
         return self._crt and _file_of(self._crt, "mma.hpp").parents[1]
 
 
+_installed: Memo[str, Triton | Nvrtc | None] = Memo()
+
+
+def toolchain(kind: str) -> Triton | Nvrtc | None:
+    """The installed compiler for a kind of entry."""
+    name = KINDS[kind].toolchain
+
+    def find() -> Triton | Nvrtc | None:
+        with importing:
+            return TOOLCHAINS[name]()
+
+    return _installed.once(name, find)
+
+
+def installed_version(kind: str) -> str | None:
+    return found.version if (found := toolchain(kind)) else None
+
+
+def installed_versions(kind: str) -> Iterator[str]:
+    """Each version that the installed compiler may give an entry, the usual one first."""
+    if found := toolchain(kind):
+        yield found.version
+    if isinstance(found, Nvrtc) and found.version_with_crt != found.version:
+        yield found.version_with_crt
+
+
+def triton_release() -> str | None:
+    """The version of Triton's runtime, whichever ptxas this process has."""
+    return found.release if isinstance(found := toolchain("triton"), Triton) else None
+
+
+def missing_compiler(key: Key, cause: str = "is not installed") -> CompilerMissing:
+    return CompilerMissing(
+        f"{key} is not in the cache, and {key.kind.toolchain} {cause}. "
+        f"Install {key.kind.install}, or use a cache warmed where it is installed."
+    )
+
+
 def find_triton() -> Triton | None:
     return Triton(package) if (package := _package("triton")) else None
 
@@ -84,6 +128,9 @@ def find_nvrtc() -> Nvrtc | None:
         version = f"{file.name.removeprefix('libnvrtc.so.')}_{cupy_version}_{stated and stated[1]}"
         return Nvrtc(cupy, file, headers, None, version)
     return None
+
+
+TOOLCHAINS = {"triton": find_triton, "nvrtc": find_nvrtc}  # each is also the name of a kind
 
 
 def _toolkits() -> Iterator[tuple[Path, Path]]:

@@ -25,10 +25,11 @@ from jitkern._compilers.ptx import parameter_sizes
 from jitkern._dtypes import DTYPES
 from jitkern._entry import Launch
 from jitkern._errors import CompileError
-from jitkern._key import Key
+from jitkern._key import Key, Snapshot
 from jitkern._parameters import parameter_codes
 from jitkern._signature import Arg
-from jitkern._sources import Snapshot
+
+SURE_ARCHS = KNOWN  # asking ptxas would cost each compile two subprocesses
 
 _SWIZZLE_BYTES = (0, 32, 64, 128)
 
@@ -56,7 +57,7 @@ def build(key: Key, tools: Tools) -> Binary:
     options = {"enable_fp_fusion": True, **key.options}
     options.pop("environment", None)
     kernel = compile_source(
-        key, lambda module: _source(getattr(module, key.entry, None), key), options
+        key, lambda module: _source(getattr(module, key.function, None), key), options
     )
     return binary(kernel, key)
 
@@ -98,18 +99,19 @@ def _source(function: Any, key: Key) -> Any:
     main = next(iter(key.files))
     if not isinstance(function, JITFunction):
         raise CompileError(
-            f"{main} has no function {key.entry!r} decorated with @triton.jit or @gluon.jit alone"
+            f"{main} has no function {key.function!r} "
+            "decorated with @triton.jit or @gluon.jit alone"
         )
     names = [arg.name for arg in key.args]
     if (run_time := [p.name for p in function.params if not p.is_constexpr]) != names:
-        raise CompileError(f"{key.entry} in {main} takes {run_time}, but {names} are declared")
+        raise CompileError(f"{key.function} in {main} takes {run_time}, but {names} are declared")
     parameters = [p for p in function.params if p.is_constexpr]
     values = {p.name: p.default for p in parameters if p.has_default} | compile_time_values(key)
     if missing := [p.name for p in parameters if p.name not in values]:
-        raise CompileError(f"{key.entry} in {main} needs the undeclared constants {missing}")
+        raise CompileError(f"{key.function} in {main} needs the undeclared constants {missing}")
     # A misspelt name would otherwise leave the parameter at its default.
     if unused := [name for name in key.constants if name not in function.arg_names]:
-        raise CompileError(f"{key.entry} in {main} has no constexpr parameters {unused}")
+        raise CompileError(f"{key.function} in {main} has no constexpr parameters {unused}")
 
     signature = dict.fromkeys(function.arg_names, "constexpr")
     signature |= {arg.name: _triton_type(arg, function.is_gluon()) for arg in key.args}

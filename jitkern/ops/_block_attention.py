@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jitkern import device_info
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.attention import BLOCK_SIZES
+from jitkern._devices import device_info
 from jitkern.ops._block_choices import Choices
 from jitkern.ops._checks import (
     HALF_DTYPES,

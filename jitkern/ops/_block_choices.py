@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jitkern import Kernel
 from jitkern._builtin import block_sparse as kernels
+from jitkern._kernel import Kernel
 from jitkern.ops._checks import MAX_COUNT, check_gpu_inputs, check_tensor
 from jitkern.ops._registration import register
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jitkern import canonicalize_device
+from jitkern._devices import canonicalize_device
 from jitkern.ops._checks import MAX_COUNT, Triple, triple, whole_number
 from jitkern.ops._tiles import Device
 

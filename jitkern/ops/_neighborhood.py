@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from jitkern import Kernel, Variant, device_info
 from jitkern._builtin import neighborhood as kernels
+from jitkern._devices import device_info
+from jitkern._kernel import Kernel
+from jitkern._variant import Variant
 from jitkern.ops import _checks
 from jitkern.ops._checks import (
     HALF_DTYPES,

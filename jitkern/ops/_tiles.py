@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from jitkern import device_cache
 from jitkern._builtin.attention import BLOCK_SIZES
+from jitkern._device_cache import device_cache
 from jitkern.ops._checks import INTEGERS, MAX_COUNT, Triple, check_tensor, triple, whole_number
 from jitkern.ops._registration import is_traced
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import jitkern
-from jitkern._compilers import installed_version
+from jitkern._compilers.toolchain import installed_version
 from jitkern._store import Store
 from tests.support.processes import finish
 from tests.support.project import entries, write

@@ -8,7 +8,7 @@ ISOLATION = """
 import os
 import pytest
 import jitkern
-from jitkern._settings import current
+from jitkern._settings import current_settings
 from declared import FILL
 
 def fetch():
@@ -20,7 +20,7 @@ def the_suites_own_state():
     jitkern.configure(strict=True, cache_dir="empty")
     yield
     assert os.environ["JITKERN_CACHE_DIR"] == "outer"
-    assert current().strict
+    assert current_settings().strict
     fetch()  # from memory, since the directory has changed
 
 @pytest.mark.parametrize("turn", range(4))

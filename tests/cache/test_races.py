@@ -113,9 +113,9 @@ print(fetch())  # only now, or the two lines could interleave
 def test_clearing_disturbs_no_reader_or_writer(project):
     project.variant().compile(90)
     code = """
-from jitkern._settings import current
+from jitkern._settings import current_settings
 from jitkern._store import Store
-store = Store(current().cache_dir)
+store = Store(current_settings().cache_dir)
 [path] = store.paths()
 entry = store.read(path)
 print(flush=True)

@@ -12,7 +12,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import jitkern
-from jitkern import _cache
+from jitkern import _tiers
+from jitkern._cache import look_up
 from jitkern._entry import MAX_BYTES
 from jitkern._remote import Remote
 from jitkern._store import Store, entry_name
@@ -95,14 +96,14 @@ def test_a_tier_that_hangs_is_waited_for_once_and_asked_again_later(
     jitkern.configure(remote=warmed, remote_timeout=0.2)
     variant = built.variant()
     key = variant.kernel._key(variant, 90)
-    assert [_cache.look_up(key) for _ in range(3)] == [None] * 3
+    assert [look_up(key) for _ in range(3)] == [None] * 3
     [warning] = caplog.messages
     assert "no answer in 0.2 s" in warning
     answer.set()
     assert (len(asked), counted()) == (1, {"remote_errors": 1})
     jitkern.configure(remote_timeout=60)
-    monkeypatch.setattr(_cache, "REMOTE_REST_SECONDS", 0)
-    assert _cache.look_up(key)
+    monkeypatch.setattr(_tiers, "REMOTE_REST_SECONDS", 0)
+    assert look_up(key)
 
 
 def test_a_strict_worker_asks_again_at_once(built, warmed, monkeypatch):

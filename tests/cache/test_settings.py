@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import jitkern
-from jitkern._settings import current
+from jitkern._settings import current_settings
 from jitkern._units import parse_duration
 from tests.support.processes import finish, python
 
@@ -14,7 +14,7 @@ from tests.support.processes import finish, python
 )
 def test_strict_as_people_type_it(monkeypatch, text, strict):
     monkeypatch.setenv("JITKERN_STRICT", text)
-    assert current().strict is strict
+    assert current_settings().strict is strict
 
 
 @pytest.mark.parametrize("name", ["STRICT", "LOG", "LOCK_TIMEOUT", "MAX_SIZE", "REMOTE_TIMEOUT"])
@@ -22,7 +22,7 @@ def test_a_bad_value_names_its_variable(monkeypatch, name):
     variable = f"JITKERN_{name}"
     monkeypatch.setenv(variable, "perhaps")
     with pytest.raises(ValueError, match=f"{variable} must be .*'perhaps'"):
-        current()
+        current_settings()
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_bad_value_names_its_variable(monkeypatch, name):
 )
 def test_sizes_as_people_type_them(monkeypatch, text, size):
     monkeypatch.setenv("JITKERN_MAX_SIZE", text)
-    assert current().max_size == size
+    assert current_settings().max_size == size
 
 
 @pytest.mark.parametrize("size", [0, -1, "1,5GB", "1e9", "GB", "2 GBs", "9" * 400, True])
@@ -55,17 +55,17 @@ def test_times_as_people_type_them():
 
 def test_layers_leave_out_blanks_repeats_and_the_cache_itself(jitkern_cache, monkeypatch):
     monkeypatch.setenv("JITKERN_CACHE_LAYERS", f":/a: ~/b ::/a/:{jitkern_cache.path}\r")
-    assert current().cache_layers == (Path("/a"), Path.home() / "b")
+    assert current_settings().cache_layers == (Path("/a"), Path.home() / "b")
     jitkern.configure(cache_layers=[])
-    assert current().cache_layers == ()
+    assert current_settings().cache_layers == ()
 
 
 def test_configure_overrides_the_variable_until_given_none(jitkern_cache, tmp_path):
     jitkern.configure(cache_dir=tmp_path, strict=True, log="Debug")
-    assert current()[:2] == (tmp_path, True)
+    assert current_settings()[:2] == (tmp_path, True)
     assert logging.getLogger("jitkern").level == logging.DEBUG
     jitkern.configure(cache_dir=None)
-    assert current()[:2] == (jitkern_cache.path, True)
+    assert current_settings()[:2] == (jitkern_cache.path, True)
 
 
 def test_a_refused_configure_changes_nothing():
@@ -73,18 +73,18 @@ def test_a_refused_configure_changes_nothing():
         jitkern.configure(strict=True, lock_timeout=-1)
     with pytest.raises(TypeError, match="cache_dir"):
         jitkern.configure(strict=True, cachedir="x")
-    assert not current().strict
+    assert not current_settings().strict
 
 
 def test_the_default_is_the_users_cache_directory(monkeypatch, tmp_path):
     monkeypatch.setenv("JITKERN_CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert current().cache_dir == tmp_path / "jitkern"
+    assert current_settings().cache_dir == tmp_path / "jitkern"
 
 
 def test_a_tilde_is_expanded(monkeypatch):
     monkeypatch.setenv("JITKERN_CACHE_DIR", "~/kernels")
-    assert current().cache_dir == Path.home() / "kernels"
+    assert current_settings().cache_dir == Path.home() / "kernels"
 
 
 def test_the_log_shows_compiles_only_when_asked(project):
@@ -125,7 +125,7 @@ def test_every_public_name_exists():
 )
 def test_what_was_meant_is_understood(monkeypatch, name, text, value):
     monkeypatch.setenv(f"JITKERN_{name.upper()}", text)
-    assert getattr(current(), name) == value
+    assert getattr(current_settings(), name) == value
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jitkern
-from jitkern import _cache
+from jitkern._cache import look_up
 from tests.support.processes import start, wait_until
 
 
@@ -31,7 +31,7 @@ def test_threads_behind_a_frozen_compile_take_over_and_compile_once(project):
     variant = project.variant()
     with ThreadPoolExecutor(5) as pool:
         frozen = project.hold(lambda: pool.submit(variant.compile, 90))
-        assert _cache.look_up(variant.kernel._key(variant, 90)) is None
+        assert look_up(variant.kernel._key(variant, 90)) is None
         cubins = set(pool.map(variant.compile, [90] * 4))
         assert not frozen.done() and len(project.compilers()) < 5
         project.release()

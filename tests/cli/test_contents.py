@@ -45,7 +45,9 @@ def test_ops(project):
     assert {"tile": "64", "dtype": "bfloat16", "BLOCK": 64} in listed["fill"]["variants"]
     assert len(listed["fill"]["variants"]) == 4
     assert "fused_pack_qkv" in listed
-    assert "fused_scatter_to_padded" in cli("ops").stdout
+    rows = [line.split() for line in cli("ops").stdout.splitlines()[1:]]
+    assert [row[0] for row in rows] == sorted(listed.keys() - {"fill"})
+    assert rows[0][:3] == ["block_sparse_attn", "10", "30"]
 
 
 def test_verify_finds_damage_and_fix_removes_only_that(jitkern_cache, project):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import jitkern
-from jitkern._compilers import installed_version
+from jitkern._compilers.toolchain import installed_version
 from jitkern._entry import Entry, Launch
 from jitkern._store import Store
 from tests.support.processes import cli, cli_json

@@ -4,7 +4,7 @@ import json
 import signal
 
 from jitkern import _manifest
-from jitkern._manifest import Source
+from jitkern._manifest import Source, read_manifest
 from jitkern._manifest_file import ManifestFile
 from tests.support.processes import finish, start_python
 
@@ -17,7 +17,7 @@ for number in {}:
 
 
 def numbers(path):
-    return sorted(row["values"]["N"] for row in _manifest.read(path).rows["declared"])
+    return sorted(row["values"]["N"] for row in read_manifest(path).rows["declared"])
 
 
 def test_racing_processes_lose_no_row_and_leave_it_sorted(tmp_path):
@@ -26,7 +26,7 @@ def test_racing_processes_lose_no_row_and_leave_it_sorted(tmp_path):
     for worker in [start_python(RECORD.format(span), JITKERN_RECORD=path) for span in spans]:
         assert finish(worker).stderr == ""
     assert numbers(path) == [*range(900), *range(900, 1200, 2)]
-    assert path.read_bytes() == _manifest.read(path).encode()
+    assert path.read_bytes() == read_manifest(path).encode()
 
 
 def test_a_killed_process_loses_no_row(tmp_path):
@@ -37,8 +37,8 @@ def test_a_killed_process_loses_no_row(tmp_path):
 
 
 def test_each_writer_reads_only_what_the_other_added(tmp_path, monkeypatch):
-    path, reads, read = tmp_path / "kernels.json", [], _manifest.read
-    monkeypatch.setattr(_manifest, "read", lambda path: reads.append(path) or read(path))
+    path, reads, read = tmp_path / "kernels.json", [], read_manifest
+    monkeypatch.setattr(_manifest, "read_manifest", lambda path: reads.append(path) or read(path))
     writers = ManifestFile(path), ManifestFile(path)
     for number in range(300):
         source = Source("m.k.py", f"# {number:2000}", None)

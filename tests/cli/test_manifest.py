@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import jitkern
-from jitkern import _manifest
 from jitkern._builtin import neighborhood
-from jitkern._replay import Gap, declared_variants
+from jitkern._ecosystems import Gap
+from jitkern._manifest import read_manifest
+from jitkern._warm.replay import declared_variants
 from tests.support.processes import cli, cli_json, finish, python
 from tests.support.project import entries
 
@@ -65,11 +66,20 @@ for variant in FILL.variants():
     assert rows == sorted(rows)
 
 
+def adopted(source, **options):
+    row = {**ADOPTED, "sources": [source], "options": options}
+    return {"triton": [row], "sources": {source: {"lines": []}}}
+
+
+def asked_for(manifest, arch):
+    return [asked.variant for asked in declared_variants(manifest, arch)]
+
+
 def test_the_format_is_the_released_one(tmp_path):
     variant = neighborhood.HOPPER_TILED.variant("bf16", (8, 8), DIM=128, SQUARE_PATCH=False)
     record_misses(tmp_path / "kernels.json", [variant])
     assert (tmp_path / "kernels.json").read_text() == RELEASED.read_text()
-    assert list(declared_variants(_manifest.read(RELEASED), 90)) == [variant]
+    assert asked_for(read_manifest(RELEASED), 90) == [variant]
 
 
 def test_another_arch_gets_the_kernels_that_the_op_would_choose_there(tmp_path):
@@ -77,11 +87,11 @@ def test_another_arch_gets_the_kernels_that_the_op_would_choose_there(tmp_path):
         return [v for v in kernel.variants() if (v.dtype, v.constants["DIM"]) == ("bfloat16", 128)]
 
     portable = alike(neighborhood.PORTABLE_TILED)
-    assert list(declared_variants(_manifest.read(RELEASED), 80)) == portable
+    assert asked_for(read_manifest(RELEASED), 80) == portable
     record_misses(tmp_path / "ampere.json", portable[:1], arch=80)
-    manifest = _manifest.read(tmp_path / "ampere.json")
-    assert list(declared_variants(manifest, 89)) == portable[:1]
-    assert list(declared_variants(manifest, 90)) == [portable[0], *alike(neighborhood.HOPPER_TILED)]
+    manifest = read_manifest(tmp_path / "ampere.json")
+    assert asked_for(manifest, 89) == portable[:1]
+    assert asked_for(manifest, 90) == [portable[0], *alike(neighborhood.HOPPER_TILED)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -89,9 +99,9 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
     text = RELEASED.read_text().replace("bfloat16", "BF16").replace('"sm_90"', "9.0")
     path = tmp_path / "edited.json"
     path.write_text(text.replace(", ", ",\n\n\t"), encoding, newline="\r\n")
-    assert _manifest.read(path).encode() == RELEASED.read_bytes()
+    assert read_manifest(path).encode() == RELEASED.read_bytes()
     path.write_text(text.replace("fna3d", "FNA3D"), encoding)
-    edited, released = (list(declared_variants(_manifest.read(p), 80)) for p in (path, RELEASED))
+    edited, released = (asked_for(read_manifest(p), 80) for p in (path, RELEASED))
     assert edited == released
 
 
@@ -117,16 +127,10 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
         ({"declared": [{**FILL, "values": {"A": []}}]}, "'A' in \"values\" cannot be"),
         ({"declared": [7]}, "row 1: an object is needed"),
         ({"sources": {"../x.py@0": {"lines": []}}}, "with no folder"),
-        (
-            {
-                "triton": [{**ADOPTED, "sources": ["m.A.py@0"]}],
-                "sources": {"m.A.py@0": {"lines": []}},
-            },
-            "row 1: the first source must be that of a",
-        ),
+        (adopted("m.A.py@0"), "row 1: the first source must be that of a"),
         ({"triton": [ADOPTED]}, "\"triton\", row 1: 'b' is not among"),
-        ({"triton": [{**ADOPTED, "options": {"num_warps": "4"}}]}, "num_warps must be int"),
-        ({"triton": [{**ADOPTED, "options": {"environment": {"A": 1}}}]}, "object of strings"),
+        (adopted("m.a.py@0", num_warps="4"), "num_warps must be int"),
+        (adopted("m.a.py@0", environment={"A": 1}), "object of strings"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -135,7 +139,7 @@ def test_a_bad_manifest_is_refused_with_the_place_and_the_cause(tmp_path, text, 
     text = text if isinstance(text, str) else json.dumps({"jitkern_manifest": 1, **text})
     path.write_text(text, "latin-1")
     with pytest.raises(ValueError, match=f"bad.json.*{message}"):
-        _manifest.read(path)
+        read_manifest(path)
 
 
 def test_a_refusal_is_bad_usage_and_leaves_the_cache_alone(jitkern_cache, tmp_path):
@@ -162,7 +166,7 @@ def test_rows_that_match_no_declaration_are_gaps_and_the_rest_is_built(project):
 
 def test_a_kernel_with_no_sibling_for_the_arch_is_a_gap(tmp_path):
     jitkern.Kernel("only_hopper", source="absent.py", args={"x": "*f32"}, archs="sm_90")
-    manifest = _manifest.read(manifest_of(tmp_path, {"op": "only_hopper"}))
+    manifest = read_manifest(manifest_of(tmp_path, {"op": "only_hopper"}))
     (gap,) = declared_variants(manifest, 80)
     assert isinstance(gap, Gap)
     assert "runs on sm_90, not on sm_80" in gap.message

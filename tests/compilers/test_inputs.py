@@ -7,10 +7,12 @@ import zipfile
 import pytest
 
 import jitkern
-from jitkern import CompileError, Kernel, _cache
+from jitkern import CompileError, Kernel
+from jitkern._cache import obtain
 from jitkern._compilers.process import CompilerProcess
 from jitkern._key import digest
-from jitkern._store import Store
+from jitkern._settings import current_settings
+from jitkern._tiers import Tiers
 from tests.support.processes import cli, cli_json, python
 from tests.support.project import write
 
@@ -60,11 +62,10 @@ def key_of(source, **changes):
 @pytest.fixture
 def cached(compiler, jitkern_cache):
     """A source's cubin, by way of the cache."""
-    store = Store(jitkern_cache.path)
 
     def cubin(source, **changes):
-        key = key_of(source, **changes)
-        return _cache.build(store, key, compiler.compile, 1, pytest.fail)[0].cubin
+        tiers = Tiers(current_settings(), warming=True)
+        return obtain(tiers, key_of(source, **changes), compiler.compile)[0].cubin
 
     return cubin
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from jitkern import CompileError, Kernel
-from jitkern._compilers import standard_headers, toolchain
+from jitkern._compilers import standard_headers
 from jitkern._compilers.process import CompilerProcess
-from jitkern._compilers.toolchain import _version
+from jitkern._compilers.toolchain import _version, toolchain
 from tests.support.processes import cli, cli_json, python
 from tests.support.project import entries, write
 

@@ -6,8 +6,7 @@ import typer
 import jitkern
 from jitkern import _memo
 from jitkern._cli import doctor
-from jitkern._compilers import installed_version
-from jitkern._compilers.toolchain import Nvrtc
+from jitkern._compilers.toolchain import Nvrtc, installed_version
 from jitkern._entry import Entry, Launch
 from jitkern._store import Store
 from tests.support.processes import cli, cli_json
@@ -23,7 +22,7 @@ def problems():
 @pytest.fixture
 def no_compilers(monkeypatch):
     """Starting them is most of the command's time."""
-    monkeypatch.setattr(doctor, "BUILDERS", ())
+    monkeypatch.setattr(doctor, "TOOLCHAINS", ())
 
 
 def test_a_sound_machine_passes_and_nothing_is_written(gpu_machine, tmp_path):

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import jitkern
-from jitkern._cli.selection import Wanted, is_cached
-from jitkern._compilers import installed_version
+from jitkern._compilers.toolchain import installed_version
 from jitkern._store import Store
 from tests.kernels import declared
 from tests.support.project import entries, write
@@ -79,12 +78,14 @@ def test_the_entry_that_the_driver_can_load_is_taken(jitkern_cache, driver, tmp_
     variant.compile(90)
     entry = store.read(*entries(jitkern_cache.path))
     store.publish(entry._replace(cuda_version="13.0"))
-    wanted, driver["version"] = Wanted(variant.kernel._key(variant, 90)), 12080
+    driver["version"] = 12080
     jitkern_cache.clear_memory()
     jitkern.configure(strict=strict)
-    assert is_cached(store, wanted, serving=False) and not is_cached(store, wanted, serving=True)
+    assert jitkern.warm(90, op=variant.kernel.op).cached == 1
+    [problem] = jitkern.warm(90, op=variant.kernel.op, check=True).problems
+    assert "the driver cannot load" in problem
     store.publish(entry._replace(compiler_version="12.1", cuda_version="12.9", cubin=b"older"))
-    assert is_cached(store, wanted, serving=True) and variant.compile(90) == b"older"
+    assert jitkern.warm(90, op=variant.kernel.op, check=True) and variant.compile(90) == b"older"
 
 
 def test_a_strict_miss_is_not_a_fallback(jitkern_cache, driver, tmp_path):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern
-from jitkern._arch import parse_arch
 from jitkern._arguments import check_arguments, check_grid
+from jitkern._devices import arch_of
 from tests.kernels import declared
 from tests.support.stand_ins import CUPY_STREAM, SCRATCH, TORCH_STREAM, CupyArray, Tensor
 
@@ -52,7 +52,7 @@ def test_each_device_gets_its_own_arch_context_and_stream(jitkern_cache, driver)
     assert driver["loads"] == jitkern_cache.hits + jitkern_cache.compiles == 2
     assert jitkern.device_info("cuda:1") == ("Stand-in 1", 80, 132, 232448)
     driver.library.set_device(1)
-    assert [parse_arch(name) for name in ("native", "cuda:0")] == [80, 90]
+    assert [arch_of(name) for name in ("native", "cuda:0")] == [80, 90]
     with pytest.raises(ValueError, match="no device cuda:2"):
         ECHO.load(2)
 

@@ -14,7 +14,7 @@ def fill(jitkern_cache, driver, project, monkeypatch):
     """A kernel of four variants, with one of them cached for sm_90; and no other declared."""
     jitkern.configure(cache_dir=jitkern_cache.path)
     kernel = project.variant().kernel
-    monkeypatch.setattr("jitkern._preload.declared", [kernel])
+    monkeypatch.setattr("jitkern._preload.known_kernels", lambda: [kernel])
     kernel.variant("f32", 32).compile(90)
     jitkern_cache.clear_memory()
     return kernel

@@ -39,7 +39,7 @@ def interpreted(monkeypatch):
     """CPU tensors pass for an H100's, with self-checks and tiles that suit the interpreter."""
     cuda_arithmetic.install(monkeypatch)
     monkeypatch.setattr(_checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")
-    monkeypatch.setattr(_guards, "arch_of", lambda device: 90)
+    monkeypatch.setattr(_guards, "nvidia_arch", lambda device: 90)
     monkeypatch.setattr(_neighborhood, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
     monkeypatch.setattr(_self_check, "_is_capturing", lambda device: False)
     monkeypatch.setattr(Variant, "launch", interpreter.launch)
@@ -55,7 +55,7 @@ def interpreted(monkeypatch):
 
 @pytest.fixture
 def gpu(jitkern_cache):
-    if _guards.arch_of(torch.device("cuda")) not in _guards.FUSION_ARCHS:
+    if _guards.nvidia_arch(torch.device("cuda")) not in _guards.FUSION_ARCHS:
         pytest.skip("needs sm_90, sm_100 or sm_103")
     yield "cuda"
     torch.cuda.empty_cache()

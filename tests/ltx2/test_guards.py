@@ -198,7 +198,7 @@ def test_unsuitable_surroundings_give_none(interpreted, monkeypatch, fusion):
         assert fusion.fused(*args) is None
     for home, name, value in [
         (torch, "is_autocast_enabled", True),
-        (_guards, "arch_of", 120),
+        (_guards, "nvidia_arch", 120),
         (Variant, "try_load", False),
     ]:
         with monkeypatch.context() as patch:
@@ -216,7 +216,7 @@ def test_a_cpu_tensor_gives_none_and_one_debug_line(caplog, fusion):
 
 
 def test_tracers_see_the_eager_code(monkeypatch):
-    monkeypatch.setattr(_guards, "arch_of", None)
+    monkeypatch.setattr(_guards, "nvidia_arch", None)
     with FakeTensorMode():
         assert ADD3.fused(*ADD3.inputs((4,), "cuda")) is None
 

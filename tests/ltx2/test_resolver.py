@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import jitkern
-from jitkern import _availability, _cache, _device_cache, _variant
+from jitkern import _device_cache, _variant
 from jitkern._builtin import ltx2 as kernels
 from jitkern._builtin.neighborhood import HOPPER_TILED
+from jitkern._compilers import toolchain
 from jitkern.ops import _checks, fna3d, ltx2
 from jitkern.ops.ltx2 import _guards, _resolver
 from tests.support.ltx2 import FUSIONS
@@ -39,11 +40,8 @@ def eligibility():
 
 
 def uninstall(monkeypatch, *compilers):
-    installed = _cache.installed_version
-    for home in (_availability, _cache):
-        monkeypatch.setattr(
-            home, "installed_version", lambda name: None if name in compilers else installed(name)
-        )
+    for name in compilers:
+        monkeypatch.setitem(toolchain._installed, name, None)
 
 
 @pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 103, 110, 120, 121])
@@ -118,17 +116,17 @@ def test_missing_kernels_are_warned_of_once(machine, monkeypatch, warned):
 def test_triton_alone_is_enough(machine, monkeypatch):
     uninstall(monkeypatch, "nvrtc")
     assert eligibility() == (True, True)
-    assert not _availability.is_available(kernels.HOPPER_SWIGLU.variant(), 90)
+    assert not kernels.HOPPER_SWIGLU.variant()._is_available(90)
 
 
 def test_a_variant_is_not_available_outside_its_archs():
-    assert not _availability.is_available(kernels.HOPPER_SWIGLU.variant(), "sm_100")
+    assert not kernels.HOPPER_SWIGLU.variant()._is_available(100)
 
 
 @pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 def test_a_fusion_raises_a_strict_miss(machine, monkeypatch, fusion):
     monkeypatch.setattr(_checks, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(_guards, "arch_of", lambda device: 90)
+    monkeypatch.setattr(_guards, "nvidia_arch", lambda device: 90)
     monkeypatch.setattr(_variant, "cuda_ordinal", lambda device: 0)
     monkeypatch.setattr(_variant, "device_facts", lambda ordinal: SimpleNamespace(arch=90))
     args = fusion.inputs(fusion.small, "cpu")

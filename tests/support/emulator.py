@@ -87,7 +87,7 @@ def _build(variant):
                 ASM.sub(_translate, source),
             ),
             'extern "C" bool run(int blocks, void** values) {',
-            f"  return emulator::run({key.entry}, blocks, JITKERN_THREADS, values); }}",
+            f"  return emulator::run({key.function}, blocks, JITKERN_THREADS, values); }}",
         ]
         library = Path(folder, "kernel.so")
         command += ["-O1", "-ftree-vectorize", "-fno-gnu-unique", "-shared", "-fPIC", "-"]

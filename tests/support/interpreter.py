@@ -45,7 +45,7 @@ def launch(variant, grid, *args):
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:
         with imported(key.files) as module, numpy.errstate(all="ignore"):  # as on a GPU
-            function = getattr(module, key.entry)
+            function = getattr(module, key.function)
             values = {k: v for k, v in compile_time_values(key).items() if k in function.arg_names}
             with patching_once():
                 function[grid](*args, **values)

@@ -110,7 +110,7 @@ def become_cuda():
     driver = become_gpu_machine(torch)
     torch.Tensor.is_cuda, torch.Tensor.get_device = True, lambda tensor: 0
     _devices.cuda_ordinal = _variant.cuda_ordinal = lambda device: 0
-    _guards.arch_of = lambda device: _driver.device_facts(0).arch
+    _guards.nvidia_arch = lambda device: _driver.device_facts(0).arch
     _device_cache._tensors = lambda value: ()
     _device_cache._is_capturing = _self_check._is_capturing = lambda device: False
     _self_check.difference = lambda actual, expected: None

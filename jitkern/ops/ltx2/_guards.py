@@ -8,7 +8,11 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from jitkern import Kernel, _settings, device_cache, device_info
+from jitkern._device_cache import device_cache
+from jitkern._devices import device_info
+from jitkern._kernel import Kernel
+from jitkern._settings import current_settings
+from jitkern._variant import record_declared
 from jitkern.ops import _checks
 from jitkern.ops._registration import has_tangent, is_traced
 
@@ -43,14 +47,14 @@ def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
 
 @device_cache(maxsize=256)
 def _log_once(device: torch.device, op: str, reason: str) -> None:
-    _settings.current()  # applies JITKERN_LOG, which no look-up may have done yet
+    current_settings()  # applies JITKERN_LOG, which no look-up may have done yet
     log.debug("%s leaves the work to eager code: %s", op, reason)
 
 
 @device_cache(maxsize=256)
 def _record_once(device: torch.device, kernel: Kernel, arch: int) -> None:
     """On another arch, the same program would want the kernel."""
-    kernel.variant()._record(arch)
+    record_declared(kernel.variant(), arch)
 
 
 def require(condition: object, reason: str) -> None:
@@ -58,7 +62,7 @@ def require(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
-def arch_of(device: torch.device) -> int | None:
+def nvidia_arch(device: torch.device) -> int | None:
     """None unless it is an NVIDIA GPU. A ROCm build of torch calls its devices "cuda" too."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
@@ -81,7 +85,7 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
         on_one_gpu = _checks.on_gpu(tensor) and tensor.device == tensors[0].device
         require(on_one_gpu, "the inputs are not on one CUDA device")
     device = tensors[0].device
-    if (arch := arch_of(device)) not in FUSION_ARCHS:
+    if (arch := nvidia_arch(device)) not in FUSION_ARCHS:
         if arch is not None:
             _record_once(device, kernel, arch)
         raise Declined("the device is not sm_90, sm_100 or sm_103")

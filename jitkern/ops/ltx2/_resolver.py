@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from jitkern import device_cache
-from jitkern._availability import is_available
 from jitkern._builtin import ltx2, neighborhood
-from jitkern._variant import record_use
+from jitkern._device_cache import device_cache
+from jitkern._variant import record_declared
 from jitkern.ops._neighborhood import fna3d
 from jitkern.ops._registration import is_traced
 from jitkern.ops.ltx2 import _guards
@@ -61,13 +60,13 @@ def _operators_for(tensor: Tensor) -> LTX2VAEOperatorSet | None:
 
 @device_cache(maxsize=1)
 def _resolve(device: torch.device) -> LTX2VAEOperatorSet | None:
-    arch = _guards.arch_of(device)
+    arch = _guards.nvidia_arch(device)
     if arch is not None:
         for use in ltx2.RESOLVER_USES:
-            record_use(use, arch)
+            record_declared(use, arch)
     if arch not in _guards.FUSION_ARCHS:
         return None
-    if not all(is_available(kernel.variant(), arch) for kernel in _FUSION_KERNELS):
+    if not all(kernel.variant()._is_available(arch) for kernel in _FUSION_KERNELS):
         _warn_missing("the LTX-2 fusions", device)
         return None
     return LTX2VAEOperatorSet(
@@ -84,7 +83,7 @@ def _has_fna(device: torch.device, arch: int) -> bool:
     for kernel in (neighborhood.HOPPER_TILED, neighborhood.PORTABLE_TILED):
         for variant in kernel.variants(arch):
             suits = variant.dtype == "bfloat16" and variant.constants["DIM"] == ltx2.HEAD_SIZE
-            if suits and is_available(variant, arch):
+            if suits and variant._is_available(arch):
                 return True
     _warn_missing("fna3d", device)
     return False

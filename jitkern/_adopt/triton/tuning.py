@@ -8,21 +8,22 @@ import triton
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction
 
-from jitkern import _cache, _settings
-from jitkern._adopt.compiling import forbid_if_strict, name_unrecorded, record
-from jitkern._adopt.extraction import Extraction, Unreplayable, surprises_as_unreplayable
-from jitkern._adopt.kernel import benchmarking
-from jitkern._adopt.recipe import arch_of
+from jitkern._adopt.triton.compiling import forbid_if_strict, name_unrecorded, record_row
+from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
+from jitkern._adopt.triton.kernel import benchmarking
+from jitkern._adopt.triton.keys import Choice, tuning_key
+from jitkern._adopt.triton.recipe import target_arch
 from jitkern._arch import arch_name
-from jitkern._compilers import installed_version, tuning
+from jitkern._cache import get
+from jitkern._compilers.toolchain import installed_version
 from jitkern._driver import device_facts
-from jitkern._entry import Entry
+from jitkern._ecosystems import Row
+from jitkern._entry import Entry, without_binary
 from jitkern._errors import CacheMiss
 from jitkern._events import warn_once
 from jitkern._key import Key, canonical_json, digest
 from jitkern._locking import importing
-from jitkern._manifest import Row, tuning_key
-from jitkern._replay_adopted import choice_entry
+from jitkern._settings import current_settings
 
 tuners: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a choice
 
@@ -53,11 +54,15 @@ def choose(
     def benchmark() -> Row:
         nonlocal benchmarked
         benchmarked = True
-        token = benchmarking.set(True)
-        try:
-            bench()
-        finally:
-            benchmarking.reset(token)
+        with importing:
+            from jitkern._compilers.process import CompilerProcess
+
+        with CompilerProcess() as process:
+            token = benchmarking.set(process.compile)
+            try:
+                bench()
+            finally:
+                benchmarking.reset(token)
         return next(
             c for c, one in zip(candidates, configs, strict=True) if one is tuner.cache[key]
         )
@@ -65,22 +70,21 @@ def choose(
     def decide(cache_key: Key) -> Entry:
         earlier = _recorded_choice(problem, extraction)
         config = earlier if earlier and canonical_json(earlier) in spellings else benchmark()
-        return choice_entry(cache_key, config, str(installed_version("autotune")))
+        return without_binary(cache_key, str(installed_version(Choice.name)), {"config": config})
 
     cache_key = tuning_key(problem, extraction.files)
-    with tuning(decide):
-        config = _cache.get(cache_key).metadata["config"]
+    config = get(cache_key, decide).metadata["config"]
     if canonical_json(config) not in spellings:
         fault = (
             f"the cached choice for {cache_key} is {config}, which is none of its configurations. "
             f"Correct the manifest and warm again."
         )
-        if _settings.current().strict:
+        if current_settings().strict:
             raise CacheMiss(fault)
         warn_once(str(cache_key), fault)
         config = benchmark()
     tuner.cache[key] = configs[spellings.index(canonical_json(config))]
-    record("autotuned", _with_choice(problem, config), extraction)
+    record_row("autotuned", _with_choice(problem, config), extraction)
     if not benchmarked:
         tuner.configs_timings = {}  # Triton hands these to its listener
     return not benchmarked
@@ -92,7 +96,7 @@ def _describe(
 ) -> tuple[Row, list[Row], Extraction]:
     """`computed` names the values that `@triton.heuristics` sets after the autotuner."""
     driver = triton.runtime.driver.active
-    arch, extraction = arch_of(driver.get_current_target()), Extraction(function)
+    arch, extraction = target_arch(driver.get_current_target()), Extraction(function)
     candidates = [
         {name: extraction.constant(value) for name, value in config.all_kwargs().items()}
         for config in configs
@@ -116,9 +120,10 @@ def _with_choice(problem: Row, config: Row) -> Row:
 
 
 def _recorded_choice(problem: Row, extraction: Extraction) -> Row | None:
-    if not _settings.current().record:
+    if not current_settings().record:
         return None
     with importing:
         from jitkern._recording import recorded_choice
 
-    return recorded_choice(problem | {"sources": [source.name for source in extraction.sources()]})
+    sources = [source.name for source in extraction.sources()]
+    return recorded_choice("autotuned", problem | {"sources": sources})

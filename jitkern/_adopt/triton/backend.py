@@ -9,13 +9,20 @@ from typing import Any
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.ptx import parameter_sizes
-from jitkern._compilers.triton_backend import binary, compile_source, prepare, supported_archs
+from jitkern._compilers.triton_backend import (
+    SURE_ARCHS,
+    binary,
+    compile_source,
+    prepare,
+    supported_archs,
+)
 from jitkern._errors import CompileError
 from jitkern._key import Key
 
-__all__ = ["build", "prepare", "supported_archs"]
+__all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 
 
 def build(key: Key, tools: Tools) -> Binary:
@@ -27,7 +34,7 @@ def build(key: Key, tools: Tools) -> Binary:
 
     def source(module: ModuleType) -> Any:
         nonlocal run_time_count
-        function = getattr(module, key.entry)
+        function = getattr(module, key.function)
         if symbol:
             function._repr = lambda specialization: symbol
         signature, constants, attributes = _specialization(function.arg_names, key)

@@ -5,37 +5,32 @@ with. Elsewhere the op may choose other kernels, so all of its family that agree
 wanted too.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._arch import arch_name, parse_arch
+from jitkern._ecosystems import Gap, Row
 from jitkern._kernel import Kernel
 from jitkern._key import NO_DTYPE, canonical_json
-from jitkern._loading import load
-from jitkern._manifest import Manifest, Row
-from jitkern._registry import declared, families
+from jitkern._loading import home_of
+from jitkern._manifest import Manifest
+from jitkern._registry import families, known_kernels, load
 from jitkern._variant import Variant
 
 
-class Gap(NamedTuple):
-    """Something that a worker will want and that cannot be built."""
-
-    op: str
-    message: str
-
-
-class InEnvironment(NamedTuple):
-    """A variant whose source read these variables when it was recorded."""
+class Asked(NamedTuple):
+    """A variant that is wanted for an arch."""
 
     variant: Variant
-    environment: Mapping[str, str]
+    arch: int
+    manifest: Path | None = None
+    environment: Mapping[str, str] = {}  # the variables that its source read when it was recorded
 
 
-def declared_variants(manifest: Manifest, arch: int) -> Iterator[Variant | InEnvironment | Gap]:
-    """Imports the modules that declare them."""
+def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap]:
+    """What the manifest's "declared" rows ask for. This imports the modules that they name."""
     replay = _Replay(manifest, arch)
     for number, row in enumerate(manifest.rows["declared"], 1):
         try:
@@ -43,13 +38,11 @@ def declared_variants(manifest: Manifest, arch: int) -> Iterator[Variant | InEnv
         except ValueError as error:
             yield Gap(row["op"], f'{manifest.path}: "declared", row {number}: {error}')
             continue
-        environment = row.get("environment")
-        yield from (InEnvironment(v, environment) if environment else v for v in variants)
+        yield from (Asked(v, arch, manifest.path, row.get("environment", {})) for v in variants)
 
 
 class _Replay:
     def __init__(self, manifest: Manifest, arch: int) -> None:
-        import_module("jitkern._builtin")
         self._arch, self._folder = arch, manifest.path.absolute().parent
         self._failures: dict[str, str] = {}
         self._expanded: dict[tuple[Kernel, str], bool] = {}
@@ -59,15 +52,10 @@ class _Replay:
                 load(module, self._folder)
             except ValueError as error:
                 self._failures[module] = f"{error}; say where the kernel is declared with --module"
-        self._homes = {module: self._home(module) for module in modules}
+        self._homes = {module: home_of(module, self._folder) for module in modules}
         self._by_op: dict[str, list[Kernel]] = defaultdict(list)
-        for kernel in declared:
+        for kernel in known_kernels():
             self._by_op[kernel.op].append(kernel)
-
-    def _home(self, module: str) -> str:
-        """As `Kernel._module` has it."""
-        is_file = module.endswith(".py")
-        return os.path.realpath(self._folder / os.path.expanduser(module)) if is_file else module
 
     def variants(self, row: Row) -> list[Variant]:
         """What the row needs. A family that an earlier row gave whole is not given again."""

@@ -1,9 +1,13 @@
-"""The build and launch options that each compiler takes."""
+"""The languages in which a kernel can be declared: how each is read, and the options it takes."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping, Set
+from pathlib import Path
 from typing import Any
+
+from jitkern._kinds import DeclaredCuda, DeclaredTriton
+from jitkern._locking import importing
 
 TRITON_OPTIONS = {
     "num_warps": int,
@@ -21,11 +25,42 @@ _MAX_BLOCK_DEPTH = 64
 _MAX_CTAS = 16
 
 
-def resolve_options(compiler: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    known = TRITON_OPTIONS if compiler == "triton" else _NVRTC
-    if unknown := sorted(set(given) - set(known)):
-        raise ValueError(f"unknown option {unknown[0]!r}; {compiler} takes {', '.join(known)}")
-    return _triton(given) if compiler == "triton" else _nvrtc(given)
+class Triton:
+    kind = DeclaredTriton
+    splits_boxes = True  # a tensor map's box that is too large for one copy
+
+    def __init__(self) -> None:
+        with importing:  # only the reader that is needed, since a first result waits for imports
+            from jitkern._python_sources import snapshot_python
+        self.snapshot = snapshot_python
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return _triton(_known(given, TRITON_OPTIONS, self.kind.name))
+
+
+class Cuda:
+    kind = DeclaredCuda
+    splits_boxes = False
+
+    def __init__(self) -> None:
+        with importing:
+            from jitkern._cuda_sources import snapshot_cuda
+        self.snapshot = snapshot_cuda
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return _nvrtc(_known(given, _NVRTC, self.kind.name))
+
+
+def language_of(source: Path) -> Triton | Cuda:
+    if source.suffix not in (".py", ".cu"):
+        raise ValueError(f"source {source.name!r} must end in .py (Triton) or .cu (CUDA C++)")
+    return Triton() if source.suffix == ".py" else Cuda()
+
+
+def _known(given: Mapping[str, Any], names: Iterable[str], compiler: str) -> Mapping[str, Any]:
+    if unknown := sorted(set(given) - set(names)):
+        raise ValueError(f"unknown option {unknown[0]!r}; {compiler} takes {', '.join(names)}")
+    return given
 
 
 def needs_clusters(resolved: Mapping[str, Any]) -> bool:

@@ -8,9 +8,9 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import make_backend
 
-from jitkern._adopt.extraction import Extraction, Unreplayable, surprises_as_unreplayable
+from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
 from jitkern._arch import OLDEST, arch_name
-from jitkern._manifest import Row
+from jitkern._ecosystems import Row
 
 # Their defaults vary with Triton's version or its environment, or people look for them.
 _ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion", "ptx_options")
@@ -19,7 +19,7 @@ _ALIGNED = [["tt.divisibility", 16]]
 _Specialization = namedtuple("_Specialization", ["constants", "signature"])
 
 
-def arch_of(target: Any) -> int:
+def target_arch(target: Any) -> int:
     if target.backend != "cuda" or target.arch < OLDEST:
         raise Unreplayable(f"it runs on {target.backend} {target.arch}, not sm_{OLDEST} or newer")
     return int(target.arch)
@@ -27,7 +27,7 @@ def arch_of(target: Any) -> int:
 
 @surprises_as_unreplayable()
 def describe(source: Any, target: Any, options: dict[str, Any]) -> tuple[Row, Extraction]:
-    arch, function = arch_of(target), source.fn
+    arch, function = target_arch(target), source.fn
     extraction = Extraction(function)
     constants = {
         ".".join([function.arg_names[path[0]], *map(str, path[1:])]): extraction.constant(value)

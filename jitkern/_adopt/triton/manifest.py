@@ -1,36 +1,50 @@
-"""Turns a manifest's rows of adopted kernels back into the keys that a worker will ask for."""
+"""Triton's sections of a manifest, and the entries that their rows ask for."""
 
-import ast
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from jitkern._adopt.triton.keys import triton_key, tuning_key
 from jitkern._arch import arch_name
-from jitkern._entry import Entry, Launch
-from jitkern._key import Key, canonical_json
-from jitkern._manifest import Manifest, Row, Source, triton_key, tuning_key
-from jitkern._options import TRITON_OPTIONS
-from jitkern._origins import module_file, still_holds
-from jitkern._replay import Gap
+from jitkern._ecosystems import Gap, Row, Section, Wanted
+from jitkern._freshness import has_changed
+from jitkern._key import canonical_json
+from jitkern._languages import TRITON_OPTIONS
+from jitkern._manifest import Manifest
 
 
-class Choice(NamedTuple):
-    key: Key
-    config: Row
+def _check(row: Row) -> None:
+    """Of the options, only the form: the compiler knows which of them it has."""
+    options = row.get("options", {})
+    variables = options.get("environment", {})
+    if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):
+        raise ValueError(f'"environment" must be an object of strings, not {variables!r:.80}')
+    for name, kind in TRITON_OPTIONS.items():
+        if name in options and type(options[name]) is not kind:
+            raise ValueError(f"option {name} must be {kind.__name__}, not {options[name]!r:.80}")
+    if f".{row['op']}.py@" not in row["sources"][0]:
+        raise ValueError(f"the first source must be that of {row['op']}, not {row['sources'][0]}")
 
 
-def choice_entry(key: Key, config: Row, triton_version: str) -> Entry:
-    nothing = Launch(symbol="", threads=[], shared_bytes=0, cluster=[])
-    return Entry(key.recipe(), triton_version, "", nothing, b"", {"config": config})
+SECTIONS = {
+    "triton": Section(
+        {"op": str, "args": dict, "constants": dict, "options": dict, "sources": list},
+        {"arch": str},
+        _check,
+    ),
+    "autotuned": Section(
+        {"op": str, "gpu": str, "arch": str, "key": str, "config": dict}
+        | {"candidates": str, "sources": list},
+        {"heuristics": list},
+        _check,
+    ),
+}
 
 
-def adopted_keys(manifest: Manifest, arch: int) -> Iterator[Key | Choice | Gap]:
+def wanted(manifest: Manifest, arch: int) -> Iterator[Wanted | Gap]:
     name = arch_name(arch)
     folders = manifest.path.absolute().parent, Path.cwd()
-    changed = {source for source in manifest.sources.values() if _has_changed(source, folders)}
+    changed = {source for source in manifest.sources.values() if has_changed(source, folders)}
     built = _Configurations(manifest.rows["triton"])
     tuned_here = [row for row in manifest.rows["autotuned"] if row["arch"] == name]
     problems_here = {(row["op"], row["key"]) for row in tuned_here}
@@ -44,9 +58,9 @@ def adopted_keys(manifest: Manifest, arch: int) -> Iterator[Key | Choice | Gap]:
             what = f"{edited[0].file.removesuffix('.py')} has changed since it was recorded"
             yield Gap(op, f"cannot build {op}: {what}. Record again, into a new manifest.")
         elif "config" not in row:
-            yield triton_key(row, files, arch)
+            yield Wanted(triton_key(row, files, arch), manifest.path)
         elif row["arch"] == name:
-            yield Choice(tuning_key(row, files), row["config"])
+            yield Wanted(tuning_key(row, files), manifest.path, {"config": row["config"]})
             if not built.has(row):
                 what = f'no row of "triton" has the choice {row["config"]} for {op}'
                 yield Gap(op, f"{what}. Record again, or edit the kernel's row too.")
@@ -54,8 +68,6 @@ def adopted_keys(manifest: Manifest, arch: int) -> Iterator[Key | Choice | Gap]:
         if (row["op"], row["key"]) not in problems_here:
             what = f"{row['op']} was autotuned for {row['key']} on {row['gpu']}"
             yield Gap(row["op"], f"{what}, but on no {name} GPU. Record on one too.")
-    for row in manifest.rows["unrecorded"]:
-        yield Gap(row["op"], f"{row['op']} could not be recorded: {row['reason']}")
 
 
 class _Configurations:
@@ -82,24 +94,3 @@ class _Configurations:
             canonical_json([config[name] for name in stated]) in seen
             for stated, seen in self._index[place].items()
         )
-
-
-def _has_changed(source: Source, folders: Sequence[Path]) -> bool:
-    """False where the library is not installed, as a build stage need not have it."""
-    if not (file := source.module and _file_of(source.module, folders)):
-        return False
-    with suppress(SyntaxError, ValueError):  # the compiler reports a source that is no Python
-        for node in ast.parse(source.text).body:
-            if isinstance(node, ast.FunctionDef):
-                lines = source.text.split("\n")[node.lineno - 1 :]
-                # A comment may end the function, and the statements after it start at the margin.
-                after = range((node.end_lineno or 0) - node.lineno + 1, len(lines))
-                end = next((n for n in after if lines[n][:1] not in ("", " ", "\t", "#")), None)
-                return not still_holds(file, "\n".join(lines[:end]))
-    return False
-
-
-def _file_of(module: str, folders: Sequence[Path]) -> Path | None:
-    if module.endswith(".py"):  # a script
-        return next((f / module for f in folders if os.path.isfile(f / module)), None)
-    return module_file(module, folders)

@@ -7,14 +7,16 @@ from weakref import WeakValueDictionary
 
 import triton
 
-from jitkern import _cache, _settings
-from jitkern._adopt.extraction import Extraction, Unreplayable
-from jitkern._adopt.kernel import CachedKernel
-from jitkern._adopt.recipe import describe
+from jitkern._adopt.triton.extraction import Extraction, Unreplayable
+from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
+from jitkern._adopt.triton.keys import triton_key
+from jitkern._adopt.triton.recipe import describe
+from jitkern._cache import compile_key, get
+from jitkern._ecosystems import Row
 from jitkern._errors import CacheMiss, CompileError
 from jitkern._events import count, warn_once
 from jitkern._locking import importing
-from jitkern._manifest import Row, triton_key
+from jitkern._settings import current_settings
 
 _left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
 functions: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a kernel
@@ -32,14 +34,14 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     else:
         key = triton_key(row, extraction.files, target.arch)
         try:
-            entry = _cache.get(key)
+            entry = get(key, benchmarking.get() or compile_key)
         except CacheMiss:
-            record("triton", row, extraction)
+            record_row("triton", row, extraction)
             raise
         except CompileError as error:
             reason = f"it does not compile apart from its library: {_gist(error)}"
         else:
-            return CachedKernel(source, key, entry, lambda: record("triton", row, extraction))
+            return CachedKernel(source, key, entry, lambda: record_row("triton", row, extraction))
     # If the kernel is at fault, this raises the error that its library and the autotuner expect.
     token = _left_to_triton.set(True)
     try:
@@ -54,18 +56,18 @@ def _gist(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2][-300:]
 
 
-def record(section: str, row: Row, extraction: Extraction | None = None) -> None:
-    if _settings.current().record:
+def record_row(section: str, row: Row, extraction: Extraction | None = None) -> None:
+    if current_settings().record:
         with importing:
-            from jitkern import _recording
+            from jitkern._recording import record
 
         sources = extraction.sources() if extraction else []
         names = {"sources": [source.name for source in sources]} if sources else {}
-        _recording.record(section, row | names, sources)
+        record(section, row | names, sources)
 
 
 def forbid_if_strict(function: Any, obstacle: Unreplayable) -> None:
-    if _settings.current().strict:
+    if current_settings().strict:
         name_unrecorded(function, str(obstacle))
         raise CacheMiss(
             f"strict mode forbids compiling {function.__module__}.{function.__name__}, "
@@ -77,7 +79,7 @@ def name_unrecorded(function: Any, reason: str) -> None:
     name = f"{function.__module__}.{function.__name__}"
     count("uncached", name)
     warn_once((name, reason), f"{name} cannot be recorded or cached: {reason}")
-    record("unrecorded", {"op": function.__name__, "reason": reason})
+    record_row("unrecorded", {"op": function.__name__, "reason": reason})
 
 
 def listen() -> Callable[..., None] | None:

@@ -12,15 +12,16 @@ from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
 from jitkern import _driver
-from jitkern._adopt.launch import Unsupported, parameters, specialise
+from jitkern._adopt.triton.launch import Unsupported, parameters, specialise
+from jitkern._cache import Make
 from jitkern._entry import Entry
 from jitkern._errors import DriverError
 from jitkern._events import warn_once
 from jitkern._key import Key, digest
 from jitkern._launcher import Launcher
 
-# While it is true, a kernel is only a candidate, and is not recorded.
-benchmarking: ContextVar[bool] = ContextVar("benchmarking", default=False)
+# Set while the autotuner tries candidates, which are not recorded, to what compiles them all.
+benchmarking: ContextVar[Make | None] = ContextVar("benchmarking", default=None)
 
 _TENSOR_MEMORY_COLUMNS = 512
 _FUNC_MAX_THREADS_PER_BLOCK = 0

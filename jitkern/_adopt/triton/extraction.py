@@ -22,12 +22,12 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
-from jitkern import _settings
 from jitkern._compilers.modules import module_name
-from jitkern._key import Constant, is_op_name
+from jitkern._freshness import still_holds
+from jitkern._key import Constant, Snapshot, is_op_name
 from jitkern._manifest import Source
-from jitkern._origins import module_file, still_holds
-from jitkern._sources import Snapshot
+from jitkern._origins import module_file
+from jitkern._settings import current_settings
 
 _HEADER = "from __future__ import annotations\nfrom pkgutil import resolve_name as _named"
 _DTYPE_NAMES = {value.name: name for name, value in vars(tl).items() if type(value) is tl.dtype}
@@ -238,7 +238,7 @@ def _origin(function: Any) -> str | None:
     module: str = function.__module__
     if module in ("__main__", "__mp_main__"):
         file: Path | None = Path(function.fn.__code__.co_filename).resolve()
-        if not (file and file.suffix == ".py" and (manifest := _settings.current().record)):
+        if not (file and file.suffix == ".py" and (manifest := current_settings().record)):
             return None
         module = os.path.relpath(file, manifest.parent.resolve())
     else:

@@ -1,0 +1,78 @@
+"""Brings the `@triton.jit` kernels of any library under the cache. docs/triton.md is the manual.
+
+Triton's own hooks cannot do it all. `jit_cache_hook` can cancel a launch but not supply its binary,
+and merely setting it breaks kernels whose constants are not JSON; a cache manager sees only hashes;
+and before 3.9 nothing reports what the autotuner chose. So three attributes are replaced, none of
+which a launch of a loaded kernel calls.
+"""
+
+import gc
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from jitkern._locking import importing
+from jitkern._memo import on_forget
+from jitkern._origins import declaring_module
+from jitkern._registry import adoptions
+
+# Their modules stay loaded, since a captured graph may hold them.
+_compiled_before: list[object] = []
+
+
+def adopt_triton() -> None:
+    """From now on, this process's `@triton.jit` launches and autotuning go through the cache.
+
+    They are then recorded, warmed, counted and bound by strict mode like declared kernels. Call it
+    before importing the libraries that hold them. It does not initialise CUDA, and may be repeated.
+    """
+    with importing:
+        import triton
+        from triton.runtime.autotuner import Autotuner
+        from triton.runtime.jit import JITFunction
+
+        from jitkern._adopt.triton import compiling, driver, tuning
+
+        if isinstance(vars(JITFunction).get("compile"), property):
+            return
+        check_disk_cache = Autotuner.check_disk_cache
+        JITFunction.compile = _fixed("compile", compiling.compile_cached)
+        Autotuner.cache_results = _fixed("cache_results", not triton.knobs.runtime.interpret)
+        Autotuner.check_disk_cache = tuning.choose
+        listener = compiling.listen()
+        driver.register()
+        if triton.runtime.driver._active is not None:
+            # What has already run would otherwise be missing from the manifest, with no word said.
+            everything = gc.get_objects()
+            _start_again(
+                [thing for thing in everything if issubclass(type(thing), JITFunction)],
+                [thing for thing in everything if issubclass(type(thing), Autotuner)],
+            )
+
+    def forget() -> None:
+        _start_again(list(compiling.functions.values()), list(tuning.tuners.values()))
+
+    def undo() -> None:
+        forget()
+        on_forget.remove(forget)
+        del JITFunction.compile, Autotuner.cache_results
+        Autotuner.check_disk_cache = check_disk_cache
+        triton.knobs.compilation.listener = listener
+        driver.unregister()
+
+    on_forget.append(forget)
+    adoptions.append((declaring_module(sys._getframe(1)), undo))
+
+
+def _fixed(name: str, value: object) -> property:
+    """Triton sets these on each instance, and a property outranks what it has set or will set."""
+    return property(lambda self: value, lambda self, own: vars(self).update({name: own}))
+
+
+def _start_again(functions: Iterable[Any], tuners: Iterable[Any]) -> None:
+    for function in functions:
+        for kernels, *_ in getattr(function, "device_caches", {}).values():
+            _compiled_before.extend(kernels.values())
+            kernels.clear()
+    for tuner in tuners:
+        getattr(tuner, "cache", {}).clear()

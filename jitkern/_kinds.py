@@ -1,0 +1,42 @@
+"""The table of the kinds of entry: how each is made, and what messages call it.
+
+A kind's name is stored, as the `compiler` of a key, so it never changes. Each subclass of `Kind`
+is a row. Those of an adopted ecosystem are in its own folder.
+"""
+
+KINDS: dict[str, "Kind"] = {}
+
+
+class Kind:
+    name: str
+    toolchain: str  # the compiler whose version names its entries
+    backend: str | None  # the module that builds it in the child, or None if a worker makes it
+    label = "{op} ({dtype}, tile {tile}, {arch})"
+    listed: tuple[str, ...] = ("constants", "types")  # the fields that `explain` shows
+    noun, doing, done = "entry", "compiling", "compiled"
+    to_record = ""  # how to get it into a manifest, if `warm` can learn of it in no other way
+    install = "Triton"
+    for_an_old_driver = (
+        "a Triton whose ptxas is for CUDA {cuda}. That of Triton 3.6 is for CUDA 12, and the cu12 "
+        "extra does not change it"
+    )
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.name] = cls()
+
+    def driver_advice(self, cuda: int) -> str:
+        """What to do when its binaries are too new for a driver of this major version."""
+        compiler = self.for_an_old_driver.format(cuda=cuda)
+        return f"Upgrade the driver, or warm the cache with {compiler}."
+
+
+class DeclaredTriton(Kind):
+    name = toolchain = "triton"
+    backend = "jitkern._compilers.triton_backend"
+
+
+class DeclaredCuda(Kind):
+    name = toolchain = "nvrtc"
+    backend = "jitkern._compilers.nvrtc_backend"
+    install = "jitkern's cu13 extra (cu12 with a CUDA 12 build of torch)"
+    for_an_old_driver = "jitkern's cu{cuda} extra"

@@ -1,0 +1,50 @@
+"""Builds many keys at once."""
+
+import queue
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+
+from jitkern._cache import obtain
+from jitkern._compilers.process import CompilerProcess
+from jitkern._errors import JitkernError
+from jitkern._key import Key
+from jitkern._tiers import Tiers
+
+Outcome = tuple[str, str]  # which count it goes to, and the error if it failed
+
+
+def build_all(tiers: Tiers, keys: Sequence[Key], jobs: int) -> Generator[Outcome, None, None]:
+    """Each thread drives one compiler process, so a killed job fails only its own key."""
+    # Longer sources tend to compile slower, and starting those first evens out the finish.
+    pending = sorted(keys, key=lambda key: sum(map(len, key.files.values())))
+    outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+    processes = [CompilerProcess() for _ in range(min(jobs, len(keys)))]
+
+    def work(process: CompilerProcess) -> None:
+        with process, suppress(IndexError):
+            while key := pending.pop():
+                outcomes.put(_build(tiers, key, process))
+
+    threads = [threading.Thread(target=work, args=[process], daemon=True) for process in processes]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in keys:
+            yield outcomes.get()
+    finally:
+        pending.clear()
+        for process in processes:
+            process.interrupt()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join(timeout=1)
+
+
+def _build(tiers: Tiers, key: Key, process: CompilerProcess) -> Outcome:
+    try:
+        _, origin = obtain(tiers, key, process.compile)
+    except JitkernError as error:
+        return "failed", str(error)
+    except Exception as error:  # a thread that died here would leave the caller waiting
+        return "failed", f"cannot compile {key}: {error!r}"
+    return "compiled" if origin == "made" else "cached", ""

@@ -1,0 +1,156 @@
+"""Turns the choices of arch, op, dtype, module and manifest into the keys to look for."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from jitkern._arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
+from jitkern._compilers.process import CompilerProcess
+from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
+from jitkern._devices import with_devices_read
+from jitkern._dtypes import parse_dtype
+from jitkern._ecosystems import Gap, Wanted, ecosystems
+from jitkern._entry import Entry
+from jitkern._kernel import Kernel
+from jitkern._key import NO_DTYPE, Key, digest
+from jitkern._manifest import Manifest, read_manifest
+from jitkern._registry import discover
+from jitkern._store import Store
+from jitkern._warm.replay import Asked, declared_variants
+
+_Item = Asked | Wanted | Gap
+
+
+class Selection(NamedTuple):
+    wanted: list[Wanted]
+    gaps: list[Gap]  # what was recorded and cannot be built
+    errors: list[str]  # variants that have no key
+
+
+def select_archs(
+    specs: Iterable[object], store: Store, tell: Callable[[str], object]
+) -> tuple[int, ...]:
+    """Accepts the known archs, and any that the cache holds or an installed compiler takes."""
+    specs = list(map(with_devices_read, specs))
+    archs = parse_archs(specs)
+    if old := [arch for arch in listed_archs(specs) if arch not in archs]:
+        tell(f"skipping {arch_names(old)}: older than sm_{OLDEST}")
+    if others := [a for a in archs if a not in KNOWN and not store.has_arch(arch_name(a))]:
+        with CompilerProcess() as process:
+            taken = {*KNOWN, *(a for name in TOOLCHAINS for a in process.supported_archs(name))}
+        if unknown := [arch for arch in others if arch not in taken]:
+            versions = [f"{name} {installed_version(name) or '(absent)'}" for name in TOOLCHAINS]
+            raise ValueError(
+                f"unknown arch {arch_names(unknown)}; choose from {arch_names(sorted(taken))} or "
+                f"native. A newer GPU needs a newer compiler than {' or '.join(versions)}."
+            )
+    return archs
+
+
+def select(
+    archs: Sequence[int],
+    ops: Sequence[str],
+    dtypes: Sequence[str],
+    modules: Sequence[str],
+    manifest_files: Sequence[str],
+) -> Selection:
+    manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
+    kernels = discover(modules)
+    if manifests:
+        items: list[_Item] = [
+            item for m in manifests for arch in archs for item in _recorded(m, arch)
+        ]
+        if ops:
+            chosen = _choose("op", _words(ops), sorted({_op_and_dtype(item)[0] for item in items}))
+            items = [item for item in items if _op_and_dtype(item)[0] in chosen]
+    else:
+        items = _declared(kernels, archs, ops)
+    if dtypes:
+        words = [_dtype_name(word) for word in _words(dtypes)]
+        chosen = _choose("dtype", words, sorted({_op_and_dtype(item)[1] for item in items}))
+        items = [item for item in items if _op_and_dtype(item)[1] in {*chosen, NO_DTYPE}]
+    return _with_keys(items)
+
+
+def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str]) -> list[_Item]:
+    if ops:
+        try:
+            chosen = _choose("op", _words(ops), sorted({kernel.op for kernel in kernels}))
+        except ValueError as error:
+            raise ValueError(f"{error}, or add --module or --manifest") from None
+        kernels = [kernel for kernel in kernels if kernel.op in chosen]
+    items = [Asked(v, a) for a in archs for k in kernels for v in k.variants(a)]
+    if not items:
+        declared = "; ".join(f"{kernel.op} needs {kernel._arch_text()}" for kernel in kernels)
+        raise ValueError(f"no chosen kernel runs on {arch_names(archs)}: {declared}")
+    return list(items)
+
+
+def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
+    yield from declared_variants(manifest, arch)
+    for ecosystem in ecosystems():
+        yield from ecosystem.wanted(manifest, arch)
+    for row in manifest.rows["unrecorded"]:
+        yield Gap(row["op"], f"{row['op']} could not be recorded: {row['reason']}")
+
+
+def _op_and_dtype(item: _Item) -> tuple[str, str]:
+    if isinstance(item, Asked):
+        return item.variant.kernel.op, item.variant.dtype
+    return (item.op, NO_DTYPE) if isinstance(item, Gap) else (item.key.op, item.key.dtype)
+
+
+def _with_keys(items: Sequence[_Item]) -> Selection:
+    wanted: list[Wanted] = []
+    errors = []
+    for item in items:
+        if isinstance(item, Wanted):
+            wanted.append(item)
+        elif isinstance(item, Asked):
+            try:
+                wanted += (Wanted(key, item.manifest) for key in _keys(item))
+            except Exception as error:  # an unreadable source, or the user's `options` function
+                errors.append(f"cannot compile {item.variant.kernel.op}: {error}")
+    unique = {digest(one.key.recipe()): one for one in wanted}
+    gaps = dict.fromkeys(item for item in items if isinstance(item, Gap))
+    return Selection(list(unique.values()), list(gaps), errors)
+
+
+def _keys(asked: Asked) -> list[Key]:
+    """With the variables as they were recorded, and as they are here if any of them is set."""
+    variant, arch, manifest, environment = asked
+    here = variant.kernel._key(variant, arch)
+    if not (environment or (manifest and "environment" in here.options)):
+        return [here]
+    then = variant.kernel._key(variant, arch, environment)
+    return [then, here] if "environment" in here.options else [then]
+
+
+def satisfies(entry: Entry | None, wanted: Wanted) -> bool:
+    """Another autotuning choice than the manifest's does not: its kernels were never recorded."""
+    return entry is not None and wanted.metadata in (None, entry.metadata)
+
+
+def _words(values: Sequence[str]) -> list[str]:
+    return [word for value in values for word in re.findall(r"[^\s;,]+", value) or [""]]
+
+
+def _dtype_name(word: str) -> str:
+    with suppress(ValueError):
+        return parse_dtype(word)
+    return word
+
+
+def _choose(what: str, words: Sequence[str], choices: Sequence[str]) -> set[str]:
+    def plain(name: str) -> str:
+        return name.lower().replace("-", "_")
+
+    chosen = set()
+    for word in words:
+        matches = {choice for choice in choices if plain(choice) == plain(word)}
+        if not matches:
+            raise ValueError(f"unknown {what} {word!r:.120}; choose from {', '.join(choices)}")
+        chosen |= matches
+    return chosen

@@ -1,0 +1,84 @@
+"""Finds the entries that an edit or another compiler has made useless."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jitkern._arch import parse_arch
+from jitkern._compilers.toolchain import installed_version
+from jitkern._ecosystems import ecosystems
+from jitkern._entry import Entry
+from jitkern._errors import DamagedEntry
+from jitkern._kernel import Kernel
+from jitkern._key import digest
+from jitkern._kinds import KINDS
+from jitkern._store import Store, digest_of
+
+
+def _without_environment(recipe: Mapping[str, Any], path: Path) -> str:
+    """A digest to which another value of a variable that the source reads is no edit."""
+    if "environment" not in recipe["options"]:
+        return digest_of(path)  # reading the entry has checked that name
+    options = {name: value for name, value in recipe["options"].items() if name != "environment"}
+    return digest({**recipe, "options": options})
+
+
+def staleness(
+    store: Store, kernels: Sequence[Kernel], tell: Callable[[str], object]
+) -> Callable[[Path], bool]:
+    """A test of an entry's path. Projects share a cache, so what no known kernel owns stays."""
+    ecosystems()  # for their kinds
+
+    @cache
+    def current(op: str, compiler: str, function: str, file: str, arch: str) -> dict[str, str]:
+        """The digest and owner of each key that an entry's kernel has now, if that can be told."""
+        try:
+            keys = [
+                kernel._key(variant, parse_arch(arch), environment={})
+                for kernel in kernels
+                if (kernel.op, kernel._compiler, kernel._function) == (op, compiler, function)
+                for variant in kernel.variants(arch)
+            ]
+        except Exception as error:  # an unreadable source, or the user's `options` function
+            tell(f"keeping the entries of {op}: {error}")
+            return {}
+        return {digest(key.recipe()): key.owner for key in keys if next(iter(key.files)) == file}
+
+    @cache
+    def our_owners(*origin: str) -> set[str]:
+        return set(current(*origin).values())
+
+    was_received = store.received()
+
+    def is_outdated(entry: Entry, path: Path) -> bool:
+        recipe = entry.recipe
+        if not recipe.get("files") or "entry" not in recipe:
+            return is_superseded(entry)
+        origin = [recipe[name] for name in ("op", "compiler", "entry")]
+        origin += recipe["files"][0][0], recipe["arch"]
+        digests = current(*origin)
+        edited = bool(digests) and _without_environment(recipe, path) not in digests
+        if not (edited or is_superseded(entry)):
+            return False
+        if owners := store.owners(path):
+            return owners <= our_owners(*origin)
+        # Release 0.1.0 noted no owners, so its entries are judged by their names alone.
+        return not (edited and was_received(path))
+
+    def is_superseded(entry: Entry) -> bool:
+        # Until the installed compiler's entry exists, this one serves strict workers.
+        compiler = entry.recipe["compiler"]
+        version = installed_version(compiler) if compiler in KINDS else None
+        if version is None or version == entry.compiler_version:
+            return False
+        return store.read(store.path(entry.recipe, version)) is not None
+
+    def is_stale(path: Path) -> bool:
+        with suppress(DamagedEntry):
+            if entry := store.read(path):
+                return is_outdated(entry, path)
+        return False
+
+    return is_stale

@@ -1,0 +1,139 @@
+"""Warming: build what the cache lacks, or check that it lacks nothing. Neither needs a GPU."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from jitkern._cache import would_serve
+from jitkern._compilers.toolchain import installed_version, missing_compiler
+from jitkern._driver import can_load
+from jitkern._ecosystems import Row, Wanted
+from jitkern._entry import without_binary
+from jitkern._errors import JitkernError
+from jitkern._eviction import many_writes
+from jitkern._kernel import listed
+from jitkern._key import Key
+from jitkern._settings import Settings, current_settings, log
+from jitkern._store import cache_store
+from jitkern._tiers import Tiers
+from jitkern._warm.limits import default_jobs
+from jitkern._warm.pool import Outcome, build_all
+from jitkern._warm.selection import Selection, satisfies, select, select_archs
+
+MAX_JOBS = 1024
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class WarmResult:
+    """How many entries `warm` dealt with in each way. True if none failed or is missing."""
+
+    compiled: int
+    cached: int
+    failed: int
+    missing: int
+    problems: tuple[str, ...]  # why, in words
+
+    def __bool__(self) -> bool:
+        return not (self.failed or self.missing)
+
+
+def warm(
+    arch: object,
+    *,
+    op: str | Iterable[str] = (),
+    dtype: object = (),
+    module: Paths = (),
+    manifest: Paths = (),
+    jobs: int | None = None,
+    check: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> WarmResult:
+    """Do what `jitkern warm` does, counting in the kernels that this process has declared.
+
+    `arch`, `op`, `dtype`, `module` and `manifest` each take one value or a list. A bad one is a
+    `ValueError`. A kernel that fails or is missing is logged, and makes the result false.
+    """
+    if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
+        raise ValueError(f"jobs must be a whole number from 1 to {MAX_JOBS}, not {jobs!r:.80}")
+    settings = current_settings(cache_dir)
+    archs = select_archs(listed(arch) or [""], cache_store(settings), log.warning)
+    ops, dtypes, modules, manifests = (
+        []
+        if value is None
+        else [x.__name__ if isinstance(x, type) else str(x) for x in listed(value)]
+        for value in (op, dtype, module, manifest)
+    )
+    selection = select(archs, ops, dtypes, modules, manifests)
+    return warm_selection(selection, settings, jobs, check, log.warning)
+
+
+def warm_selection(
+    selection: Selection,
+    settings: Settings,
+    jobs: int | None,
+    check: bool,
+    tell: Callable[[str], object],
+    track: Callable[[Iterator[Outcome], int], Iterator[Outcome]] = lambda outcomes, total: outcomes,
+) -> WarmResult:
+    """`tell` hears of each problem as it arises. The compiles' outcomes pass through `track`."""
+    counts = dict.fromkeys(("compiled", "cached", "failed", "missing"), 0)
+    problems: dict[str, object] = {}
+
+    def note(outcome: str, problem: str = "") -> None:
+        counts[outcome] += 1
+        if problem and problem not in problems:
+            problems[problem] = tell(problem)
+
+    for message in selection.errors:
+        note("failed", message)
+    for gap in selection.gaps:
+        note("missing" if check else "failed", gap.message)
+    store, tiers = cache_store(settings), Tiers(settings._replace(strict=False), warming=True)
+    lacking = []
+    for one in selection.wanted:
+        if satisfies(would_serve(one.key, settings), one) if check else _is_stored(tiers, one):
+            note("cached")
+        elif check:
+            note("missing", f"missing {one.key}{_too_new(tiers, one.key)}")
+        else:
+            lacking.append(one)
+    with many_writes(store, settings.max_size):
+        for one in lacking:
+            if one.metadata is not None:
+                note(*_copy_from_manifest(tiers, one, one.metadata))
+        if keys := [one.key for one in lacking if one.metadata is None]:
+            with closing(build_all(tiers, keys, jobs or default_jobs())) as outcomes:
+                for outcome in track(outcomes, len(keys)):
+                    note(*outcome)
+    if not check:
+        store.sweep()
+    return WarmResult(**counts, problems=tuple(problems))
+
+
+def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
+    found = tiers.find_local(wanted.key)
+    return satisfies(found and found[0], wanted)
+
+
+def _too_new(tiers: Tiers, key: Key) -> str:
+    found = tiers.find_local(key, any_version=True)
+    if found is None or can_load((entry := found[0]).cuda_version):
+        return ""
+    return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
+
+
+def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> Outcome:
+    """Store an autotuning choice in place of any other, whose kernels the manifest lacks."""
+    key = wanted.key
+    if (version := installed_version(key.compiler)) is None:
+        return "failed", str(missing_compiler(key))
+    try:
+        tiers.put(key, without_binary(key, version, metadata))
+    except JitkernError as error:
+        return "failed", str(error)
+    if not _is_stored(tiers, wanted):
+        return "failed", f"a layer holds another choice for {key} than {wanted.manifest} does"
+    return "compiled", ""
