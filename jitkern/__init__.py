@@ -7,15 +7,21 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jitkern._adopt.triton.adoption import adopt_triton
-    from jitkern._device_cache import device_cache
-    from jitkern._devices import canonicalize_device, device_info
-    from jitkern._errors import CacheMiss, CompileError, CompilerMissing, DriverError, JitkernError
-    from jitkern._kernel import Kernel
-    from jitkern._metrics import Event, stats, subscribe
-    from jitkern._preload import preload
-    from jitkern._settings import configure
-    from jitkern._signature import TensorMap
-    from jitkern._variant import Variant
+    from jitkern._base.errors import (
+        CacheMiss,
+        CompileError,
+        CompilerMissing,
+        DriverError,
+        JitkernError,
+    )
+    from jitkern._base.metrics import Event, stats, subscribe
+    from jitkern._base.settings import configure
+    from jitkern._cuda.device_cache import device_cache
+    from jitkern._cuda.devices import canonicalize_device, device_info
+    from jitkern._declare.kernel import Kernel
+    from jitkern._declare.preload import preload
+    from jitkern._declare.variant import Variant
+    from jitkern._model.signature import TensorMap
     from jitkern._warm.warming import WarmResult, warm
 
 __all__ = [
@@ -43,15 +49,15 @@ __all__ = [
 # Imported on first use, because pytest imports this package in every suite for the plugin.
 _MODULES = {
     "_adopt.triton.adoption": "adopt_triton",
-    "_device_cache": "device_cache",
-    "_devices": "canonicalize_device device_info",
-    "_errors": "CacheMiss CompileError CompilerMissing DriverError JitkernError",
-    "_kernel": "Kernel",
-    "_metrics": "Event stats subscribe",
-    "_preload": "preload",
-    "_settings": "configure",
-    "_signature": "TensorMap",
-    "_variant": "Variant",
+    "_cuda.device_cache": "device_cache",
+    "_cuda.devices": "canonicalize_device device_info",
+    "_base.errors": "CacheMiss CompileError CompilerMissing DriverError JitkernError",
+    "_declare.kernel": "Kernel",
+    "_base.metrics": "Event stats subscribe",
+    "_declare.preload": "preload",
+    "_base.settings": "configure",
+    "_model.signature": "TensorMap",
+    "_declare.variant": "Variant",
     "_warm.warming": "WarmResult warm",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

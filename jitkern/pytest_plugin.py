@@ -31,15 +31,15 @@ class TemporaryCache:
 
     def clear_memory(self) -> None:
         """Forget what a new process would not know. Files, settings, hooks and counts stay."""
-        from jitkern._events import counts, hooks
-        from jitkern._memo import forget
-        from jitkern._settings import overrides
+        from jitkern._base.events import counts, hooks
+        from jitkern._base.memo import forget
+        from jitkern._base.settings import overrides
 
         forget(keep=[counts, hooks, overrides])
 
 
 def _count(event: str) -> int:
-    from jitkern._events import counts
+    from jitkern._base.events import counts
 
     return int(counts.get(event, 0))
 
@@ -47,9 +47,9 @@ def _count(event: str) -> int:
 @pytest.fixture
 def jitkern_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[TemporaryCache]:
     """An empty kernel cache with default settings, for this test and the processes it starts."""
-    from jitkern._memo import set_aside
-    from jitkern._registry import temporary_declarations
-    from jitkern._settings import VARIABLES, log
+    from jitkern._base.memo import set_aside
+    from jitkern._base.settings import VARIABLES, log
+    from jitkern._declare.registry import temporary_declarations
 
     path = tmp_path_factory.mktemp("jitkern")
     level = log.level

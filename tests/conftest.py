@@ -1,10 +1,20 @@
 import os
 import random
+import shutil
+import subprocess
 import sys
+from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jitkern._cuda import driver as _driver
+from jitkern._cuda.fast_launch import decline
+from jitkern._cuda.tensor_map import encode
+from tests.kernels import declared
+from tests.support import stand_ins
+from tests.support.processes import finish
 from tests.support.project import Project
 
 # For this process's own Triton, which runs kernels on the CPU. jitkern's compiler ignores it.
@@ -62,3 +72,62 @@ def project(tmp_path):
     project = Project(tmp_path / "project")
     yield project
     project.release()
+
+
+@pytest.fixture(scope="session")
+def _built(tmp_path_factory):
+    project, cache = Project(tmp_path_factory.mktemp("built")), tmp_path_factory.mktemp("entries")
+    finish(project.start_worker("fetch(32); fetch(64)", JITKERN_CACHE_DIR=cache))
+    return project, cache
+
+
+@pytest.fixture
+def built(_built):
+    """A project that tests share, and so must not edit."""
+    return _built[0]
+
+
+@pytest.fixture
+def warmed(_built, tmp_path):
+    """This test's own copy of a cache with both float32 variants of `built` for sm_90."""
+    return shutil.copytree(_built[1], tmp_path / "warmed")
+
+
+@pytest.fixture(scope="session")
+def driver_library(tmp_path_factory):
+    runtime = next(d for d in distributions() if d.name.startswith("nvidia-cuda-runtime"))
+    header = next(file for file in runtime.files if file.name == "cuda.h").locate()
+    library = tmp_path_factory.mktemp("driver") / "stand_in.so"
+    source = Path(stand_ins.__file__).with_name("driver.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-I", header.parent, source, "-o", library], check=True
+    )
+    return library
+
+
+@pytest.fixture(scope="session")
+def gpu_machine(driver_library):
+    """The variables that make the stand-in a process's CUDA driver."""
+    folder = driver_library.parent
+    shutil.copy(driver_library, folder / "libcuda.so.1")
+    return {"LD_LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder}
+
+
+@pytest.fixture
+def driver(driver_library, shared_cache, tmp_path, monkeypatch):
+    """A fresh copy of the stand-in driver, with the stand-in torch and CuPy."""
+    path = shutil.copy(driver_library, tmp_path)
+    monkeypatch.setattr(_driver, "LIBRARY", path)
+    monkeypatch.setitem(sys.modules, "torch", stand_ins.torch)
+    monkeypatch.setitem(sys.modules, "cupy", stand_ins.cupy)
+    encode.cache_clear()
+    for kernel in declared.ALL:  # the fast path is bound to the torch that it first met
+        monkeypatch.setattr(kernel.variant(), "_fast", decline)
+    return stand_ins.Driver(path)
+
+
+@pytest.fixture
+def freed_memory():
+    """Give a large test's memory back, since other test processes share the device."""
+    yield
+    sys.modules["torch"].cuda.empty_cache()

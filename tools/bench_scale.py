@@ -16,11 +16,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jitkern
+from jitkern._base.memo import forget, set_aside
 from jitkern._builtin.varlen import PACK
-from jitkern._cache import compile_key
-from jitkern._eviction import trim, usage
-from jitkern._memo import forget, set_aside
-from jitkern._store import Store
+from jitkern._cache.lookup import compile_key
+from jitkern._storage.eviction import trim, usage
+from jitkern._storage.store import Store
 
 SMALL, LARGE = 10, 10_000
 MOST_SECONDS, MOST_MEGABYTES = 5, 200

@@ -27,14 +27,14 @@ import filelock  # noqa: F401 (imported once here, and not by each of hundreds o
 import fsspec  # noqa: F401
 
 import jitkern
-from jitkern import _remote  # noqa: F401
+from jitkern._base.events import hooks
+from jitkern._base.memo import forget
+from jitkern._base.settings import VARIABLES, log, overrides
 from jitkern._cli import main as run_cli
 from jitkern._compilers.process import CompilerProcess
-from jitkern._events import hooks
-from jitkern._eviction import usage
-from jitkern._memo import forget
-from jitkern._settings import VARIABLES, log, overrides
-from jitkern._store import Store
+from jitkern._storage import remote  # noqa: F401
+from jitkern._storage.eviction import usage
+from jitkern._storage.store import Store
 
 HANG_SECONDS = 120
 LOOK_UPS_BETWEEN_EVENTS = 8

@@ -3,10 +3,12 @@
 from typing import Any
 
 from jitkern._builtin.attention import DIMS, DTYPES
-from jitkern._builtin.sources import SOURCES
-from jitkern._kernel import Kernel
-from jitkern._registry import Family, families
-from jitkern._signature import TensorMap
+from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import Family, families
+from jitkern._model.signature import TensorMap
+
+_FOLDER = SOURCES / "block_sparse"
 
 OP = "block_sparse_attn"
 COARSE_TILE = 64
@@ -43,7 +45,7 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
 
 PORTABLE = Kernel(
     OP,
-    source=SOURCES / "block_sparse.py",
+    source=_FOLDER / "block_sparse.py",
     entry="block_sparse_attention",
     args={
         **_ATTENTION,
@@ -61,7 +63,7 @@ PORTABLE = Kernel(
 
 HOPPER = Kernel(
     OP,
-    source=SOURCES / "block_sparse.cu",
+    source=_FOLDER / "block_sparse.cu",
     entry="block_sparse::block_sparse_attention",
     args={
         **_ATTENTION,
@@ -80,6 +82,7 @@ HOPPER = Kernel(
     tiles=[{"KEYS": 128}],
     constants={"DIM": DIMS},
     archs="sm_90",
+    include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
 )
 
@@ -87,7 +90,7 @@ HOPPER = Kernel(
 def _by_rows(file: str, entry: str, args: dict[str, str], width: int = 256) -> Kernel:
     """A kernel in which one warp takes each row of a block map."""
     tiles, options = [{"WIDTH": width}], {"num_warps": 1}
-    return Kernel(OP, source=SOURCES / file, entry=entry, args=args, tiles=tiles, options=options)
+    return Kernel(OP, source=_FOLDER / file, entry=entry, args=args, tiles=tiles, options=options)
 
 
 _MAP = {
@@ -122,7 +125,7 @@ TOP_BLOCKS = _by_rows(
 
 POOL = Kernel(
     OP,
-    source=SOURCES / "video_sparse.py",
+    source=_FOLDER / "video_sparse.py",
     entry="pool_blocks",
     args={
         "x": "*T:16",
@@ -142,7 +145,7 @@ POOL = Kernel(
 
 COARSE = Kernel(
     OP,
-    source=SOURCES / "video_sparse.py",
+    source=_FOLDER / "video_sparse.py",
     entry="coarse_attention",
     args={
         **dict.fromkeys("qkv", "*T:16"),

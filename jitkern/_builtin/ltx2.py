@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from jitkern._builtin.sources import SOURCES
-from jitkern._kernel import Kernel
-from jitkern._registry import Family, families
-from jitkern._signature import TensorMap
+from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import Family, families
+from jitkern._model.signature import TensorMap
+
+_FOLDER = SOURCES / "ltx2"
 
 HEAD_SIZE = 64
 WIDTH = 256  # of the residual norm, of a piece of a row in add3, and of the Hopper SwiGLU
@@ -31,7 +33,7 @@ _EXACT = {"num_warps": 4, "enable_fp_fusion": False}
 
 QK_NORM_ROPE = Kernel(
     "ltx2_qk_norm_rope",
-    source=SOURCES / "ltx2_qk_rope.py",
+    source=_FOLDER / "ltx2_qk_rope.py",
     entry="qk_norm_rope",
     args={
         **dict.fromkeys(("q", "k", "q_weight", "k_weight"), "*T:16"),
@@ -48,7 +50,7 @@ QK_NORM_ROPE = Kernel(
 
 RESIDUAL_NORM = Kernel(
     "ltx2_residual_norm",
-    source=SOURCES / "ltx2_residual.py",
+    source=_FOLDER / "ltx2_residual.py",
     entry="residual_norm",
     args={
         **dict.fromkeys(("x", "a", "b", "weight", "scale", "shift", "out"), "*T:16"),
@@ -64,7 +66,7 @@ RESIDUAL_NORM = Kernel(
 
 RESIDUAL_ADD3 = Kernel(
     "ltx2_residual_add3",
-    source=SOURCES / "ltx2_residual.py",
+    source=_FOLDER / "ltx2_residual.py",
     entry="residual_add3",
     args={
         **dict.fromkeys(("x", "a", "b", "c", "out"), "*T:16"),
@@ -80,7 +82,7 @@ RESIDUAL_ADD3 = Kernel(
 
 SILU_MULTIPLY = Kernel(
     "ltx2_swiglu",
-    source=SOURCES / "ltx2_activation.py",
+    source=_FOLDER / "ltx2_activation.py",
     entry="silu_multiply",
     args={"gate": "*T:16", "up": "*T:16", "count": "i64:4"},
     dtypes=_BF16,
@@ -90,7 +92,7 @@ SILU_MULTIPLY = Kernel(
 
 HOPPER_SWIGLU = Kernel(
     "ltx2_swiglu",
-    source=SOURCES / "ltx2_swiglu.cu",
+    source=_FOLDER / "ltx2_swiglu.cu",
     entry="swiglu::swiglu",
     args={
         **dict.fromkeys(("x", "gate", "up", "down"), _PANELS),
@@ -101,5 +103,6 @@ HOPPER_SWIGLU = Kernel(
     dtypes=_BF16,
     tiles=[{"ROWS": SWIGLU_ROWS}],
     archs="sm_90",
+    include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": 7 * 32768 + 128},
 )

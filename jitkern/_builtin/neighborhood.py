@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 from jitkern._builtin.attention import DIMS, DTYPES
-from jitkern._builtin.sources import SOURCES
-from jitkern._kernel import Kernel
-from jitkern._registry import Family, families
-from jitkern._signature import TensorMap
+from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import Family, families
+from jitkern._model.signature import TensorMap
+
+_FOLDER = SOURCES / "neighborhood"
 
 PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
 
@@ -72,7 +74,7 @@ _KEY_MAP = TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)
 def _portable(op: str, tiled: bool) -> Kernel:
     return Kernel(
         op,
-        source=SOURCES / "neighborhood.py",
+        source=_FOLDER / "neighborhood.py",
         entry="neighborhood_attention",
         args={
             **_TENSORS,
@@ -89,7 +91,7 @@ def _portable(op: str, tiled: bool) -> Kernel:
 def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
     return Kernel(
         op,
-        source=SOURCES / f"neighborhood_{layout}.cu",
+        source=_FOLDER / f"neighborhood_{layout}.cu",
         entry=f"neighborhood::neighborhood_{layout}",
         args={**_TENSORS, **_PROBLEM, **_RUNS, **args},
         dtypes=DTYPES,
@@ -97,6 +99,7 @@ def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
         constants={"DIM": DIMS, "SQUARE_PATCH": [True, False]},
         where=lambda values: _slab(values) in HOPPER_SLABS[values["DIM"]],
         archs="sm_90",
+        include_dirs=[HOPPER_HEADERS],
         options=_hopper_options,
     )
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 from jitkern._builtin.sources import SOURCES
-from jitkern._kernel import Kernel
-from jitkern._registry import Family, families
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import Family, families
+
+_FOLDER = SOURCES / "varlen"
 
 DTYPES = ("bfloat16", "float16", "float32")
 PACK_BLOCK, SCATTER_BLOCK = 256, 512
@@ -12,7 +14,7 @@ PACK_BLOCK, SCATTER_BLOCK = 256, 512
 families["fused_pack_qkv"] = families["fused_scatter_to_padded"] = Family()
 
 _SHARED: dict[str, Any] = {
-    "source": SOURCES / "varlen.py",
+    "source": _FOLDER / "varlen.py",
     "dtypes": DTYPES,
     "constants": {"WIDE": [True, False]},
     "types": {"INDEX": ["int32", "int64"]},

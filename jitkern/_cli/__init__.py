@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from jitkern import __version__
+from jitkern._base.errors import JitkernError
 from jitkern._cli import contents, doctor, explain, prune, transfer, warm
 from jitkern._cli.common import BadUsage, CacheDir, tell
-from jitkern._errors import JitkernError
 
 app = typer.Typer(
     help="Compile GPU kernels ahead of time, and look after the cache that holds them.",

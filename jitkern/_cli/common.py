@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from jitkern._errors import DriverError, JitkernError
-from jitkern._settings import configure, current_settings
-from jitkern._store import Store, cache_store
+from jitkern._base.errors import DriverError, JitkernError
+from jitkern._base.settings import configure, current_settings
+from jitkern._storage.store import Store, cache_store
 
 # Fitting a table to the terminal is slow, and no help with one that scrolls far off it.
 _MOST_FOLDED_ROWS = 500

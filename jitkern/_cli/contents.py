@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jitkern._base.errors import DamagedEntry
 from jitkern._cli.common import (
     AsJson,
     CacheDir,
@@ -20,11 +21,10 @@ from jitkern._cli.common import (
     tell,
     user_input,
 )
-from jitkern._entry import Entry
-from jitkern._errors import DamagedEntry
-from jitkern._key import NO_DTYPE
-from jitkern._registry import discover
-from jitkern._store import Store
+from jitkern._declare.registry import discover
+from jitkern._model.entry import Entry
+from jitkern._model.key import NO_DTYPE
+from jitkern._storage.store import Store
 
 _REMOVALS_AT_ONCE = 8
 

@@ -12,20 +12,21 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from jitkern import __version__, _driver
-from jitkern._arch import OLDEST, arch_name, arch_names
+from jitkern import __version__
+from jitkern._base.errors import CompileError, DriverError, RemoteError
+from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings
 from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
 from jitkern._cli.contents import read_all
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
-from jitkern._errors import CompileError, DriverError, RemoteError
-from jitkern._key import NO_TILE, Key
-from jitkern._kinds import KINDS
-from jitkern._languages import language_of
-from jitkern._manifest import read_or_start
-from jitkern._settings import NO_HOME, VARIABLES, Settings, current_settings
-from jitkern._signature import Arg
-from jitkern._store import Store, local_stores
+from jitkern._cuda import driver
+from jitkern._declare.languages import language_of
+from jitkern._manifest.format import read_or_start
+from jitkern._model.arch import OLDEST, arch_name, arch_names
+from jitkern._model.key import NO_TILE, Key
+from jitkern._model.kinds import KINDS
+from jitkern._model.signature import Arg
+from jitkern._storage.store import Store, local_stores
 
 # For each compiler, a kernel that needs its headers and its whole pipeline.
 _TRITON = "import triton\n@triton.jit\ndef probe(x):\n    triton.language.store(x, 1.0)\n"
@@ -83,8 +84,8 @@ def _examine() -> Iterator[Finding]:
 
 def _devices() -> tuple[list[Finding], _Machine]:
     try:
-        cuda = _driver.driver_version()
-        devices = [_driver.device_facts(i) for i in range(_driver.query("cuDeviceGetCount"))]
+        cuda = driver.driver_version()
+        devices = [driver.device_facts(i) for i in range(driver.query("cuDeviceGetCount"))]
     except DriverError as error:
         return [Finding("note", "driver", f"{error}. Warming needs none.")], _Machine(None, ())
     findings = [Finding("ok", "driver", "supports CUDA {}.{}".format(*cuda))]
@@ -130,7 +131,7 @@ def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> 
         except CompileError as error:
             yield f"does not work: {error}"
             return
-        if machine.cuda and not _driver.can_load(built_for):
+        if machine.cuda and not driver.can_load(built_for):
             cuda = machine.cuda[0]
             what = f"its code for {arch_name(arch)} needs CUDA {built_for}"
             advice = KINDS[name].driver_advice(cuda)
@@ -176,7 +177,7 @@ def _contents(store: Store, subject: str, machine: _Machine) -> Iterator[Finding
             continue
         sound, size = sound + 1, size + len(entry.encode())
         archs.add(entry.recipe["arch"])
-        if entry.recipe["arch"] in ours and not _driver.can_load(entry.cuda_version):
+        if entry.recipe["arch"] in ours and not driver.can_load(entry.cuda_version):
             too_new.add(f"{entry.built_by} for CUDA {entry.cuda_version}")
     held = f" for {', '.join(sorted(archs))}" if archs else ""
     yield Finding("ok", subject, f"{store.directory}: {sound} entries{held}, {size / 1e6:.1f} MB")
@@ -200,7 +201,7 @@ def _unwritable(folder: Path) -> str | None:
 
 
 def _remote(url: str, timeout: float) -> Finding:
-    from jitkern._remote import Remote
+    from jitkern._storage.remote import Remote
 
     remote = Remote(url, timeout)
     try:

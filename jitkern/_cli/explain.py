@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from jitkern._arch import KNOWN, arch_name
-from jitkern._cache import would_serve
+from jitkern._base.errors import DriverError
+from jitkern._base.settings import Settings, current_settings
+from jitkern._cache.explain import diagnose, remedy, warm_command
+from jitkern._cache.lookup import would_serve
 from jitkern._cli.common import (
     AsJson,
     CacheDir,
@@ -18,13 +20,11 @@ from jitkern._cli.common import (
     tell,
     user_input,
 )
-from jitkern._devices import arch_of
-from jitkern._ecosystems import Wanted
-from jitkern._errors import DriverError
-from jitkern._explain import diagnose, remedy, warm_command
-from jitkern._key import Key
-from jitkern._settings import Settings, current_settings
-from jitkern._store import local_stores
+from jitkern._cuda.devices import arch_of
+from jitkern._manifest.ecosystems import Wanted
+from jitkern._model.arch import KNOWN, arch_name
+from jitkern._model.key import Key
+from jitkern._storage.store import local_stores
 from jitkern._warm.selection import satisfies, select, select_archs
 
 

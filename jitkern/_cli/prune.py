@@ -7,6 +7,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from jitkern._base.settings import current_settings
+from jitkern._base.units import parse_duration, parse_size
 from jitkern._cli.common import (
     AsJson,
     BadUsage,
@@ -18,10 +20,8 @@ from jitkern._cli.common import (
     user_input,
 )
 from jitkern._cli.contents import remove_all
-from jitkern._eviction import Usage, excess, usage
-from jitkern._registry import discover
-from jitkern._settings import current_settings
-from jitkern._units import parse_duration, parse_size
+from jitkern._declare.registry import discover
+from jitkern._storage.eviction import Usage, excess, usage
 from jitkern._warm.staleness import staleness
 
 T = TypeVar("T")

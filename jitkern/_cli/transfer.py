@@ -9,7 +9,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from jitkern._bundle import read_bundle, write_bundle
+from jitkern._base.errors import BadBundle, DamagedEntry, JitkernError
+from jitkern._base.settings import configure, current_settings
 from jitkern._cli.common import (
     AsJson,
     BadUsage,
@@ -21,12 +22,11 @@ from jitkern._cli.common import (
     user_input,
 )
 from jitkern._cli.contents import read_all
-from jitkern._entry import Entry
-from jitkern._errors import BadBundle, DamagedEntry, JitkernError
-from jitkern._eviction import cap_too_small, trim
-from jitkern._remote import Remote
-from jitkern._settings import configure, current_settings
-from jitkern._store import Store, entry_name
+from jitkern._model.entry import Entry
+from jitkern._storage.bundle import read_bundle, write_bundle
+from jitkern._storage.eviction import cap_too_small, trim
+from jitkern._storage.remote import Remote
+from jitkern._storage.store import Store, entry_name
 
 T = TypeVar("T")
 

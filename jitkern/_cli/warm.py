@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from jitkern._base.settings import current_settings
 from jitkern._cli.common import (
     AsJson,
     CacheDir,
@@ -16,7 +17,6 @@ from jitkern._cli.common import (
     tell,
     user_input,
 )
-from jitkern._settings import current_settings
 from jitkern._warm.pool import Outcome
 from jitkern._warm.selection import select, select_archs
 from jitkern._warm.warming import MAX_JOBS, warm_selection

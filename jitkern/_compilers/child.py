@@ -18,13 +18,13 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
-from jitkern._arch import arch_name, arch_names
+from jitkern._base.errors import CompileError
 from jitkern._compilers.ptx import parameter_sizes
-from jitkern._entry import Entry, Launch
-from jitkern._errors import CompileError
-from jitkern._key import Key
-from jitkern._parameters import parameter_codes
-from jitkern._signature import Arg
+from jitkern._model.arch import arch_name, arch_names
+from jitkern._model.entry import Entry, Launch
+from jitkern._model.key import Key
+from jitkern._model.parameters import parameter_codes
+from jitkern._model.signature import Arg
 
 _LOOK_SECONDS = 0.5
 

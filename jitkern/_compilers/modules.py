@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from jitkern._key import Snapshot
+from jitkern._model.key import Snapshot
 
 # Under a package of their own, files named `copy.py` or `select.py` shadow nothing.
 _ROOT = "jitkern_source"

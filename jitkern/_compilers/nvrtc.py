@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitkern._errors import CompileError
+from jitkern._base.errors import CompileError
 
 
 class Output(NamedTuple):

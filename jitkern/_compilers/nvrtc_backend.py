@@ -5,17 +5,17 @@ import os
 import re
 from pathlib import Path
 
-from jitkern._arch import OLDEST, compile_target
+from jitkern._base.errors import CompileError
 from jitkern._compilers import standard_headers
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.nvrtc import Library
-from jitkern._cuda_sources import rewrite
-from jitkern._directives import directives
-from jitkern._dtypes import DTYPES
-from jitkern._entry import Launch
-from jitkern._errors import CompileError
-from jitkern._key import Constant, Key
-from jitkern._signature import Arg
+from jitkern._model.arch import OLDEST, compile_target
+from jitkern._model.dtypes import DTYPES
+from jitkern._model.entry import Launch
+from jitkern._model.key import Constant, Key
+from jitkern._model.signature import Arg
+from jitkern._sources.cuda import rewrite
+from jitkern._sources.cuda_directives import directives
 
 SURE_ARCHS = ()
 

@@ -17,14 +17,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
+from jitkern._base.errors import CompileError
+from jitkern._base.locking import importing
+from jitkern._base.memo import Memo
+from jitkern._base.settings import current_settings
 from jitkern._compilers.toolchain import Nvrtc, Triton, missing_compiler, toolchain
-from jitkern._entry import Entry, decode
-from jitkern._errors import CompileError
-from jitkern._key import Key
-from jitkern._kinds import KINDS
-from jitkern._locking import importing
-from jitkern._memo import Memo
-from jitkern._settings import current_settings
+from jitkern._model.entry import Entry, decode
+from jitkern._model.key import Key
+from jitkern._model.kinds import KINDS
 
 # All else is withheld: TRITON_*, PTXAS_OPTIONS and their like would change a binary behind its key.
 _INHERITED = (

@@ -2,7 +2,7 @@
 
 import re
 
-from jitkern._errors import CompileError
+from jitkern._base.errors import CompileError
 
 _PARAMETER = re.compile(r"\.param\s[^,]*?\.[bsuf](\d+)\s[^,\[]*(?:\[(\d+)\])?")
 

@@ -15,11 +15,11 @@ from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from jitkern._errors import CompilerMissing
-from jitkern._key import Key
-from jitkern._kinds import KINDS
-from jitkern._locking import importing
-from jitkern._memo import Memo
+from jitkern._base.errors import CompilerMissing
+from jitkern._base.locking import importing
+from jitkern._base.memo import Memo
+from jitkern._model.key import Key
+from jitkern._model.kinds import KINDS
 
 _PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
 _METADATA = ".dist-info"

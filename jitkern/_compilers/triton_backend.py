@@ -18,16 +18,16 @@ from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
-from jitkern._arch import KNOWN, OLDEST
+from jitkern._base.errors import CompileError
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.modules import imported
 from jitkern._compilers.ptx import parameter_sizes
-from jitkern._dtypes import DTYPES
-from jitkern._entry import Launch
-from jitkern._errors import CompileError
-from jitkern._key import Key, Snapshot
-from jitkern._parameters import parameter_codes
-from jitkern._signature import Arg
+from jitkern._model.arch import KNOWN, OLDEST
+from jitkern._model.dtypes import DTYPES
+from jitkern._model.entry import Launch
+from jitkern._model.key import Key, Snapshot
+from jitkern._model.parameters import parameter_codes
+from jitkern._model.signature import Arg
 
 SURE_ARCHS = KNOWN  # asking ptxas would cost each compile two subprocesses
 

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-from jitkern._cache import obtain
+from jitkern._base.errors import JitkernError
+from jitkern._cache.lookup import obtain
+from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
-from jitkern._errors import JitkernError
-from jitkern._key import Key
-from jitkern._tiers import Tiers
+from jitkern._model.key import Key
 
 Outcome = tuple[str, str]  # which count it goes to, and the error if it failed
 

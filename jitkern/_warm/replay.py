@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jitkern._arch import arch_name, parse_arch
-from jitkern._ecosystems import Gap, Row
-from jitkern._kernel import Kernel
-from jitkern._key import NO_DTYPE, canonical_json
-from jitkern._loading import home_of
-from jitkern._manifest import Manifest
-from jitkern._registry import families, known_kernels, load
-from jitkern._variant import Variant
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.loading import home_of
+from jitkern._declare.registry import families, known_kernels, load
+from jitkern._declare.variant import Variant
+from jitkern._manifest.ecosystems import Gap, Row
+from jitkern._manifest.format import Manifest
+from jitkern._model.arch import arch_name, parse_arch
+from jitkern._model.key import NO_DTYPE, canonical_json
 
 
 class Asked(NamedTuple):

@@ -6,18 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from jitkern._arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
-from jitkern._devices import with_devices_read
-from jitkern._dtypes import parse_dtype
-from jitkern._ecosystems import Gap, Wanted, ecosystems
-from jitkern._entry import Entry
-from jitkern._kernel import Kernel
-from jitkern._key import NO_DTYPE, Key, digest
-from jitkern._manifest import Manifest, read_manifest
-from jitkern._registry import discover
-from jitkern._store import Store
+from jitkern._cuda.devices import with_devices_read
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import discover
+from jitkern._manifest.ecosystems import Gap, Wanted, ecosystems
+from jitkern._manifest.format import Manifest, read_manifest
+from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
+from jitkern._model.dtypes import parse_dtype
+from jitkern._model.entry import Entry
+from jitkern._model.key import NO_DTYPE, Key, digest
+from jitkern._storage.store import Store
 from jitkern._warm.replay import Asked, declared_variants
 
 _Item = Asked | Wanted | Gap

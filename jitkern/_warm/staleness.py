@@ -6,15 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jitkern._arch import parse_arch
+from jitkern._base.errors import DamagedEntry
 from jitkern._compilers.toolchain import installed_version
-from jitkern._ecosystems import ecosystems
-from jitkern._entry import Entry
-from jitkern._errors import DamagedEntry
-from jitkern._kernel import Kernel
-from jitkern._key import digest
-from jitkern._kinds import KINDS
-from jitkern._store import Store, digest_of
+from jitkern._declare.kernel import Kernel
+from jitkern._manifest.ecosystems import ecosystems
+from jitkern._model.arch import parse_arch
+from jitkern._model.entry import Entry
+from jitkern._model.key import digest
+from jitkern._model.kinds import KINDS
+from jitkern._storage.store import Store, digest_of
 
 
 def _without_environment(recipe: Mapping[str, Any], path: Path) -> str:

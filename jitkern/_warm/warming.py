@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from jitkern._cache import would_serve
+from jitkern._base.errors import JitkernError
+from jitkern._base.settings import Settings, current_settings, log
+from jitkern._cache.lookup import would_serve
+from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
-from jitkern._driver import can_load
-from jitkern._ecosystems import Row, Wanted
-from jitkern._entry import without_binary
-from jitkern._errors import JitkernError
-from jitkern._eviction import many_writes
-from jitkern._kernel import listed
-from jitkern._key import Key
-from jitkern._settings import Settings, current_settings, log
-from jitkern._store import cache_store
-from jitkern._tiers import Tiers
+from jitkern._cuda.driver import can_load
+from jitkern._declare.kernel import listed
+from jitkern._manifest.ecosystems import Row, Wanted
+from jitkern._model.entry import without_binary
+from jitkern._model.key import Key
+from jitkern._storage.eviction import many_writes
+from jitkern._storage.store import cache_store
 from jitkern._warm.limits import default_jobs
 from jitkern._warm.pool import Outcome, build_all
 from jitkern._warm.selection import Selection, satisfies, select, select_archs

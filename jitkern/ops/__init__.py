@@ -1,15 +1,14 @@
 """The built-in ops. docs/ops.md says what each computes."""
 
-from jitkern.ops._block_choices import map_to_index
-from jitkern.ops._block_maps import build_prefix_dense_block_map, sliding_tile_block_map
-from jitkern.ops._block_sparse import (
+from jitkern.ops._block_sparse.attention import (
     block_sparse_attn,
     block_sparse_attn_bshd,
     block_sparse_attn_from_indices,
 )
-from jitkern.ops._neighborhood import fna3d, neighborhood_attention_3d
-from jitkern.ops._pooling import mean_pool_tiles
-from jitkern.ops._tiles import (
+from jitkern.ops._block_sparse.choices import map_to_index
+from jitkern.ops._block_sparse.maps import build_prefix_dense_block_map, sliding_tile_block_map
+from jitkern.ops._block_sparse.pooling import mean_pool_tiles
+from jitkern.ops._block_sparse.tiles import (
     VSA_TILE_SIZE,
     build_vsa_metadata,
     construct_variable_block_sizes,
@@ -17,8 +16,9 @@ from jitkern.ops._tiles import (
     get_reverse_tile_partition_indices,
     get_tile_partition_indices,
 )
-from jitkern.ops._varlen import build_inv_indices, fused_pack_qkv, fused_scatter_to_padded
-from jitkern.ops._video_sparse import video_sparse_attn, video_sparse_attn_3d
+from jitkern.ops._block_sparse.video import video_sparse_attn, video_sparse_attn_3d
+from jitkern.ops._neighborhood.attention import fna3d, neighborhood_attention_3d
+from jitkern.ops._varlen.packing import build_inv_indices, fused_pack_qkv, fused_scatter_to_padded
 
 __all__ = [
     "VSA_TILE_SIZE",

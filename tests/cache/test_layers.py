@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import jitkern
-from jitkern._store import Store
+from jitkern._storage.store import Store
 from tests.support.processes import cli, cli_json, finish
 from tests.support.project import entries
 from tests.support.stock import counted, fingerprint, flip_a_bit

@@ -5,7 +5,7 @@ import pytest
 
 import jitkern
 from jitkern._compilers.toolchain import installed_version
-from jitkern._store import Store
+from jitkern._storage.store import Store
 from tests.support.processes import finish
 from tests.support.project import entries, write
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jitkern._store import DEBRIS_SECONDS
+from jitkern._storage.store import DEBRIS_SECONDS
 from tests.support.processes import cli_json, finish
 from tests.support.project import entries
 
@@ -113,8 +113,8 @@ print(fetch())  # only now, or the two lines could interleave
 def test_clearing_disturbs_no_reader_or_writer(project):
     project.variant().compile(90)
     code = """
-from jitkern._settings import current_settings
-from jitkern._store import Store
+from jitkern._base.settings import current_settings
+from jitkern._storage.store import Store
 store = Store(current_settings().cache_dir)
 [path] = store.paths()
 entry = store.read(path)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jitkern
-from jitkern._cache import look_up
+from jitkern._cache.lookup import look_up
 from tests.support.processes import start, wait_until
 
 

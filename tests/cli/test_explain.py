@@ -6,8 +6,8 @@ import pytest
 
 import jitkern
 from jitkern._compilers.toolchain import installed_version
-from jitkern._entry import Entry, Launch
-from jitkern._store import Store
+from jitkern._model.entry import Entry, Launch
+from jitkern._storage.store import Store
 from tests.support.processes import cli, cli_json
 from tests.support.project import entries, write
 from tests.support.stock import stock

@@ -1,6 +1,6 @@
 import pytest
 
-from jitkern._store import Store
+from jitkern._storage.store import Store
 from tests.support.processes import cli, cli_json
 from tests.support.project import entries, write
 from tests.support.stock import ENTRY_BYTES, fingerprint, flip_a_bit, stock

@@ -142,8 +142,8 @@ def test_default_jobs_respect_the_container(tmp_path, monkeypatch, membership, l
 def test_an_entry_that_nothing_could_read_is_a_failure(jitkern_cache, project):
     words = ["warm", "--arch", "90", *map(str, fill(project)), "--dtype", "fp32"]
     code = f"""
-        import sys, jitkern._cli, jitkern._store
-        jitkern._store.MAX_BYTES, sys.argv[1:] = 1000, {words}
+        import sys, jitkern._cli, jitkern._storage.store
+        jitkern._storage.store.MAX_BYTES, sys.argv[1:] = 1000, {words}
         jitkern._cli.main()
     """
     assert "one may be at most" in python(code, status=1).stderr

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jitkern import CompileError, Kernel
-from jitkern._arch import KNOWN
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import installed_version
+from jitkern._model.arch import KNOWN
 from tests.kernels import declared
 from tests.support.manual import write_examples
 from tests.support.processes import cli, cli_json

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from jitkern import Variant
-from jitkern.ops import _block_attention, _checks, _neighborhood
+from jitkern.ops._block_sparse import launch as _block_attention
+from jitkern.ops._neighborhood import attention as _neighborhood
+from jitkern.ops._shared import checks
 from tests.support import emulator
 from tests.support.devices import ON_GPU
 
@@ -22,7 +24,7 @@ def device(request, monkeypatch, jitkern_cache, shared_cache):
         yield "cuda"
         assert jitkern_cache.fallbacks == 0
         return
-    monkeypatch.setattr(_checks, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(checks, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(Variant, "launch", emulator.launch)
     for module in (_block_attention, _neighborhood):
         monkeypatch.setattr(module, "device_info", lambda _: SimpleNamespace(multiprocessors=2))

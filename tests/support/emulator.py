@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from jitkern._dtypes import DTYPES
+from jitkern._model.dtypes import DTYPES
 from tests.support import interpreter
 from tests.support.project import write
 

@@ -9,7 +9,7 @@ from triton.runtime import interpreter
 
 from jitkern._compilers.modules import imported
 from jitkern._compilers.triton_backend import compile_time_values
-from jitkern._dtypes import DTYPES
+from jitkern._model.dtypes import DTYPES
 
 builder = interpreter.interpreter_builder
 # These checks take a third of the time, and assert nothing outside debug mode.

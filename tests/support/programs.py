@@ -11,7 +11,12 @@ from functools import partial
 import torch
 
 import jitkern
-from jitkern import _device_cache, _devices, _driver, _memo, _variant, ops
+from jitkern import ops
+from jitkern._base import memo
+from jitkern._cuda import device_cache as _device_cache
+from jitkern._cuda import devices as _devices
+from jitkern._cuda import driver as _driver
+from jitkern._declare import variant as _variant
 from jitkern.ops import ltx2
 from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _self_check, _swiglu
 from tests.support.stand_ins import become_gpu_machine
@@ -119,7 +124,7 @@ def become_cuda():
 
 
 def run(driver, arch, calls, settings):
-    _memo.forget()
+    memo.forget()
     driver["capability"], driver["launches"] = [arch, arch], 0
     jitkern.configure(**settings)
     declined = []

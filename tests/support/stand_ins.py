@@ -6,7 +6,7 @@ import struct
 import sys
 from types import ModuleType, SimpleNamespace
 
-from jitkern._dtypes import DTYPES
+from jitkern._model.dtypes import DTYPES
 
 
 class Driver:

@@ -4,12 +4,12 @@ import os
 import time
 from pathlib import Path
 
-from jitkern._entry import decode
-from jitkern._store import Store
+from jitkern._model.entry import decode
+from jitkern._storage.store import Store
 from tests.support.processes import REPO
 from tests.support.project import entries
 
-_RELEASED = decode(entries(REPO / "tests/cache/format_1")[0].read_bytes())
+_RELEASED = decode(entries(REPO / "tests/model/format_1")[0].read_bytes())
 
 
 def stock_entry(number, **recipe):

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from jitkern._locking import importing
-from jitkern._memo import on_forget
-from jitkern._origins import declaring_module
-from jitkern._registry import adoptions
+from jitkern._base.locking import importing
+from jitkern._base.memo import on_forget
+from jitkern._base.origins import declaring_module
+from jitkern._declare.registry import adoptions
 
 # Their modules stay loaded, since a captured graph may hold them.
 _compiled_before: list[object] = []

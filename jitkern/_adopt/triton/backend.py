@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
+from jitkern._base.errors import CompileError
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.ptx import parameter_sizes
 from jitkern._compilers.triton_backend import (
@@ -19,8 +20,7 @@ from jitkern._compilers.triton_backend import (
     prepare,
     supported_archs,
 )
-from jitkern._errors import CompileError
-from jitkern._key import Key
+from jitkern._model.key import Key
 
 __all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 

@@ -11,12 +11,12 @@ from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
 from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import describe
-from jitkern._cache import compile_key, get
-from jitkern._ecosystems import Row
-from jitkern._errors import CacheMiss, CompileError
-from jitkern._events import count, warn_once
-from jitkern._locking import importing
-from jitkern._settings import current_settings
+from jitkern._base.errors import CacheMiss, CompileError
+from jitkern._base.events import count, warn_once
+from jitkern._base.locking import importing
+from jitkern._base.settings import current_settings
+from jitkern._cache.lookup import compile_key, get
+from jitkern._manifest.ecosystems import Row
 
 _left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
 functions: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a kernel
@@ -59,7 +59,7 @@ def _gist(error: Exception) -> str:
 def record_row(section: str, row: Row, extraction: Extraction | None = None) -> None:
     if current_settings().record:
         with importing:
-            from jitkern._recording import record
+            from jitkern._manifest.recording import record
 
         sources = extraction.sources() if extraction else []
         names = {"sources": [source.name for source in sources]} if sources else {}

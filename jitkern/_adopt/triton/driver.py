@@ -8,7 +8,7 @@ from triton.backends import backends
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
-from jitkern import _driver
+from jitkern._cuda import driver
 
 # Triton's names for them, and their numbers in CUdevice_attribute.
 _PROPERTIES = {
@@ -28,9 +28,9 @@ class _Utilities:
     _built: Any = None
 
     def get_device_properties(self, ordinal: int) -> dict[str, int]:
-        device = _driver.query("cuDeviceGet", ordinal)
+        device = driver.query("cuDeviceGet", ordinal)
         return {
-            name: _driver.query("cuDeviceGetAttribute", number, device)
+            name: driver.query("cuDeviceGetAttribute", number, device)
             for name, number in _PROPERTIES.items()
         }
 

@@ -22,12 +22,12 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
+from jitkern._base.origins import module_file
+from jitkern._base.settings import current_settings
 from jitkern._compilers.modules import module_name
-from jitkern._freshness import still_holds
-from jitkern._key import Constant, Snapshot, is_op_name
-from jitkern._manifest import Source
-from jitkern._origins import module_file
-from jitkern._settings import current_settings
+from jitkern._manifest.format import Source
+from jitkern._manifest.freshness import still_holds
+from jitkern._model.key import Constant, Snapshot, is_op_name
 
 _HEADER = "from __future__ import annotations\nfrom pkgutil import resolve_name as _named"
 _DTYPE_NAMES = {value.name: name for name, value in vars(tl).items() if type(value) is tl.dtype}

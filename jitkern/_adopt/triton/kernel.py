@@ -11,14 +11,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
-from jitkern import _driver
 from jitkern._adopt.triton.launch import Unsupported, parameters, specialise
-from jitkern._cache import Make
-from jitkern._entry import Entry
-from jitkern._errors import DriverError
-from jitkern._events import warn_once
-from jitkern._key import Key, digest
-from jitkern._launcher import Launcher
+from jitkern._base.errors import DriverError
+from jitkern._base.events import warn_once
+from jitkern._cache.lookup import Make
+from jitkern._cuda import driver
+from jitkern._cuda.launcher import Launcher
+from jitkern._model.entry import Entry
+from jitkern._model.key import Key, digest
 
 # Set while the autotuner tries candidates, which are not recorded, to what compiles them all.
 benchmarking: ContextVar[Make | None] = ContextVar("benchmarking", default=None)
@@ -65,7 +65,7 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         if self.module is not None:
             return
         ordinal = triton.runtime.driver.active.get_current_device()
-        if self.metadata.shared > (most := _driver.device_facts(ordinal).max_shared_bytes):
+        if self.metadata.shared > (most := driver.device_facts(ordinal).max_shared_bytes):
             raise OutOfResources(self.metadata.shared, most, "shared memory")
         try:
             self._load(ordinal)
@@ -85,10 +85,10 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         self._tell(triton.knobs.runtime.kernel_load_start_hook)
         launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal)
         function, module = launcher._function, c_void_p()
-        with _driver.entered(_driver.primary_context(ordinal)):
-            _driver.call("cuFuncGetModule", byref(module), function)
+        with driver.entered(driver.primary_context(ordinal)):
+            driver.call("cuFuncGetModule", byref(module), function)
             self.n_regs, local_bytes, self.n_max_threads = (
-                _driver.query("cuFuncGetAttribute", attribute, function)
+                driver.query("cuFuncGetAttribute", attribute, function)
                 for attribute in (_FUNC_REGISTERS, _FUNC_LOCAL_BYTES, _FUNC_MAX_THREADS_PER_BLOCK)
             )
         self.n_spills = local_bytes // 4

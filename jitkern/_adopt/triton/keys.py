@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
-from jitkern._arch import parse_arch
 from jitkern._compilers.toolchain import triton_release
-from jitkern._dtypes import parse_dtype
-from jitkern._ecosystems import Row
-from jitkern._key import NO_DTYPE, NO_TILE, Key
-from jitkern._kinds import Kind
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.arch import parse_arch
+from jitkern._model.dtypes import parse_dtype
+from jitkern._model.key import NO_DTYPE, NO_TILE, Key
+from jitkern._model.kinds import Kind
 
 
 class Specialization(Kind):

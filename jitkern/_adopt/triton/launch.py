@@ -7,14 +7,14 @@ from typing import Any
 
 from triton.runtime import _allocation
 
-from jitkern import _driver
-from jitkern._devices import cuda_ordinal
-from jitkern._dtypes import DTYPES
-from jitkern._entry import Entry
-from jitkern._errors import DriverError
-from jitkern._launcher import Launcher
-from jitkern._parameters import parameter_codes
-from jitkern._signature import Arg
+from jitkern._base.errors import DriverError
+from jitkern._cuda import driver
+from jitkern._cuda.devices import cuda_ordinal
+from jitkern._cuda.launcher import Launcher
+from jitkern._model.dtypes import DTYPES
+from jitkern._model.entry import Entry
+from jitkern._model.parameters import parameter_codes
+from jitkern._model.signature import Arg
 
 _SCALARS = {d.triton: name for name, d in DTYPES.items() if d.pack} | {"u1": "bool"}
 _POINTER_DEVICE_ADDRESS = 3
@@ -97,8 +97,8 @@ def specialise(
         "launcher": launcher,
         "thread": launcher.thread,
         # It returns at once, so releasing the GIL around it would be most of its cost.
-        "get_context": ctypes.PyDLL(_driver.LIBRARY).cuCtxGetCurrent,
-        "launch_kernel": _driver.library().cuLaunchKernelEx,
+        "get_context": ctypes.PyDLL(driver.LIBRARY).cuCtxGetCurrent,
+        "launch_kernel": driver.library().cuLaunchKernelEx,
         "allocator": _allocation._allocator,
         "address": _address,
         "narrow": ctypes.c_float,  # gives infinity, as C does, where `struct` overflows
@@ -125,8 +125,8 @@ def _address(array: Any, name: str) -> int:
         return address
     mapped = ctypes.c_uint64()
     try:
-        with _driver.entered(_driver.primary_context(cuda_ordinal("cuda"))):
-            _driver.call(
+        with driver.entered(driver.primary_context(cuda_ordinal("cuda"))):
+            driver.call(
                 "cuPointerGetAttribute",
                 ctypes.byref(mapped),
                 _POINTER_DEVICE_ADDRESS,

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jitkern._adopt.triton.keys import triton_key, tuning_key
-from jitkern._arch import arch_name
-from jitkern._ecosystems import Gap, Row, Section, Wanted
-from jitkern._freshness import has_changed
-from jitkern._key import canonical_json
-from jitkern._languages import TRITON_OPTIONS
-from jitkern._manifest import Manifest
+from jitkern._declare.languages import TRITON_OPTIONS
+from jitkern._manifest.ecosystems import Gap, Row, Section, Wanted
+from jitkern._manifest.format import Manifest
+from jitkern._manifest.freshness import has_changed
+from jitkern._model.arch import arch_name
+from jitkern._model.key import canonical_json
 
 
 def _check(row: Row) -> None:

@@ -9,8 +9,8 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import make_backend
 
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
-from jitkern._arch import OLDEST, arch_name
-from jitkern._ecosystems import Row
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.arch import OLDEST, arch_name
 
 # Their defaults vary with Triton's version or its environment, or people look for them.
 _ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion", "ptx_options")

@@ -13,17 +13,17 @@ from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises
 from jitkern._adopt.triton.kernel import benchmarking
 from jitkern._adopt.triton.keys import Choice, tuning_key
 from jitkern._adopt.triton.recipe import target_arch
-from jitkern._arch import arch_name
-from jitkern._cache import get
+from jitkern._base.errors import CacheMiss
+from jitkern._base.events import warn_once
+from jitkern._base.locking import importing
+from jitkern._base.settings import current_settings
+from jitkern._cache.lookup import get
 from jitkern._compilers.toolchain import installed_version
-from jitkern._driver import device_facts
-from jitkern._ecosystems import Row
-from jitkern._entry import Entry, without_binary
-from jitkern._errors import CacheMiss
-from jitkern._events import warn_once
-from jitkern._key import Key, canonical_json, digest
-from jitkern._locking import importing
-from jitkern._settings import current_settings
+from jitkern._cuda.driver import device_facts
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.arch import arch_name
+from jitkern._model.entry import Entry, without_binary
+from jitkern._model.key import Key, canonical_json, digest
 
 tuners: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a choice
 
@@ -123,7 +123,7 @@ def _recorded_choice(problem: Row, extraction: Extraction) -> Row | None:
     if not current_settings().record:
         return None
     with importing:
-        from jitkern._recording import recorded_choice
+        from jitkern._manifest.recording import recorded_choice
 
     sources = [source.name for source in extraction.sources()]
     return recorded_choice("autotuned", problem | {"sources": sources})

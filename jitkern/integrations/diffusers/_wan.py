@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from jitkern import ops
 from jitkern.integrations.diffusers._patch import Patch, find_modules, refuse_twice
-from jitkern.ops._checks import triple
-from jitkern.ops._tiles import tile_volume
+from jitkern.ops._block_sparse.tiles import tile_volume
+from jitkern.ops._shared.checks import triple
 
 Gate = Callable[[Tensor], Tensor]
 

@@ -8,13 +8,13 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from jitkern._device_cache import device_cache
-from jitkern._devices import device_info
-from jitkern._kernel import Kernel
-from jitkern._settings import current_settings
-from jitkern._variant import record_declared
-from jitkern.ops import _checks
-from jitkern.ops._registration import has_tangent, is_traced
+from jitkern._base.settings import current_settings
+from jitkern._cuda.device_cache import device_cache
+from jitkern._cuda.devices import device_info
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.variant import record_declared
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.registration import has_tangent, is_traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,7 +82,7 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
         require(not tensor.is_neg(), "an input is a view with the negative bit")
         require(not has_tangent(tensor), "an input has a forward-mode tangent")
         require(tensor.numel(), "an input is empty")
-        on_one_gpu = _checks.on_gpu(tensor) and tensor.device == tensors[0].device
+        on_one_gpu = checks.on_gpu(tensor) and tensor.device == tensors[0].device
         require(on_one_gpu, "the inputs are not on one CUDA device")
     device = tensors[0].device
     if (arch := nvidia_arch(device)) not in FUSION_ARCHS:

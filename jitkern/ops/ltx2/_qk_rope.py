@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkern._builtin.ltx2 import HEAD_SIZE, QK_NORM_ROPE, QK_ROWS
-from jitkern._device_cache import device_cache
-from jitkern.ops._strides import aligned, outer_strides
+from jitkern._cuda.device_cache import device_cache
+from jitkern.ops._shared.strides import aligned, outer_strides
 from jitkern.ops.ltx2._guards import fusion, is_float32, require, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkern._builtin.ltx2 import ADD3_ROWS, NORM_ROWS, RESIDUAL_ADD3, RESIDUAL_NORM, WIDTH
-from jitkern.ops._strides import aligned, outer_strides
+from jitkern.ops._shared.strides import aligned, outer_strides
 from jitkern.ops.ltx2._guards import fusion, require, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin import ltx2, neighborhood
-from jitkern._device_cache import device_cache
-from jitkern._variant import record_declared
-from jitkern.ops._neighborhood import fna3d
-from jitkern.ops._registration import is_traced
+from jitkern._cuda.device_cache import device_cache
+from jitkern._declare.variant import record_declared
+from jitkern.ops._neighborhood.attention import fna3d
+from jitkern.ops._shared.registration import is_traced
 from jitkern.ops.ltx2 import _guards
 from jitkern.ops.ltx2._qk_rope import try_qk_rms_norm_scale_rope_3d_exact
 from jitkern.ops.ltx2._residual import (

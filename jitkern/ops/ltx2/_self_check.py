@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
-from jitkern._device_cache import device_cache
+from jitkern._cuda.device_cache import device_cache
 from jitkern.ops.ltx2._guards import log, require
 
 # What was compared, the fusion's result, and eager's.

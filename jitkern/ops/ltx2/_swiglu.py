@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkern._builtin.ltx2 import ACTIVATION_BLOCK, HOPPER_SWIGLU, SILU_MULTIPLY, SWIGLU_ROWS, WIDTH
-from jitkern._devices import device_info
+from jitkern._cuda.devices import device_info
 from jitkern.ops.ltx2._guards import fusion, require, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, is_exact, require_exact
 

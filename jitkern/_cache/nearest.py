@@ -1,0 +1,141 @@
+"""Finds the cached entry that differs least from a key, without comparing the key with each."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitkern._base.errors import DamagedEntry
+from jitkern._compilers.toolchain import TOOLCHAINS
+from jitkern._model.dtypes import DTYPES
+from jitkern._storage.store import ROOT, Store
+
+MOST_READ = 2000  # of one op on one arch
+
+_SHORTHANDS = {"constants": "", "types": "", "options": "option "}
+_FILE = "source file "
+
+Facts = dict[str, str]
+
+
+class Cached(NamedTuple):
+    path: Path
+    facts: Facts
+
+
+class Index:
+    """One op's entries. Entry i is bit i of each set, so one operation compares a fact with all."""
+
+    def __init__(self, stores: Sequence[Store], op: str) -> None:
+        self._stores, self._op = stores, op
+        self._entries: list[Cached] = []
+        self._present = self._binaries = 0
+        self._named: dict[str, int] = defaultdict(int)
+        self._valued: dict[tuple[str, str], int] = defaultdict(int)
+        self._states: dict[Path, object] = {}
+        self._folders: dict[Path, dict[str, int]] = defaultdict(dict)  # each key's entries
+        self._numbers: dict[Path, int] = {}
+
+    def refresh(self) -> None:
+        """Read the keys that have come, and drop those that have gone."""
+        for store in self._stores:
+            root = store.directory / ROOT
+            folders = {folder for folder in self._states if folder.parents[1] == root}
+            with suppress(OSError):
+                folders |= {root / a / self._op for a in os.listdir(root) if a.startswith("sm_")}
+            for folder in sorted(folders):
+                self._refresh(store, folder)
+
+    def _refresh(self, store: Store, folder: Path) -> None:
+        names, state = set(), None
+        with suppress(OSError):
+            status = folder.stat()
+            state = status.st_mtime_ns, status.st_nlink, status.st_size
+            if state == self._states.get(folder):
+                return
+            names = set(os.listdir(folder))
+        self._states[folder], known = state, self._folders[folder]
+        for name in known.keys() - names:
+            self._present &= ~known.pop(name)
+        for name in sorted(names - known.keys())[: max(MOST_READ - len(known), 0)]:
+            with suppress(DamagedEntry, OSError):
+                for file in sorted(os.listdir(folder / name)):
+                    self.add(store, folder / name / file)
+
+    def add(self, store: Store, path: Path) -> None:
+        """Raises as `Store.read` does."""
+        if path.suffix != ".jkc" or (entry := store.read(path)) is None:
+            return
+        bit = 1 << self._numbers.setdefault(path, len(self._entries))
+        if bit >> len(self._entries):
+            found = facts(entry.recipe, entry.compiler_version)
+            self._entries.append(Cached(path, found))
+            for name, value in found.items():
+                self._named[name] |= bit
+                self._valued[name, value] |= bit
+        self._present |= bit
+        self._binaries |= bit if entry.launch.symbol else 0
+        known = self._folders[path.parents[1]]
+        known[path.parent.name] = known.get(path.parent.name, 0) | bit
+
+    def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
+        """Among the binaries, or else among the entries that have none."""
+        candidates = self._present & (self._binaries if is_binary else ~self._binaries)
+        digits: list[int] = []  # of each entry's count of differences, the lowest first
+        for name in self._named.keys() | wanted.keys():
+            if name in wanted:
+                carry = candidates & ~self._valued.get((name, wanted[name]), 0)
+            else:
+                carry = candidates & self._named[name]
+            for place, digit in enumerate(digits):
+                digits[place], carry = digit ^ carry, digit & carry
+            if carry:
+                digits.append(carry)
+        for digit in reversed(digits):
+            candidates = candidates & ~digit or candidates
+        same_arch = candidates & self._valued.get(("arch", wanted["arch"]), 0) or candidates
+        return self._entries[(same_arch & -same_arch).bit_length() - 1] if candidates else None
+
+
+def differences(wanted: Facts, cached: Facts) -> Iterator[str]:
+    for name in sorted({**wanted, **cached}, key=lambda name: name.startswith(_FILE)):
+        here, there = wanted.get(name), cached.get(name)
+        if here != there and name.startswith(_FILE):
+            yield f"{name} ({'edited' if here and there else 'new' if here else 'no longer used'})"
+        elif here != there:
+            here, there = ("none" if value is None else value for value in (here, there))
+            yield f"{name} ({here:.200} wanted, {there:.200} cached)"
+
+
+def facts(recipe: Mapping[str, Any], compiler_version: str | None) -> Facts:
+    """A recipe by the names that people use, without what only follows from the rest."""
+    found = _settings_of(recipe)
+    found["compiler"] = f"{recipe['compiler']} {compiler_version}"
+    return found | {_FILE + name.removeprefix("project/"): sha for name, sha in recipe["files"]}
+
+
+def _settings_of(recipe: Mapping[str, Any]) -> Facts:
+    found = {name: recipe[name] for name in ("arch", "dtype", "tile")}
+    found["function"] = recipe["entry"]
+    for group, prefix in _SHORTHANDS.items():
+        for name, value in recipe[group].items():
+            if isinstance(value, dict):
+                found.update((variable, str(setting)) for variable, setting in value.items())
+            elif (group, name) != ("types", "T") and not (prefix and name in TOOLCHAINS):
+                found[prefix + name] = str(value)
+    for position, arg in enumerate(recipe["args"], 1):
+        dtype = "T" if arg["dtype"] == recipe["types"].get("T") else arg["dtype"]
+        text = f"{'*' * (arg['kind'] == 'pointer')}{dtype}"
+        if arg["kind"] == "tensor_map":
+            text = f"a tensor map of {dtype} {arg['box']} with swizzle {arg['swizzle']}"
+        elif arg["multiple"] > _natural_multiple(arg):
+            text += f":{arg['multiple']}"
+        found[f"argument {position}"] = f"{arg['name']}: {text}"
+    return found
+
+
+def _natural_multiple(arg: Mapping[str, Any]) -> int:
+    dtype = DTYPES.get(arg["dtype"])  # a later release may have written the entry
+    return dtype.size if dtype and arg["kind"] == "pointer" else 1

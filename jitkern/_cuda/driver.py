@@ -1,0 +1,181 @@
+"""The few CUDA driver calls that jitkern makes, bound with ctypes.
+
+docs/performance.md says why not through cuda-bindings. The tests check these numbers and layouts
+against NVIDIA's `cuda.h`.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+from jitkern._base.errors import DriverError, OutOfDeviceMemory
+from jitkern._base.memo import Memo
+
+LIBRARY = "libcuda.so.1"
+
+_MULTIPROCESSOR_COUNT = 16
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+_CAPTURE_MODE_RELAXED = 2
+
+_OUT_OF_MEMORY = 2
+WRONG_CONTEXT = frozenset({201, 400})  # an invalid context, or a handle from another
+
+# Errors after which the context is unusable: bad accesses and instructions, asserts, ECC, NVLink.
+_DEVICE_FAULTS = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911})
+
+_libraries: Memo[str, ctypes.CDLL] = Memo()
+_facts: Memo[int, "DeviceInfo"] = Memo()
+_contexts: Memo[int, int] = Memo()
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    arch: int
+    multiprocessors: int
+    max_shared_bytes: int
+
+
+def library() -> ctypes.CDLL:
+    return _libraries.once(LIBRARY, _open)
+
+
+def _open() -> ctypes.CDLL:
+    try:
+        cuda = ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        raise DriverError(f"there is no CUDA driver: {error}") from None
+    if status := cuda.cuInit(0):
+        raise DriverError(f"the CUDA driver cannot start: {_describe(cuda, status)}")
+    return cuda
+
+
+def _describe(cuda: ctypes.CDLL, status: int) -> str:
+    name, text = c_char_p(), c_char_p()
+    cuda.cuGetErrorName(status, byref(name))
+    cuda.cuGetErrorString(status, byref(text))
+    return (
+        f"{(text.value or b'unknown error').decode()} ({(name.value or b'%d' % status).decode()})"
+    )
+
+
+def failure(status: int, action: str) -> RuntimeError:
+    message = f"{action}: CUDA error: {_describe(library(), status)}"
+    if status not in _DEVICE_FAULTS:
+        return (OutOfDeviceMemory if status == _OUT_OF_MEMORY else DriverError)(message)
+    import torch
+
+    fault = torch.AcceleratorError(message)
+    fault.error_code = status  # type: ignore[attr-defined]
+    return fault
+
+
+def is_device_fault(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(error, torch.AcceleratorError)
+
+
+def call(function: str, *args: Any) -> None:
+    if status := getattr(library(), function)(*args):
+        raise failure(status, function)
+
+
+def query(function: str, *args: Any) -> int:
+    """Call a function whose first argument receives an int."""
+    result = c_int()
+    call(function, byref(result), *args)
+    return result.value
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA version that the driver supports."""
+    version = query("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def can_load(cuda_version: str) -> bool:
+    """False if there is a driver, and it is too old for a binary. It does not initialise CUDA."""
+    version = c_int()
+    if cuda := _uninitialised(LIBRARY):
+        cuda.cuDriverGetVersion(byref(version))
+    return not version.value or int(cuda_version.partition(".")[0] or 0) <= version.value // 1000
+
+
+@cache
+def _uninitialised(name: str) -> ctypes.CDLL | None:
+    with suppress(OSError):
+        return ctypes.CDLL(name)
+    return None
+
+
+def has_gpu(arch: int) -> bool:
+    with suppress(DriverError):
+        return any(device_facts(i).arch == arch for i in range(query("cuDeviceGetCount")))
+    return False
+
+
+def _device(ordinal: int) -> int:
+    if not 0 <= ordinal < (count := query("cuDeviceGetCount")):
+        raise ValueError(f"there is no device cuda:{ordinal}; {count} are visible")
+    return query("cuDeviceGet", ordinal)
+
+
+def device_facts(ordinal: int) -> DeviceInfo:
+    def read() -> DeviceInfo:
+        device = _device(ordinal)
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), device)
+        major, minor, multiprocessors, shared = (
+            query("cuDeviceGetAttribute", attribute, device)
+            for attribute in (
+                _CAPABILITY_MAJOR,
+                _CAPABILITY_MINOR,
+                _MULTIPROCESSOR_COUNT,
+                _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
+        )
+        return DeviceInfo(name.value.decode(), 10 * major + minor, multiprocessors, shared)
+
+    return _facts.once(ordinal, read)
+
+
+def current_ordinal() -> int | None:
+    """The device of this thread's context, if it has one."""
+    device = c_int()
+    return None if library().cuCtxGetDevice(byref(device)) else device.value
+
+
+def primary_context(ordinal: int) -> int:
+    """The context that torch and CuPy use on this device."""
+
+    def retain() -> int:
+        context = c_void_p()
+        call("cuDevicePrimaryCtxRetain", byref(context), _device(ordinal))
+        return context.value or 0
+
+    return _contexts.once(ordinal, retain)
+
+
+@contextmanager
+def entered(context: int) -> Iterator[None]:
+    call("cuCtxPushCurrent_v2", c_void_p(context))
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@contextmanager
+def capture_relaxed() -> Iterator[None]:
+    """Let this thread load a module without invalidating a graph capture that is under way."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        library().cuThreadExchangeStreamCaptureMode(byref(mode))

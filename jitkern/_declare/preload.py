@@ -1,0 +1,52 @@
+"""Loading kernels ahead of the first request, or of a graph capture."""
+
+from jitkern._base.errors import CompileError, DriverError
+from jitkern._base.events import warn_once
+from jitkern._base.settings import log
+from jitkern._cache.lookup import look_up
+from jitkern._cuda.devices import cuda_ordinal, device_info
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import known_kernels
+from jitkern._model.arch import arch_name
+
+
+def preload(*kernels: Kernel | str, device: object = "cuda") -> int:
+    """Load onto `device` each variant that some tier of the cache holds, and return how many.
+
+    `kernels` are `Kernel`s or op names; by default, the built-in ones and all declared so far.
+    Nothing is compiled. A variant that cannot be loaded is warned of, and left to its first use.
+    """
+    known = known_kernels()
+    chosen = [kernel for wanted in kernels for kernel in _matching(wanted, known)] or known
+    ordinal = cuda_ordinal(device)
+    arch = device_info(ordinal).arch
+    loaded = sum(_load_cached(kernel, arch, ordinal) for kernel in dict.fromkeys(chosen))
+    if loaded:
+        log.info("preloaded %d variants on cuda:%d", loaded, ordinal)
+    else:
+        log.warning("preloaded nothing; is the cache warmed for %s?", arch_name(arch))
+    return loaded
+
+
+def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
+    if isinstance(wanted, Kernel):
+        return [wanted]
+    if not isinstance(wanted, str):
+        raise TypeError(f"preload takes Kernels, op names and device=, not {wanted!r:.80}")
+    if found := [kernel for kernel in known if kernel.op == wanted]:
+        return found
+    ops = ", ".join(sorted({kernel.op for kernel in known}))
+    raise ValueError(f"unknown op {wanted!r:.120}; choose from {ops}")
+
+
+def _load_cached(kernel: Kernel, arch: int, ordinal: int) -> int:
+    loaded = 0
+    for variant in kernel.variants(arch):
+        try:
+            if look_up(kernel._key(variant, arch)):
+                variant.load(ordinal)
+                loaded += 1
+        except (CompileError, DriverError, OSError) as error:
+            # The op may never use this variant, or may have a portable one to fall back on.
+            warn_once((kernel, "preload"), f"cannot preload {kernel.op}: {error}")
+    return loaded

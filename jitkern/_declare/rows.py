@@ -1,0 +1,34 @@
+"""The rows of a manifest's "declared" section, as a recording writes them."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from jitkern._base.errors import CompileError
+from jitkern._base.events import warn_once
+from jitkern._declare.registry import families
+from jitkern._declare.variant import Variant
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.arch import arch_name
+
+
+def variant_row(variant: Variant, arch: int, manifest: Path) -> Row:
+    kernel = variant.kernel
+    row: Row = {"op": kernel.op, "dtype": variant.dtype, "tile": variant.tile}
+    if choices := {name: variant._values()[name] for name in (*kernel._constants, *kernel._types)}:
+        row["values"] = choices
+    row |= {"arch": arch_name(arch), "source": kernel.source.name}
+    with suppress(CompileError):  # the source of a kernel for another arch may be absent
+        if environment := kernel._variables():
+            row["environment"] = environment
+    if kernel._is_built_in:
+        if (revision := families[kernel.op].revision) > 1:
+            row["revision"] = revision
+    elif kernel._module is None:
+        reason = "no module declares it as it is imported, so `jitkern warm` will need --module"
+        warn_once((kernel, manifest), f"{kernel.op} cannot be replayed alone: {reason}")
+    elif os.path.isabs(kernel._module):
+        row["module"] = os.path.relpath(kernel._module, os.path.realpath(manifest.parent))
+    else:
+        row["module"] = kernel._module
+    return row

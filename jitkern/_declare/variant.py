@@ -1,0 +1,158 @@
+"""One variant of a kernel: the object that is compiled, loaded and launched."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from jitkern._base.errors import CacheMiss, OutOfDeviceMemory
+from jitkern._base.events import count, warn_once
+from jitkern._base.locking import importing
+from jitkern._base.memo import Memo
+from jitkern._base.settings import current_settings
+from jitkern._cache.lookup import get, look_up
+from jitkern._compilers.toolchain import installed_version
+from jitkern._cuda.arguments import check_arguments, check_grid
+from jitkern._cuda.devices import arch_of, cuda_ordinal
+from jitkern._cuda.driver import device_facts, is_device_fault
+from jitkern._cuda.fast_launch import FastLaunch, decline, specialise
+from jitkern._cuda.launcher import Launcher
+from jitkern._declare.registry import families
+from jitkern._model.arch import OLDEST, arch_name
+from jitkern._model.key import Constant, Key
+from jitkern._model.signature import Arg
+
+if TYPE_CHECKING:
+    from jitkern._declare.kernel import Kernel
+
+
+def record_declared(what: "Variant | Mapping[str, Any]", arch: int) -> None:
+    """If this process records, add a variant, or a use of a built-in op (see `Family`)."""
+    if (manifest := current_settings().record) and arch >= OLDEST:
+        with importing:
+            from jitkern._declare.rows import variant_row
+            from jitkern._manifest.recording import record
+
+        row = variant_row(what, arch, manifest) if isinstance(what, Variant) else what
+        record("declared", {**row, "arch": arch_name(arch)})
+
+
+class Variant:
+    """A kernel with its dtype, tile and constants chosen. Get one from `Kernel.variant`."""
+
+    def __init__(
+        self,
+        kernel: "Kernel",
+        dtype: str,
+        tile: str,
+        constants: dict[str, Constant],
+        types: dict[str, str],
+        args: tuple[Arg, ...],
+    ) -> None:
+        self.kernel = kernel
+        self.dtype = dtype
+        self.tile = tile
+        self.constants: Mapping[str, Constant] = MappingProxyType(constants)
+        self._types = types
+        self._args = args
+        self._launchers: Memo[int, Launcher] = Memo()
+        self._usable: Memo[int, bool] = Memo()
+        self._fast: FastLaunch = decline
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value}" for name, value in self._values().items())
+        return f"<jitkern.Variant {self.kernel.op}: {values}>"
+
+    def launch(self, grid: int | Sequence[int], *args: Any) -> None:
+        """Run on the arrays' device and its current stream, compiling and loading if need be.
+
+        `grid` is one to three block counts; with a zero among them nothing runs.
+        """
+        if not self._fast(grid, args):
+            self._checked_launch(grid, args)
+
+    def compile(self, arch: object) -> bytes:
+        """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
+        return get(self._used(arch_of(arch))).cubin
+
+    def load(self, device: object = "cuda") -> None:
+        """Do now what the first launch on `device` would: look up or compile, then load."""
+        self._launcher(cuda_ordinal(device))
+
+    def try_load(self, device: object = "cuda") -> bool:
+        """`load`, for a tuned variant: false means that the caller should run the portable one.
+
+        It is quietly false on an arch that the kernel was not declared for. A failure to build or
+        load is warned of once and remembered, unless it was for lack of GPU memory. `CacheMiss` and
+        device faults are raised.
+        """
+        ordinal = cuda_ordinal(device)
+        usable = self._usable.get(ordinal)
+        return self._attempt(ordinal) if usable is None else usable
+
+    def _attempt(self, ordinal: int) -> bool:
+        if (arch := device_facts(ordinal).arch) not in self.kernel._archs:
+            record_declared(self, arch)  # on another arch, the same program would load it
+            return self._usable.setdefault(ordinal, False)
+        try:
+            self._launcher(ordinal)
+        except (ImportError, RuntimeError) as error:
+            if is_device_fault(error):
+                raise
+            with self._usable.lock():
+                if ordinal not in self._usable:
+                    count("fallbacks", self.kernel.op)
+                if not isinstance(error, OutOfDeviceMemory):  # which may pass
+                    self._usable[ordinal] = False
+            message = f"{self.kernel.op} falls back to a slower kernel: {error}"
+            warn_once((self.kernel, type(error)), message)
+            return False
+        self._usable[ordinal] = True
+        return True
+
+    def _values(self) -> dict[str, Any]:
+        named_types = {name: dtype for name, dtype in self._types.items() if name != "T"}
+        return {"dtype": self.dtype, **self.constants, **named_types}
+
+    def _is_available(self, arch: int) -> bool:
+        """Whether it runs on `arch`, and may be compiled or is cached. This compiles nothing."""
+        if arch not in self.kernel._archs:
+            return False
+        may_compile = installed_version(self.kernel._compiler) and not current_settings().strict
+        return bool(may_compile or look_up(self.kernel._key(self, arch)))
+
+    def _used(self, arch: int) -> Key:
+        """The key, recorded before its look-up so that a strict miss or a fallback counts too."""
+        key = self.kernel._key(self, arch)
+        record_declared(self, arch)
+        return key
+
+    def _launcher(self, ordinal: int) -> Launcher:
+        if launcher := self._launchers.get(ordinal):
+            return launcher
+        key = self._used(device_facts(ordinal).arch)
+        try:
+            entry = get(key)  # under no lock of ours, since it bounds its own waits
+        except CacheMiss:
+            if self.kernel._is_built_in:
+                # The op stops here, so the recording never learns of its other kernels.
+                record_declared(self._use(), key.arch)
+            raise
+        return self._launchers.once(ordinal, lambda: Launcher(str(key), entry, self._args, ordinal))
+
+    def _use(self) -> dict[str, Any]:
+        """What this says of the call of a built-in op that wants it. A helper says nothing."""
+        op = self.kernel.op
+        if not self.kernel._dtypes:
+            return {"op": op}
+        values = {k: v for k, v in self.constants.items() if k in families[op].traits}
+        return {"op": op, "dtype": self.dtype, **({"values": values} if values else {})}
+
+    def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
+        blocks = check_grid(self.kernel.op, grid)
+        first_array, values = check_arguments(self.kernel.op, self._args, args)
+        if 0 in blocks:
+            return
+        launcher = self._launcher(first_array.ordinal)
+        launcher.launch(blocks, first_array, values)
+        if self._fast is decline and first_array.library.__name__ == "torch" and launcher.is_plain:
+            self._fast = specialise(self._args, self._launchers, first_array.library)

@@ -1,0 +1,147 @@
+"""The snapshot of a CUDA C++ source: it, and every project header that it names."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jitkern._base.errors import CompileError
+from jitkern._base.locking import importing
+from jitkern._model.key import Snapshot
+from jitkern._sources.files import Sources, add_file, is_file
+
+PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
+
+
+class Directive:
+    def __init__(
+        self, keyword: str, operand: str, start: int, end: int, gap: str = "", macro: str = ""
+    ) -> None:
+        self.keyword = keyword  # define, embed, include or has_include; the last two may add _next
+        self.operand = operand  # "file", <file> or a macro
+        self.start, self.end = start, end  # of the text that a replacement takes the place of
+        self.gap = gap  # what a replacement must keep before the operand
+        self.macro = macro  # the one that is defined
+
+    @property
+    def is_macro(self) -> bool:
+        return self.operand[0] not in '"<'
+
+    @property
+    def spelling(self) -> str:
+        return self.operand[1:-1]
+
+
+def rewrite(text: str, replacements: Iterable[tuple[Directive, str]]) -> str:
+    """Give each directive another operand. Every line keeps its number."""
+    pieces: list[str] = []
+    position = 0
+    for found, operand in replacements:
+        splices = "\\\n" * text.count("\\\n", found.start, found.end)
+        pieces += text[position : found.start], splices, found.gap, operand
+        position = found.end
+    return "".join(pieces) + text[position:]
+
+
+class _NotPlain(Exception):
+    """A file may name another in a way that `PLAIN_INCLUDE` does not see."""
+
+
+def _plain_includes(text: str) -> list[Directive]:
+    found = [Directive("include", m[1], *m.span(1)) for m in PLAIN_INCLUDE.finditer(text)]
+    joined = text.replace("\\\n", "")
+    words = joined.count("include") - joined.count("includes") - joined.count("included")
+    if words > len(found) or "embed" in joined or 'R"' in joined:
+        raise _NotPlain
+    return found
+
+
+def snapshot_cuda(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
+    """Each `#include` of a project file is rewritten to that file's name in the snapshot.
+
+    NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and
+    a project's `info.h` must not stand in for NVIDIA's.
+    """
+    with suppress(_NotPlain):
+        return _Includes(include_dirs, _plain_includes).follow(source)
+    with importing:
+        from jitkern._sources.cuda_directives import directives
+
+    return _Includes(include_dirs, directives).follow(source)
+
+
+class _Includes:
+    def __init__(self, folders: Sequence[Path], scan: Callable[[str], Iterable[Directive]]) -> None:
+        self._folders, self._scan = folders, scan
+        self._files: Snapshot = {}
+        self._names: dict[Path, str] = {}
+        self._pending: list[Path] = []
+        self._definitions: dict[str, list[Directive]] = {}
+        self._macro_uses: list[tuple[Directive, Path, str]] = []
+
+    def follow(self, source: Path) -> Sources:
+        self._name(source)
+        aliases: Snapshot = {}
+        while self._pending:
+            while self._pending:
+                self._read(self._pending.pop(0))
+            aliases = self._aliases()
+        self._refuse_unknown_macros()
+        return self._files | aliases, ()
+
+    def _name(self, path: Path) -> str:
+        if (real := path.resolve()) not in self._names:
+            plain = re.sub(r"[^\w.-]", "_", path.name)
+            taken = f"project/{plain}" in self._names.values()
+            self._names[real] = f"project/{f'{len(self._names)}/' * taken}{plain}"
+            self._pending.append(path)
+        return self._names[real]
+
+    def _read(self, path: Path) -> None:
+        name, replacements = self._name(path), []
+        text = add_file(self._files, name, path)
+        for found in self._scan(text):
+            if found.keyword == "define":
+                self._definitions.setdefault(found.macro, []).append(found)
+            elif found.keyword == "embed" or found.is_macro:
+                line = text.count("\n", 0, found.start) + 1
+                if found.keyword == "embed":
+                    raise CompileError(
+                        f"{name}:{line}: the cache cannot track #embed; use #include"
+                    )
+                self._macro_uses.append((found, path, f"{name}:{line}"))
+            elif target := self._find(found, path):
+                replacements.append((found, f'"{target}"'))
+        self._files[name] = rewrite(text, replacements)
+
+    def _find(self, found: Directive, including: Path) -> str | None:
+        folders = [including.parent, *self._folders] if found.operand[0] == '"' else self._folders
+        if found.keyword.endswith("_next"):
+            homes = [n for n, folder in enumerate(self._folders) if folder in including.parents]
+            folders = self._folders[homes[0] + 1 :] if homes else self._folders
+        if os.path.isabs(found.spelling):
+            folders = [including.parent]
+        paths = (folder / found.spelling for folder in folders)
+        return next((self._name(path) for path in paths if is_file(path)), None)
+
+    def _aliases(self) -> Snapshot:
+        """For each header that a macro may name, a file of that spelling which leads to it."""
+        targets: dict[str, str | None] = {}
+        for use, including, place in self._macro_uses:
+            for value in self._definitions.get(use.operand, ()):
+                target = self._find(value, including)
+                if targets.setdefault(value.spelling, target) != target:
+                    raise CompileError(f"{place}: {value.operand} is two files; write out its path")
+        return {name: f'#include "{target}"\n' for name, target in targets.items() if target}
+
+    def _refuse_unknown_macros(self) -> None:
+        for use, _, place in self._macro_uses:
+            values = self._definitions.get(use.operand)
+            if use.keyword.startswith("include") and not (
+                values and all(v.spelling for v in values)
+            ):
+                raise CompileError(
+                    f"{place}: the cache cannot track an #include of a macro, unless the project "
+                    f'defines it as a plain name: #define {use.operand} "header.cuh"'
+                )

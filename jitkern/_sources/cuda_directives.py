@@ -1,0 +1,71 @@
+"""Finds every place where C++ text names a file, however that is spelt.
+
+NVRTC does not report what it read, and a hit has no compiler to ask. So this follows the
+preprocessor's rules, and the compiler is then kept from reading any file that was not found here.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from jitkern._sources.cuda import PLAIN_INCLUDE, Directive
+
+_GAP = r"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*+"
+_HEADER = r'(?:"[^"\n]+"|<[^>\n]+>)'
+_HASH = rf"(?:\#|%:){_GAP}"
+_TOKEN = re.compile(
+    rf"""
+    {_HASH} (?P<keyword>include_next|include|embed)\b {_GAP} (?P<operand>{_HEADER}|\w+)
+    | {_HASH} define {_GAP} (?P<macro>\w+) {_GAP} (?P<value>{_HEADER})? (?(value){_GAP}(?=//|\n|\Z))
+    | {_HASH} (?P<condition>if|elif)\b
+    | (?P<comment>/\*(?s:.*?)(?:\*/|\Z)) | //.*
+    | (?:u8|[uUL])?R"(?P<fence>[^\s()\\]{{0,16}})\( (?s:.*?) (?:\)(?P=fence)"|\Z)
+    | [0-9](?:'?\w|\.)*
+    | (?P<function>\w+) (?:{_GAP} \( {_GAP} (?P<argument>{_HEADER}|\w+) {_GAP} \))?
+    | "(?:\\.|[^"\\\n])*"? | '(?:\\.|[^'\\\n])*'?
+    | (?P<newline>\n)
+    | \S
+    """,
+    re.VERBOSE,
+)
+_QUERIES = ("__has_include", "__has_include_next", "__has_embed")
+
+
+def directives(text: str) -> Iterator[Directive]:
+    """Includes, `__has_include`s, and the definitions of macros, which may name a header."""
+    splices = [m.start() - 2 * n for n, m in enumerate(re.finditer(r"\\\n", text))]
+    joined = text.replace("\\\n", "")
+
+    def found(keyword: str, operand: str, start: int, end: int, **more: str) -> Directive:
+        start, end = (at + 2 * bisect_left(splices, at) for at in (start, end))
+        return Directive(keyword, operand, start, end, **more)
+
+    def named(token: re.Match[str], keyword: str, word: str, operand: str) -> Directive:
+        if not token[word].endswith("_next"):
+            return found(keyword, token[operand], *token.span(operand))
+        # The replacement names one file, so it drops the `_next`.
+        start, gap = token.end(word) - len("_next"), joined[token.end(word) : token.start(operand)]
+        return found(f"{keyword}_next", token[operand], start, token.end(operand), gap=gap)
+
+    starts_line, in_condition = True, False
+    for token in _TOKEN.finditer(joined):
+        if token["newline"]:
+            starts_line, in_condition = True, False
+            continue
+        if token["comment"]:
+            # Stored keys hold the files that a commented-out include names.
+            for plain in PLAIN_INCLUDE.finditer(joined, *token.span()):
+                yield found("include", plain[1], *plain.span(1))
+            continue
+        if token["keyword"] and (starts_line or token["operand"][0] in '"<'):
+            yield named(token, token["keyword"].removesuffix("_next"), "keyword", "operand")
+        elif token["macro"]:
+            yield found("define", token["value"] or '""', *token.span(), macro=token["macro"])
+        # In a condition, a macro that takes a header's name can only be a wrapper of a query.
+        elif (argument := token["argument"]) and (
+            token["function"] in _QUERIES or (in_condition and argument[0] in '"<')
+        ):
+            keyword = "embed" if token["function"] == "__has_embed" else "has_include"
+            yield named(token, keyword, "function", "argument")
+        in_condition |= bool(token["condition"])
+        starts_line = False

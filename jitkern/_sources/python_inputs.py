@@ -1,0 +1,138 @@
+"""What a Triton source takes from outside its own text as it is imported.
+
+A hit cannot run the source, so this reads it. Starting at the kernel, it follows names back to the
+top-level statements that give them their values. Among those, a variable of the environment becomes
+part of the key, and anything else from outside is refused. The rest of the file may do as it likes.
+"""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from jitkern._base.errors import CompileError
+from jitkern._model.key import Snapshot
+from jitkern._sources.python_slice import (
+    File,
+    Statement,
+    bindings,
+    chain,
+    describe,
+    outermost,
+    reach,
+)
+
+_OUTSIDE = frozenset(
+    """__file__ __import__ argparse builtins bz2 codecs configparser ctypes datetime dbm fileinput
+    getpass glob gzip http importlib input io.open linecache locale lzma mmap multiprocessing open
+    os pathlib pkgutil platform posix random resource runpy secrets shelve shutil site socket
+    sqlite3 subprocess sys sysconfig tarfile tempfile time urllib uuid zipfile""".split()  # noqa: SIM905
+)
+_FIXED = ("sys.byteorder", "sys.float_info", "sys.maxsize", "sys.version_info")
+_SEEDED = {"random.seed", "random.Random"}
+_ENVIRONMENT_CALLS = ("os.getenv", "os.environ.get", "os.environ.setdefault", "os.environ.pop")
+
+
+def variables_read(files: Snapshot, hosts: Snapshot, function: str) -> list[str]:
+    """`hosts` are the `__init__.py` files that Python would run, and the compiler does not."""
+    modules = {part for name in files for part in PurePosixPath(name).with_suffix("").parts}
+    parsed = [File(name, text, modules, is_host=False) for name, text in files.items()]
+    for name, text in hosts.items():
+        with suppress(CompileError):  # host code need not suit this Python
+            parsed.append(File(name, text, modules, is_host=True))
+    statements = [describe(file, node) for file in parsed for node in file.body]
+    reached = reach(statements, parsed[0].symbols([function]))
+    variables = {name for statement in reached for name in _inputs(statement, reached)}
+    return sorted(variables - {"TRITON_INTERPRET"})  # with that one, nothing could be compiled
+
+
+def _inputs(statement: Statement, reached: list[Statement]) -> Iterator[str]:
+    """The variables that a statement reads. Raises `CompileError` for any other input."""
+    file = statement.file
+
+    def refusal(node: ast.AST, what: str) -> CompileError:
+        return CompileError(
+            f"{file.name}:{getattr(node, 'lineno', 1)}: the kernel depends on {what}, which the "
+            f"cache cannot track. Work the value out where the kernel is declared, and give it "
+            f"in `constants`."
+        )
+
+    if file.is_host:
+        raise refusal(statement.node, "a change that this file makes to another module")
+    nodes = outermost(statement.node)
+    understood: set[ast.AST] = set()
+    for node in nodes:
+        if use := _environment_use(file, node):
+            understood.add(use[0])
+            if use[1] is not None:
+                if not (names := _strings(use[1], statement, reached)):
+                    raise refusal(node, "a variable whose name is computed")
+                yield from names
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for _, dotted in bindings(node):
+                if not file.is_project(dotted) and _is_foreign(top := dotted.partition(".")[0]):
+                    raise refusal(node, f"an import of {top}")
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute) and node not in understood:
+            dotted = file.qualified(node)
+            if dotted.startswith(_FIXED) or (dotted.startswith("random.") and _is_seeded(file)):
+                continue
+            if dotted in _OUTSIDE or dotted.partition(".")[0] in _OUTSIDE:
+                raise refusal(node, f"`{dotted}`")
+
+
+def _is_seeded(file: File) -> bool:
+    calls = (n for node in file.body for n in ast.walk(node) if isinstance(n, ast.Call))
+    return any(call.args and file.qualified(call.func) in _SEEDED for call in calls)
+
+
+def _is_foreign(module: str) -> bool:
+    """Whether this process could import it, though the compiler's cannot."""
+    if module == "triton" or module in sys.stdlib_module_names:
+        return False
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ValueError:
+        return sys.modules.get(module) is not None
+
+
+def _environment_use(file: File, node: ast.AST) -> tuple[ast.AST, ast.AST | None] | None:
+    """For a use of one variable: the node that names the environment, and the name it reads."""
+    if isinstance(node, ast.Call) and node.args:
+        if (function := file.qualified(node.func)) in _ENVIRONMENT_CALLS:
+            return node.func, node.args[0]
+        if function in ("os.environ.update", "os.putenv"):
+            return node.func, None
+    elif isinstance(node, ast.Subscript) and file.qualified(node.value) == "os.environ":
+        return node.value, node.slice if isinstance(node.ctx, ast.Load) else None
+    elif isinstance(node, ast.Compare) and file.qualified(node.comparators[0]) == "os.environ":
+        return node.comparators[0], node.left
+    return None
+
+
+def _strings(node: ast.AST, statement: Statement, reached: list[Statement]) -> list[str]:
+    """The values of a literal, of a constant, or of a parameter that is only given literals."""
+    values = [node]
+    everywhere = [n for other in reached for n in ast.walk(other.node)]
+    if isinstance(node, ast.Name):
+        function = statement.node
+        parameters = (
+            [a.arg for a in function.args.args] if isinstance(function, ast.FunctionDef) else []
+        )
+        if isinstance(function, ast.FunctionDef) and node.id in parameters:
+            position = parameters.index(node.id)
+            values = [
+                n.args[position] if position < len(n.args) else n
+                for n in everywhere
+                if isinstance(n, ast.Call) and chain(n.func)[-1:] == [function.name]
+            ]
+        else:
+            values = [
+                n.value
+                for n in everywhere
+                if isinstance(n, ast.Assign) and any(chain(t) == [node.id] for t in n.targets)
+            ]
+    texts = [v.value for v in values if isinstance(v, ast.Constant) and isinstance(v.value, str)]
+    return texts if len(texts) == len(values) else []

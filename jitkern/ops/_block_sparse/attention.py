@@ -1,0 +1,197 @@
+"""Block-sparse attention, from a bool map or from index lists."""
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from jitkern.ops._block_sparse.choices import (
+    MAP_AXES,
+    Choices,
+    from_lists,
+    from_map,
+    with_all_axes,
+    without_repeats,
+)
+from jitkern.ops._block_sparse.launch import (
+    BHSD,
+    BSHD,
+    Extras,
+    as_int32,
+    attend,
+    check_blocks,
+    check_qkv,
+)
+from jitkern.ops._shared.checks import (
+    INTEGERS,
+    MAX_COUNT,
+    check_gpu_inputs,
+    check_scale,
+    check_tensor,
+    whole_number,
+)
+from jitkern.ops._shared.registration import like_first, register
+
+
+def block_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor,
+    variable_block_sizes: Tensor,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(out, lse)` of BHSD attention in which a query sees the real keys of its chosen blocks.
+
+    `block_map` is bool `[B, H, Nq, Nk]`, and `variable_block_sizes` counts the real keys at the
+    front of each block. A query that sees no key gives zeros, and an `lse` of -inf.
+    """
+    scale = None if scale is None else float(scale)
+    return _with_map(q, k, v, with_all_axes(block_map), variable_block_sizes, scale)
+
+
+def block_sparse_attn_from_indices(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q2k_idx: Tensor,
+    q2k_num: Tensor,
+    variable_block_sizes: Tensor,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn` from lists `[B, H, Nq, M]` of distinct blocks, in any order.
+
+    The first `q2k_num[b, h, i]` entries of a list count.
+    """
+    scale = None if scale is None else float(scale)
+    return _with_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale)
+
+
+def block_sparse_attn_bshd(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block_map: Tensor,
+    variable_block_sizes: Tensor,
+    logical_blocks: int,
+) -> Tensor:
+    """The output of `block_sparse_attn` on BSHD tensors, read in place.
+
+    Blocks from `logical_blocks` on are padding: no query sees them, and their output is zero.
+    """
+    logical = whole_number("logical_blocks", logical_blocks, 0, MAX_COUNT)
+    return _bshd(query, key, value, with_all_axes(block_map), variable_block_sizes, logical)
+
+
+def _check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) -> None:
+    batch, heads = q.shape[:2]
+    if x.shape[0] not in (1, batch) or x.shape[1] not in (1, heads) or list(x.shape[2:]) != rest:
+        raise ValueError(
+            f"{op}: {name} must be {[batch, heads, *rest]}, or have 1 for batch or heads, "
+            f"not {list(x.shape)}"
+        )
+
+
+def _check_map(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None
+) -> None:
+    op = "block_sparse_attn"
+    check_qkv(op, BHSD, q, k, v)
+    block = check_blocks(op, q, k, sizes)
+    check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
+    check_gpu_inputs(op, q, k, v, block_map, sizes)
+    _check_choices(op, "block_map", block_map, q, [q.shape[2] // block, sizes.shape[0]])
+    check_scale(op, scale)
+
+
+def _check_lists(
+    q: Tensor, k: Tensor, v: Tensor, idx: Tensor, num: Tensor, sizes: Tensor, scale: float | None
+) -> None:
+    op = "block_sparse_attn_from_indices"
+    check_qkv(op, BHSD, q, k, v)
+    block = check_blocks(op, q, k, sizes)
+    check_tensor(op, "q2k_idx", idx, (*MAP_AXES[:3], "entries"), INTEGERS)
+    check_tensor(op, "q2k_num", num, MAP_AXES[:3], INTEGERS)
+    check_gpu_inputs(op, q, k, v, idx, num, sizes)
+    _check_choices(op, "q2k_idx", idx, q, [q.shape[2] // block, idx.shape[3]])
+    if num.shape != idx.shape[:3]:
+        raise ValueError(f"{op}: q2k_num must be {list(idx.shape[:3])}, not {list(num.shape)}")
+    whole_number("the length of a list in q2k_idx", idx.shape[3], 0, MAX_COUNT // 8)
+    check_scale(op, scale)
+
+
+def _check_bshd(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
+) -> None:
+    if isinstance(q, FakeTensor):  # shapes are propagated through toy models on the CPU
+        return
+    op = "block_sparse_attn_bshd"
+    check_qkv(op, BSHD, q, k, v)
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    block = check_blocks(op, q, k, sizes)
+    check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
+    check_gpu_inputs(op, q, k, v, block_map, sizes)
+    whole_number("logical_blocks", logical, 0, sizes.shape[0])
+    # The map need not cover the padding.
+    used = [min(logical, q.shape[2] // block), logical]
+    _check_choices(op, "block_map", block_map[..., : used[0], : used[1]], q, used)
+
+
+def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    return like_first(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    out, lse = _allocate(q)
+    attend(q, k, v, out, choices, sizes, scale, Extras(lse=lse))
+    return out, lse
+
+
+def _run_map(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    return _run(q, k, v, from_map(*without_repeats(block_map)), sizes, scale)
+
+
+def _run_lists(
+    q: Tensor, k: Tensor, v: Tensor, idx: Tensor, num: Tensor, sizes: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    idx, num = map(as_int32, without_repeats(idx, num))
+    return _run(q, k, v, from_lists(idx, num, len(sizes)), sizes, scale)
+
+
+def _run_bshd(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
+) -> Tensor:
+    out, block = like_first(q), k.shape[1] // len(sizes)
+    out[:, logical * block :].zero_()
+    q, k, v, used = (x[:, : logical * block].transpose(1, 2) for x in (q, k, v, out))
+    choices = from_map(*without_repeats(block_map[..., : q.shape[2] // block, :logical]))
+    attend(q, k, v, used, choices, sizes[:logical], None, Extras())
+    return out
+
+
+_with_map = register(
+    "block_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor block_map, "
+    "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
+    check=_check_map,
+    allocate=_allocate,
+    run=_run_map,
+)
+_with_lists = register(
+    "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
+    "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
+    check=_check_lists,
+    allocate=_allocate,
+    run=_run_lists,
+)
+_bshd = register(
+    "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
+    "Tensor variable_block_sizes, SymInt logical_blocks) -> Tensor",
+    check=_check_bshd,
+    allocate=like_first,
+    run=_run_bshd,
+)

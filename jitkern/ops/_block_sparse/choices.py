@@ -1,0 +1,87 @@
+"""The key blocks that each query block attends to, in the form that each kernel reads.
+
+Callers give a bool map or index lists. The Hopper kernel reads bits, and the portable one pieces
+(see block_choices.py). All have axes for batch, head and query block, and a batch or head
+axis of one serves every one.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import block_sparse as kernels
+from jitkern._declare.kernel import Kernel
+from jitkern.ops._shared.checks import MAX_COUNT, check_gpu_inputs, check_tensor
+from jitkern.ops._shared.registration import register
+
+MAP_AXES = ("batch", "heads", "query blocks", "key blocks")
+
+
+class Choices(NamedTuple):
+    """A map or lists, as the kernels that convert them take it."""
+
+    shape: torch.Size  # batch, heads, query blocks, and the most that one of those can choose
+    arguments: tuple[object, ...]
+    to_bits: Kernel
+    to_pieces: Kernel
+
+    def convert(self, kernel: Kernel, *outputs: object) -> None:
+        kernel.variant().launch(self.shape[:3].numel(), *outputs, *self.arguments)
+
+
+def from_map(block_map: Tensor) -> Choices:
+    flags = block_map if block_map.stride(-1) == 1 else block_map.contiguous()
+    arguments = flags.view(torch.uint8), *flags.shape[1:], *flags.stride()[:3]
+    return Choices(flags.shape, arguments, kernels.MAP_TO_BITS, kernels.MAP_TO_PIECES)
+
+
+def from_lists(lists: Tensor, counts: Tensor, key_blocks: int) -> Choices:
+    """Of contiguous int32 tensors."""
+    arguments = lists, counts, lists.shape[-1], key_blocks
+    return Choices(lists.shape, arguments, kernels.LISTS_TO_BITS, kernels.LISTS_TO_PIECES)
+
+
+def with_all_axes(block_map: Tensor) -> Tensor:
+    """A map may leave out its batch axis, or both batch and heads."""
+    is_short = isinstance(block_map, Tensor) and block_map.dim() in (2, 3)
+    return block_map[(None,) * (4 - block_map.dim())] if is_short else block_map
+
+
+def without_repeats(*tensors: Tensor) -> list[Tensor]:
+    """Undo an `expand` over batch or heads that all share, so that each row is converted once."""
+    kept = [slice(None if any(x.stride(axis) for x in tensors) else 1) for axis in (0, 1)]
+    return [x[tuple(kept)] for x in tensors]
+
+
+def map_to_index(block_map: Tensor) -> tuple[Tensor, Tensor]:
+    """int32 `(q2k_idx, q2k_num)`: each row's chosen blocks, ascending and then -1, and how many."""
+    return _map_to_index(with_all_axes(block_map))
+
+
+def _check(block_map: Tensor) -> None:
+    check_tensor("map_to_index", "block_map", block_map, MAP_AXES, [torch.bool])
+    check_gpu_inputs("map_to_index", block_map)
+    batch, heads, query_blocks, key_blocks = block_map.shape
+    if batch * heads * query_blocks > MAX_COUNT or key_blocks > MAX_COUNT // 2:
+        raise ValueError(f"map_to_index takes at most {MAX_COUNT} rows of {MAX_COUNT // 2} blocks")
+
+
+def _allocate_lists(block_map: Tensor) -> tuple[Tensor, Tensor]:
+    shape = block_map.shape
+    lists = block_map.new_empty(shape, dtype=torch.int32)
+    return lists, lists.new_empty(shape[:3])
+
+
+def _run(block_map: Tensor) -> tuple[Tensor, Tensor]:
+    lists, counts = _allocate_lists(block_map)
+    from_map(block_map).convert(kernels.MAP_TO_LISTS, lists, counts)
+    return lists, counts
+
+
+_map_to_index = register(
+    "map_to_index(Tensor block_map) -> (Tensor, Tensor)",
+    check=_check,
+    allocate=_allocate_lists,
+    run=_run,
+)

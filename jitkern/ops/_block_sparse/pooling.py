@@ -1,0 +1,86 @@
+"""The mean of each block's real rows."""
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import block_sparse as kernels
+from jitkern._builtin.attention import DIMS
+from jitkern.ops._block_sparse.launch import BSHD, as_int32, check_rows, check_sizes
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import HALF_DTYPES, MAX_COUNT, check_tensor, whole_number
+from jitkern.ops._shared.registration import register
+from jitkern.ops._shared.strides import aligned, outer_strides
+
+_OP = "mean_pool_tiles"
+_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+
+
+def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:
+    """fp32 `[B, H, N, D]` from BSHD, on any device: the mean of each block's first `sizes` rows.
+
+    An empty block gives 0.
+    """
+    block = whole_number("block_size", block_size, 1, MAX_COUNT)
+    check_tensor(_OP, "x", x, BSHD, _DTYPES)
+    if checks.on_gpu(x) and x.dtype in HALF_DTYPES and x.shape[-1] in DIMS:
+        return _on_gpu(x, sizes, block)
+    _check_sizes(x, sizes, block)
+    sizes = sizes.long().clamp(0, block)[:, None]
+    real = (torch.arange(block, device=x.device) < sizes)[..., None]
+    rows = x.transpose(1, 2).unflatten(2, (sizes.shape[0], block))
+    means: Tensor = rows.where(real, 0).sum(3, dtype=torch.float32) / sizes.clamp(min=1)
+    return means.contiguous()
+
+
+def pool(
+    x: Tensor,
+    sizes: Tensor,
+    block: int,
+    dtype: torch.dtype,
+    tokens: Tensor | None = None,
+    tiled: Tensor | None = None,
+) -> Tensor:
+    """The means of a BHSD tensor, in which row i is token `tokens[i]` if those are given.
+
+    The real rows are also copied to `tiled`, if that is given.
+    """
+    batch, heads, _, dim = x.shape
+    x, sizes = aligned(x), as_int32(sizes)
+    means = x.new_empty((batch, heads, len(sizes), dim), dtype=dtype)
+    kernels.POOL.variant(x.dtype, DIM=dim, MEAN=dtype).launch(
+        batch * heads * len(sizes),
+        *(x, means, sizes, sizes if tokens is None else tokens, x if tiled is None else tiled),
+        *(int(tokens is not None), int(tiled is not None), heads, len(sizes), block),
+        *outer_strides(x),
+    )
+    return means
+
+
+def _check_sizes(x: Tensor, sizes: Tensor, block: int) -> None:
+    check_sizes(_OP, "sizes", sizes)
+    if sizes.device != x.device:
+        raise ValueError(f"{_OP} takes tensors on one device, not on {x.device}, {sizes.device}")
+    if x.shape[1] != sizes.shape[0] * block:
+        raise ValueError(f"{_OP}: {x.shape[1]} tokens are not {sizes.shape[0]} blocks of {block}")
+
+
+def _check(x: Tensor, sizes: Tensor, block: int) -> None:
+    _check_sizes(x, sizes, block)
+    checks.check_gpu_inputs(_OP, x)
+    check_rows(_OP, x.shape[0] * x.shape[2], x.shape[1])
+
+
+def _allocate(x: Tensor, sizes: Tensor, block: int) -> Tensor:
+    return x.new_empty((x.shape[0], x.shape[2], sizes.shape[0], x.shape[3]), dtype=torch.float32)
+
+
+def _run(x: Tensor, sizes: Tensor, block: int) -> Tensor:
+    return pool(x.transpose(1, 2), sizes, block, torch.float32)
+
+
+_on_gpu = register(
+    "mean_pool_tiles(Tensor x, Tensor sizes, SymInt block_size) -> Tensor",
+    check=_check,
+    allocate=_allocate,
+    run=_run,
+)

@@ -1,0 +1,78 @@
+"""Chooses how the neighbourhood kernels walk a grid. A plan is a few numbers, whatever the grid."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from jitkern._builtin.neighborhood import HOPPER_SLABS, PORTABLE_BOXES, Block, Slab, hopper_block
+from jitkern.ops._shared.checks import Triple
+
+QUERY_TILE = (4, 4, 4)
+
+_MOST_RUNS_PER_COLUMN = 32
+
+
+class HopperPlan(NamedTuple):
+    slab: Slab
+    runs: int
+    tiles_per_run: int
+
+
+def count_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
+    """How many boxes of these sides cover these lengths."""
+    return math.prod([(n + side - 1) // side for n, side in zip(lengths, sides, strict=True)])
+
+
+def _halo(grid: Triple, window: Triple) -> tuple[int, ...]:
+    """The keys, along each axis, that a tile of queries sees between them."""
+    return tuple(min(size + 3, length) for length, size in zip(grid, window, strict=True))
+
+
+def portable_box(grid: Triple, window: Triple) -> Triple:
+    return min(PORTABLE_BOXES, key=lambda box: count_tiles(_halo(grid, window), box))
+
+
+@lru_cache(maxsize=256)
+def hopper_plan(
+    batch: int, grid: Triple, heads: int, dim: int, window: Triple, multiprocessors: int
+) -> HopperPlan:
+    patch = _halo(grid, window)[1:]
+    per_frame = {
+        slab: slab.width // slab.height if slab.square else count_tiles(patch, slab[:2])
+        for slab in HOPPER_SLABS[dim]
+        if not slab.square or slab.width >= max(patch)
+    }
+    slab = min(per_frame, key=lambda slab: per_frame[slab] * hopper_block(slab, dim).slab_rows)
+    block = hopper_block(slab, dim)
+
+    tiles = count_tiles(grid[:1], (4,))
+    columns = batch * heads * count_tiles(grid[1:], (4, 4))
+    fits = _frames_kept(grid[0], window[0], block) * per_frame[slab] <= block.stages
+    lengths = [min(tiles, block.groups)]  # in so short a run no group has a second tile
+    if fits:
+        lengths += (-(-tiles // count) for count in range(1, _MOST_RUNS_PER_COLUMN + 1))
+
+    def runs(length: int) -> int:
+        return columns * -(-tiles // length)
+
+    def frames_streamed_by_a_block(length: int) -> int:
+        return -(-runs(length) // multiprocessors) * min(4 * length + window[0] - 1, grid[0])
+
+    length = min(lengths, key=frames_streamed_by_a_block)
+    return HopperPlan(slab, runs(length), length)
+
+
+def _frames_kept(frames: int, window: int, block: Block) -> int:
+    """The most frames that a group's tile shares with its next one, which the ring must hold.
+
+    Windows slide inward at the borders, so the first or the last such pair shares the most.
+    """
+
+    def start(frame: int) -> int:
+        return max(0, min(frame - window // 2, frames - window))
+
+    last = (frames - 1) // 4 - block.groups
+    if last < 0:
+        return 0
+    return max(start(4 * i + 3) + window - start(4 * (i + block.groups)) for i in (0, last))

@@ -1,0 +1,227 @@
+"""The launcher's host logic, on real cubins and a stand-in driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jitkern
+from jitkern._cuda.arguments import check_arguments, check_grid
+from jitkern._cuda.devices import arch_of
+from tests.kernels import declared
+from tests.support.stand_ins import CUPY_STREAM, SCRATCH, TORCH_STREAM, CupyArray, Tensor
+
+ECHO = declared.ECHO["triton"].variant()
+ECHO_CODES = "QQ?iqfQ"
+
+
+def echo_args(device=0, **changes):
+    args = {"out": Tensor(64, "float64", device), "x": Tensor(4096, device=device), "flag": True}
+    return {**args, "small": -7, "large": 2**40, "real": 0.5, "huge": 2**64 - 1, **changes}.values()
+
+
+@pytest.mark.parametrize(("language", "threads"), [("triton", 128), ("cuda", 1)])
+def test_arguments_reach_the_driver_on_the_first_and_later_launches(driver, language, threads):
+    hidden = "QQ" if language == "triton" else ""
+    driver.expect(*ECHO_CODES, *hidden)
+    for grid, blocks in [(5, [5, 1, 1]), ((2, 3), [2, 3, 1]), ([4, 5, np.int64(6)], [4, 5, 6])]:
+        declared.ECHO[language].variant().launch(grid, *echo_args(small=blocks[0]))
+        assert driver.last_launch() == {
+            "device": 0,
+            "stream": TORCH_STREAM,
+            "grid": blocks,
+            "block": [threads, 1, 1],
+            "cluster": [1, 1, 1],
+            "shared": 0,
+            "values": (64, 4096, True, blocks[0], 2**40, 0.5, 2**64 - 1, *[0] * len(hidden)),
+        }
+    assert (driver["loads"], driver["load_was_relaxed"]) == (1, True)
+
+
+def test_each_device_gets_its_own_arch_context_and_stream(jitkern_cache, driver):
+    driver["capability"] = [90, 80]
+    driver.expect(*ECHO_CODES)
+    driver.library.set_device(0)
+    for device in (1, 0, 1, 0):
+        ECHO.launch(1, *echo_args(device))
+        launch = driver.last_launch()
+        assert (launch["device"], launch["stream"]) == (device, TORCH_STREAM + device)
+        assert driver.library.current_device() == 0
+    assert driver["loads"] == jitkern_cache.hits + jitkern_cache.compiles == 2
+    assert jitkern.device_info("cuda:1") == ("Stand-in 1", 80, 132, 232448)
+    driver.library.set_device(1)
+    assert [arch_of(name) for name in ("native", "cuda:0")] == [80, 90]
+    with pytest.raises(ValueError, match="no device cuda:2"):
+        ECHO.load(2)
+
+
+def test_threads_with_no_context_share_one_load_and_keep_their_own_arguments(driver):
+    driver.expect(*ECHO_CODES)
+
+    def launch_many(number):
+        for _ in range(300):
+            ECHO.launch(number, *echo_args(small=number))
+            launch = driver.last_launch()
+            assert launch["grid"][0] == launch["values"][3] == number
+        return driver.library.current_device()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(launch_many, range(1, 9))) == {-1}
+    assert (driver["loads"], driver["launches"]) == (1, 2400)
+
+
+def test_a_cupy_array_runs_on_cupys_stream(driver, project):
+    driver.expect("Q")
+    project.variant().launch(1, CupyArray(512, device=1))
+    launch = driver.last_launch()
+    assert (launch["values"], launch["stream"]) == ((512,), CUPY_STREAM + 1)
+
+
+def test_an_empty_grid_launches_nothing(driver):
+    ECHO.launch(1, *echo_args())
+    ECHO.launch((3, 0), *echo_args())
+    assert driver["launches"] == 1
+
+
+class Fake(Tensor):
+    __torch_dispatch__ = object()
+
+
+@pytest.mark.parametrize(
+    ("grid", "args", "error", "message"),
+    [
+        (1, [Tensor()], TypeError, r"echo takes 7 arguments \(out, x,"),
+        (1, echo_args(x=Tensor(dtype="float16")), ValueError, "x must hold float32, not float16"),
+        (1, echo_args(x=Tensor(device=-1)), ValueError, "x must be on a CUDA device"),
+        (1, echo_args(x=Tensor(device=1)), ValueError, "x is on cuda:1, but .* cuda:0"),
+        (1, echo_args(x=Tensor(4100)), ValueError, "x must be aligned to 16 bytes"),
+        (1, echo_args(x=4096), TypeError, "x must be a torch tensor or a CuPy array"),
+        (1, echo_args(x=Fake()), TypeError, "x is a Fake, which has no memory"),
+        (1, echo_args(small=2**31), ValueError, "small is 2147483648, which does not fit int32"),
+        (1, echo_args(small=1.5), TypeError, "small must be a number that fits int32"),
+        (1, echo_args(small=np.array([1])), TypeError, "small must be a number"),
+        (1, echo_args(huge=-1), ValueError, "does not fit uint64"),
+        (1, echo_args(large=6), ValueError, "large must be a multiple of 4"),
+        (1, echo_args(real=1e39), ValueError, "does not fit float32"),
+        (1, echo_args(flag=2), ValueError, "does not fit bool"),
+        (-1, echo_args(), ValueError, "grid"),
+        ((1, 65536), echo_args(), ValueError, "grid"),
+        ((1, 1, 1, 1), echo_args(), TypeError, "grid"),
+        ((1.0,), echo_args(), TypeError, "grid"),
+    ],
+)
+def test_a_mistake_is_a_python_error_cold_and_warm(driver, grid, args, error, message):
+    for launches in (0, 1):
+        with pytest.raises(error, match=message):
+            ECHO.launch(grid, *args)
+        assert driver["launches"] == launches
+        ECHO.launch(1, *echo_args())
+
+
+ANYTHING = st.one_of(
+    st.integers(-(2**65), 2**65),
+    st.sampled_from([2**31 - 1, 2**31, -(2**31), 2**63, None, "1", True]),
+    st.floats(),
+    st.tuples(st.integers(-1, 70_000), st.integers(-1, 70_000)),
+    st.builds(
+        Tensor, st.integers(0, 64), st.sampled_from(["float32", "float64"]), st.integers(-1, 1)
+    ),
+)
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_the_fast_path_accepts_only_what_the_checks_accept(driver, place):
+    ECHO.launch(1, *echo_args())
+    assert ECHO._fast(1, tuple(echo_args()))
+
+    @given(ANYTHING)
+    def compare(value):
+        grid, *args = (value if i == place else x for i, x in enumerate([1, *echo_args()]))
+        if ECHO._fast(grid, args):
+            assert 0 not in check_grid("echo", grid)
+            check_arguments("echo", ECHO._args, args)
+
+    compare()
+
+
+def test_clusters_and_dynamic_shared_memory(driver):
+    driver.expect("Q")
+    variant, out = declared.SWAP_IN_CLUSTER.variant(), Tensor(dtype="int32")
+    variant.launch(6, out)
+    launch = driver.last_launch()
+    assert (launch["grid"], launch["cluster"]) == ([6, 1, 1], [2, 1, 1])
+    assert launch["shared"] == driver["dynamic_shared_limit"] == 200_000
+    with pytest.raises(ValueError, match="whole clusters"):
+        variant.launch(3, out)
+    declared.COUNT_UP_IN_PAIRS.variant().launch(3, out)
+    assert (driver.last_launch()["grid"], driver.last_launch()["cluster"]) == ([6, 1, 1], [2, 1, 1])
+
+
+def matrix(shape=(20, 64), strides=(128, 1), address=4096):
+    return Tensor(address, "bfloat16", shape=shape, strides=strides)
+
+
+@pytest.mark.parametrize("language", ["cuda", "triton", "gluon"])
+def test_an_array_becomes_a_tensor_map(driver, language):
+    extents = {} if language == "cuda" else {"iiqq": (20, 64, 128, 1)}
+    driver.expect("128s", *"".join(extents), "Q", "i")
+    declared.BOX_COPY[language].variant().launch(1, matrix(), matrix(address=32), 8)
+    assert driver.last_launch()["values"] == (b"\xab" * 128, *extents.get("iiqq", ()), 32, 8)
+    assert driver.last_map() == {
+        "bf16": True,
+        "swizzle_128": True,
+        "address": 4096,
+        "shape": [64, 20],
+        "stride": 256,
+        "box": [64, 16],
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (matrix(shape=(20,), strides=(1,)), "2 axes"),
+        (matrix(shape=(0, 64)), "2 axes of 1 to"),
+        (matrix(strides=(128, 2)), "dense"),
+        (matrix(strides=(65, 1)), "multiples of 16"),
+        (matrix(address=8), "aligned"),
+    ],
+)
+def test_an_array_that_cannot_be_mapped_is_refused(driver, source, message):
+    with pytest.raises(ValueError, match=message):
+        declared.BOX_COPY["cuda"].variant().launch(1, source, matrix(), 0)
+
+
+def test_scratch_memory_is_given_for_every_block(driver):
+    driver.expect(*"QQiQQ")
+    for blocks in (3, 5):
+        declared.BOX_COPY["scratch"].variant().launch(blocks, matrix(), matrix(), 0)
+        assert driver.last_launch()["values"][3:] == (SCRATCH + 128 * blocks, 0)
+
+
+GREEN, OTHER = 100, 200  # the kinds of context in driver.c
+
+
+@pytest.mark.parametrize(("current", "used"), [(GREEN, GREEN), (OTHER, 0)])
+def test_a_context_of_the_device_is_kept_if_it_can_run_the_kernel(driver, current, used):
+    driver.expect(*ECHO_CODES)
+    driver.library.set_context(0, current)
+    for _ in range(2):
+        ECHO.launch(1, *echo_args())
+        assert driver["launch_context"] == used
+    driver.library.set_device(0)
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "rows", "bit"),
+    [(100, 13010, 32, 0), (100, 13020, 32, 1), (90, 13010, 32, 1), (100, 13010, 1024, 1)],
+)
+def test_bit_85_of_a_small_map_is_cleared_where_nvidia_says(driver, arch, version, rows, bit):
+    driver["capability"], driver["version"] = [arch, arch], version
+    driver.expect("128s", "Q", "i")
+    source = Tensor(0x10000, "bfloat16", shape=(rows, 64), strides=(256, 1))
+    declared.BOX_COPY["cuda"].variant().launch(1, source, Tensor(0x20000, "bfloat16"), 0)
+    encoded = int.from_bytes(driver.last_launch()["values"][0], "little")
+    assert encoded ^ int.from_bytes(b"\xab" * 128) == (1 - bit) << 85

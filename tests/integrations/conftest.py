@@ -1,0 +1,1 @@
+from tests.support.ltx2_fixtures import *  # noqa: F403

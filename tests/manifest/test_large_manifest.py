@@ -1,0 +1,48 @@
+"""Past a size, rows are appended rather than sorted in."""
+
+import json
+import signal
+
+from jitkern._manifest import format as _manifest
+from jitkern._manifest.file import ManifestFile
+from jitkern._manifest.format import Source, read_manifest
+from tests.support.processes import finish, start_python
+
+RECORD = """
+import os
+from jitkern._manifest.recording import record
+for number in {}:
+    record("declared", {{"op": "k", "values": {{"N": number, "PADDING": "x" * 200}}}})
+"""
+
+
+def numbers(path):
+    return sorted(row["values"]["N"] for row in read_manifest(path).rows["declared"])
+
+
+def test_racing_processes_lose_no_row_and_leave_it_sorted(tmp_path):
+    path = tmp_path / "kernels.json"
+    spans = ["range(600)", "range(300, 900)", "reversed(range(900))", "range(0, 1200, 2)"]
+    for worker in [start_python(RECORD.format(span), JITKERN_RECORD=path) for span in spans]:
+        assert finish(worker).stderr == ""
+    assert numbers(path) == [*range(900), *range(900, 1200, 2)]
+    assert path.read_bytes() == read_manifest(path).encode()
+
+
+def test_a_killed_process_loses_no_row(tmp_path):
+    path, code = tmp_path / "kernels.json", RECORD.format("range(500)") + "os.kill(os.getpid(), 9)"
+    finish(start_python(code, JITKERN_RECORD=path), -signal.SIGKILL)
+    assert "recent" in json.loads(path.read_text())
+    assert numbers(path) == list(range(500))
+
+
+def test_each_writer_reads_only_what_the_other_added(tmp_path, monkeypatch):
+    path, reads, read = tmp_path / "kernels.json", [], read_manifest
+    monkeypatch.setattr(_manifest, "read_manifest", lambda path: reads.append(path) or read(path))
+    writers = ManifestFile(path), ManifestFile(path)
+    for number in range(300):
+        source = Source("m.k.py", f"# {number:2000}", None)
+        row = {"op": "k", "args": {}, "constants": {}, "options": {}, "sources": [source.name]}
+        writers[number % 2].add([("triton", row, [source])], lock_timeout=1)
+    assert len(reads) < 30
+    assert len(read(path).rows["triton"]) == len(read(path).sources) == 300

@@ -1,0 +1,68 @@
+import logging
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from jitkern import Variant
+from jitkern._builtin import ltx2 as kernels
+from jitkern.ops._neighborhood import attention as _neighborhood
+from jitkern.ops._shared import checks
+from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _self_check, _swiglu
+from tests.support import cuda_arithmetic, interpreter
+from tests.support.ltx2 import stock
+
+
+@pytest.fixture(autouse=True)
+def inference(caplog, shared_cache):
+    caplog.set_level(logging.DEBUG, "jitkern")
+    with torch.no_grad(), np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, further threads only spin, on cores that other tests need."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def warned(caplog):
+    return lambda: [r.getMessage() for r in caplog.get_records("call") if r.levelno > logging.INFO]
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """CPU tensors pass for an H100's, with self-checks and tiles that suit the interpreter."""
+    cuda_arithmetic.install(monkeypatch)
+    monkeypatch.setattr(checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")
+    monkeypatch.setattr(_guards, "nvidia_arch", lambda device: 90)
+    monkeypatch.setattr(_neighborhood, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
+    monkeypatch.setattr(_self_check, "_is_capturing", lambda device: False)
+    monkeypatch.setattr(Variant, "launch", interpreter.launch)
+    monkeypatch.setattr(Variant, "try_load", lambda self, _: self.kernel.source.suffix == ".py")
+    monkeypatch.setattr(_qk_rope, "SAMPLE_SHAPE", (1, 2, 2, 3, 2, 64))
+    monkeypatch.setattr(_residual, "SAMPLE_ROWS", 5)
+    monkeypatch.setattr(_swiglu, "TILE", 512)
+    monkeypatch.setattr(stock, "_SWIGLU_TILE_SIZE", 512)
+    monkeypatch.setattr(_swiglu, "ACTIVATION_BLOCK", 2**18)
+    monkeypatch.setattr(kernels.SILU_MULTIPLY.variant(), "constants", {"BLOCK": 2**18})
+    return "cpu"
+
+
+@pytest.fixture
+def gpu(jitkern_cache):
+    if _guards.nvidia_arch(torch.device("cuda")) not in _guards.FUSION_ARCHS:
+        pytest.skip("needs sm_90, sm_100 or sm_103")
+    yield "cuda"
+    torch.cuda.empty_cache()
+    assert jitkern_cache.fallbacks == 0
+
+
+@pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue(request.param)
