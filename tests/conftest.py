@@ -10,9 +10,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitkern._cuda import driver as _driver
-from jitkern._cuda.fast_launch import decline
-from jitkern._cuda.tensor_map import encode
-from tests.kernels import declared
 from tests.support import stand_ins
 from tests.support.processes import finish
 from tests.support.project import Project
@@ -120,9 +117,6 @@ def driver(driver_library, shared_cache, tmp_path, monkeypatch):
     monkeypatch.setattr(_driver, "LIBRARY", path)
     monkeypatch.setitem(sys.modules, "torch", stand_ins.torch)
     monkeypatch.setitem(sys.modules, "cupy", stand_ins.cupy)
-    encode.cache_clear()
-    for kernel in declared.ALL:  # the fast path is bound to the torch that it first met
-        monkeypatch.setattr(kernel.variant(), "_fast", decline)
     return stand_ins.Driver(path)
 
 

@@ -1,4 +1,4 @@
-"""Host time of a launch, and time to the first result in a new process, beside the peers."""
+"""Host time of a launch and of an op, and time to a first result, beside the peers."""
 
 import ctypes
 import os
@@ -8,32 +8,50 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from timing import host_us, print_machine, verdict
 
 ROWS, WIDTH = 64, 128
+OPS = {"neighbourhood": 1.5, "block-sparse": 3, "video sparse": 6}  # targets, in PyTorch's calls
 Launch = Callable[[], object]
 
 
-def declare():
+def declare(mapped: bool = False):
     import jitkern
 
-    pointers = {"source": "*T:16", "out": "*T:16", "indices": "*i64"}
+    array = jitkern.TensorMap("T", (1, "BLOCK")) if mapped else "*T:16"
     sizes = dict.fromkeys(("width", "source_stride", "out_stride"), "i32:16")
     return jitkern.Kernel(
-        "gather",
+        "gather_mapped" if mapped else "gather",
         source="gather.py",
-        args=pointers | sizes,
+        args={"source": array, "out": array, "indices": "*i64", **sizes},
         dtypes=["bf16"],
         tiles=[{"BLOCK": WIDTH}],
+        archs="sm_90+" if mapped else "sm_80+",
     )
 
 
-def with_jitkern(source, out, indices) -> Launch:
-    kernel = declare()
+def with_jitkern(source, out, indices, mapped: bool = False) -> Launch:
+    kernel = declare(mapped)
     return lambda: kernel.variant(source.dtype).launch(
         ROWS, source, out, indices, WIDTH, WIDTH, WIDTH
+    )
+
+
+def with_names(source, out, indices) -> Launch:
+    kernel = declare()
+    return lambda: kernel.variant(source.dtype).launch(
+        ROWS,
+        source=source,
+        out=out,
+        indices=indices,
+        width=WIDTH,
+        source_stride=WIDTH,
+        out_stride=WIDTH,
     )
 
 
@@ -41,6 +59,14 @@ def with_triton(source, out, indices) -> Launch:
     from gather import gather
 
     return lambda: gather[(ROWS,)](source, out, indices, WIDTH, WIDTH, WIDTH, BLOCK=WIDTH)
+
+
+def with_tritons_maps(source, out, indices) -> Launch:
+    from gather import gather_mapped
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    maps = [TensorDescriptor.from_tensor(x, [1, WIDTH]) for x in (source, out)]
+    return lambda: gather_mapped[(ROWS,)](*maps, indices, WIDTH, WIDTH, WIDTH, BLOCK=WIDTH)
 
 
 def with_bindings(source, out, indices) -> Launch:
@@ -81,6 +107,11 @@ def with_index_selects(source, out, indices) -> Launch:
 
 
 GATHERS = {"jitkern": with_jitkern, "triton": with_triton, "bare cuda-bindings": with_bindings}
+MORE_GATHERS = {
+    "named arguments": with_names,
+    "two tensor maps": partial(with_jitkern, mapped=True),
+    "triton, two maps": with_tritons_maps,
+}
 PACKS = {"fused_pack_qkv": with_pack, "3 index_select": with_index_selects}
 
 
@@ -94,12 +125,45 @@ def first_call(
     torch.cuda.synchronize()
     wait_for_turn()
     start = time.perf_counter()
-    launch = (GATHERS | PACKS)[name](source, out, indices)
+    launch = (GATHERS | MORE_GATHERS | PACKS)[name](source, out, indices)
     result = launch()
     torch.cuda.synchronize()
     elapsed = (time.perf_counter() - start) * 1e3
     assert torch.equal(result.view_as(out) if name in PACKS else out, expected), name
     return launch, elapsed
+
+
+def attention_calls() -> dict[str, Launch]:
+    """Ops on two tiles of tokens, each set to see every key, and checked against PyTorch's."""
+    from jitkern import ops
+
+    raster = q, k, v = torch.randn(
+        3, 1, 3, 3, 7, 2, 64, dtype=torch.bfloat16, device="cuda"
+    ).unbind()
+    tokens = [x.flatten(1, 3).transpose(1, 2) for x in raster]
+    padded = [F.pad(x, (0, 0, 0, 65)) for x in tokens]
+    block_map = torch.ones(1, 2, 2, 2, dtype=torch.bool, device="cuda")
+    sizes, gate = torch.tensor([63, 0], dtype=torch.int32, device="cuda"), torch.zeros_like(q)
+    calls = {
+        "torch attention": lambda: F.scaled_dot_product_attention(*tokens),
+        "neighbourhood": lambda: ops.neighborhood_attention_3d(q, k, v, (3, 3, 7)),
+        "block-sparse": lambda: ops.block_sparse_attn(*padded, block_map, sizes),
+        "video sparse": lambda: ops.video_sparse_attn_3d(q, k, v, sparsity=0, gate=gate),
+    }
+    expected, near, (blocks, _), video = (call() for call in calls.values())
+    for result in (*(x.flatten(1, 3).transpose(1, 2) for x in (near, video)), blocks[:, :, :63]):
+        torch.testing.assert_close(result, expected, atol=0.02, rtol=0.02)
+    return calls
+
+
+def planning_us(calls: dict[str, Launch]) -> dict[str, float]:
+    """Host times when no plan is kept, as for a shape that the op has not seen."""
+    from jitkern._base.memo import forget
+    from jitkern.ops._shared import plan
+
+    forget()
+    with mock.patch.object(plan, "MAX_PLANS", 0):
+        return host_us(calls, rounds=5, calls=100)
 
 
 def first_results_ms(names: list[str], repeats: int) -> dict[str, float]:
@@ -124,18 +188,34 @@ def main(folder: str) -> None:
     with open(os.environ["GATHER_CUBIN"], "wb") as cubin:
         cubin.write(declare().variant().compile("native"))
 
-    host = host_us({name: first_call(name)[0] for name in GATHERS | PACKS})
+    calls = {
+        name: first_call(name)[0] for name in GATHERS | MORE_GATHERS | PACKS
+    } | attention_calls()
+    host = host_us(calls, rounds=21, calls=500)
+    planning = planning_us({name: calls[name] for name in (*OPS, "fused_pack_qkv")})
     warm = first_results_ms([*GATHERS, "fused_pack_qkv"], repeats=3)
 
-    print(f"{'':20}{'launch, us':>12}{'first result, ms':>18}{'from empty, ms':>16}")
-    for name, launch in host.items():
-        later = (f"{times[name]:.1f}" if name in times else "" for times in (warm, cold))
-        print(f"{name:20}{launch:12.2f}{next(later):>18}{next(later):>16}")
-    for label, ratio, target in (
-        ("launch / Triton's", host["jitkern"] / host["triton"], 0.5),
-        ("first result / Triton's", warm["jitkern"] / warm["triton"], 0.1),
-        ("pack's host time / 3 index_select", host["fused_pack_qkv"] / host["3 index_select"], 1),
+    columns = {
+        "call, us": host,
+        "new shape, us": planning,
+        "first result, ms": warm,
+        "from empty, ms": cold,
+    }
+    print(" " * 20 + "".join(f"{title:>18}" for title in columns))
+    for name in host:
+        cells = (f"{times[name]:.2f}" if name in times else "" for times in columns.values())
+        print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells))
+    for times, ours, peer, target in (
+        (host, "jitkern", "triton", 0.45),
+        (host, "two tensor maps", "triton", 0.6),
+        *((host, name, "torch attention", target) for name, target in OPS.items()),
+        (host, "fused_pack_qkv", "3 index_select", 1),
+        (warm, "jitkern", "triton", 0.1),
     ):
+        label, ratio = (
+            f"{'call' if times is host else 'first result'}, {ours} / {peer}",
+            times[ours] / times[peer],
+        )
         print(f"{label}: {ratio:.3f} (target {target}, {verdict(ratio <= target)})")
 
 

@@ -1,4 +1,4 @@
-"""The six-argument kernel on which launch and start-up times are compared."""
+"""The small kernels on which launch and start-up times are compared."""
 
 import triton
 import triton.language as tl
@@ -11,3 +11,10 @@ def gather(source, out, indices, width, source_stride, out_stride, BLOCK: tl.con
     inside = columns < width
     values = tl.load(source + tl.load(indices + row) * source_stride + columns, mask=inside)
     tl.store(out + row * out_stride + columns, values, mask=inside)
+
+
+@triton.jit
+def gather_mapped(source, out, indices, width, source_stride, out_stride, BLOCK: tl.constexpr):
+    """The same with two tensor maps, which know the width and the strides themselves."""
+    row = tl.program_id(0)
+    out.store([row, 0], source.load([tl.load(indices + row).to(tl.int32), 0]))

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.attention import DIMS, DTYPES
-from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
@@ -12,6 +11,7 @@ _FOLDER = SOURCES / "block_sparse"
 
 OP = "block_sparse_attn"
 COARSE_TILE = 64
+TOKEN_AXES = ("batch", "head", "token")
 
 families[OP] = Family(traits=["DIM"])
 
@@ -19,7 +19,7 @@ _HOPPER_SHARED_BYTES = 226 * 1024
 
 
 def _strides(*tensors: str) -> dict[str, str]:
-    return {f"{x}_{axis}": "i64:8" for x in tensors for axis in ("batch", "head", "token")}
+    return {f"{x}_{axis}": "i64:8" for x in tensors for axis in TOKEN_AXES}
 
 
 def _ints(*names: str) -> dict[str, str]:
@@ -55,7 +55,7 @@ PORTABLE = Kernel(
         **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
         "capacity": "i32",
     },
-    dtypes=DTYPES,
+    dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
     constants={"DIM": DIMS},
     options=_portable_options,
@@ -78,7 +78,7 @@ HOPPER = Kernel(
         **_ints("key_blocks", "batch_size"),
         "jobs_drawn": "*i32",
     },
-    dtypes=DTYPES,
+    dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 128}],
     constants={"DIM": DIMS},
     archs="sm_90",
@@ -135,10 +135,10 @@ POOL = Kernel(
         **_ints("has_tokens", "has_tiled", "heads", "blocks", "block_size"),
         **_strides("x"),
     },
-    dtypes=DTYPES,
+    dtypes=ATTENTION_DTYPES,
     tiles=[{"ROWS": 64}],
     constants={"DIM": DIMS},
-    types={"MEAN": [*DTYPES, "float32"]},
+    types={"MEAN": [*ATTENTION_DTYPES, "float32"]},
     where=lambda values: values["MEAN"] in (values["dtype"], "float32"),
     options={"num_warps": 4},
 )
@@ -155,7 +155,7 @@ COARSE = Kernel(
         "rank_stride": "i32:16",
         "scale": "f32",
     },
-    dtypes=DTYPES,
+    dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": COARSE_TILE, "KEYS": COARSE_TILE}],
     constants={"DIM": DIMS},
     options={"num_warps": 4, "num_stages": 2},

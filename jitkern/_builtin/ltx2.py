@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._builtin.common import HOPPER_HEADERS, RASTER_AXES, SOURCES
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
@@ -41,7 +41,7 @@ QK_NORM_ROPE = Kernel(
         **dict.fromkeys(("q_out", "k_out"), "*T:16"),
         **dict.fromkeys(("eps", "query_scale"), "f32"),
         **dict.fromkeys(("frames", "height", "width", "heads", "h_channel", "w_channel"), "i32"),
-        **{f"{x}_{axis}": "i64:8" for x in "qk" for axis in ("batch", "t", "h", "w", "head")},
+        **{f"{x}_{axis}": "i64:8" for x in "qk" for axis in RASTER_AXES},
     },
     dtypes=_BF16,
     tiles=[{"ROWS": QK_ROWS}],

@@ -2,8 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from jitkern._builtin.attention import DIMS, DTYPES
-from jitkern._builtin.sources import HOPPER_HEADERS, SOURCES
+from jitkern._builtin.common import (
+    ATTENTION_DTYPES,
+    DIMS,
+    HOPPER_HEADERS,
+    RASTER_AXES,
+    SOURCES,
+    ceil_div,
+)
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
@@ -36,14 +42,14 @@ class Block(NamedTuple):
 
     groups: int  # warpgroups that compute, beside the one that loads
     stages: int  # slabs in the ring
-    slab_rows: int  # of K and V together, each padded as its product needs
+    slab_rows: int  # of K and V together, each padded as its matmul needs
     shared_bytes: int
 
 
 def hopper_block(slab: Slab, dim: int) -> Block:
     groups = 4 if dim == 64 else 3  # as many as the registers hold
     keys = slab.height * slab.width
-    slab_rows = -(-keys // 8) * 8 + -(-keys // 16) * 16
+    slab_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
     query_bytes, stage_bytes = groups * 64 * dim * 2, slab_rows * dim * 2 + 16
     stages = (_HOPPER_SHARED_BYTES - query_bytes) // stage_bytes
     return Block(groups, stages, slab_rows, query_bytes + stages * stage_bytes)
@@ -64,9 +70,9 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
-_AXES = ("batch", "t", "h", "w", "head")
-_SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
-_PROBLEM = {**dict.fromkeys(_SIZES, "i32"), "scale": "f32"}
+TILED_AXES = ("batch", "row", "head")
+SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
+_PROBLEM = {**dict.fromkeys(SIZES, "i32"), "scale": "f32"}
 _RUNS = dict.fromkeys(("runs", "tiles_per_run"), "i32")
 _KEY_MAP = TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)
 
@@ -79,9 +85,9 @@ def _portable(op: str, tiled: bool) -> Kernel:
         args={
             **_TENSORS,
             **_PROBLEM,
-            **{f"{x}_{axis}": "i64:8" for x in _TENSORS for axis in _AXES},
+            **{f"{x}_{axis}": "i64:8" for x in _TENSORS for axis in RASTER_AXES},
         },
-        dtypes=DTYPES,
+        dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in PORTABLE_BOXES],
         constants={"DIM": DIMS, "TILED": [tiled]},
         options=_portable_options,
@@ -94,7 +100,7 @@ def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
         source=_FOLDER / f"neighborhood_{layout}.cu",
         entry=f"neighborhood::neighborhood_{layout}",
         args={**_TENSORS, **_PROBLEM, **_RUNS, **args},
-        dtypes=DTYPES,
+        dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in HOPPER_SLABS[64]],
         constants={"DIM": DIMS, "SQUARE_PATCH": [True, False]},
         where=lambda values: _slab(values) in HOPPER_SLABS[values["DIM"]],
@@ -114,16 +120,12 @@ HOPPER_RASTER = _hopper(
     "raster",
     {
         **dict.fromkeys("kv", _KEY_MAP),
-        **{f"q_{axis}": "i64:8" for axis in _AXES},
+        **{f"q_{axis}": "i64:8" for axis in RASTER_AXES},
         **dict.fromkeys(("k_head", "v_head"), "i32:8"),
     },
 )
 HOPPER_TILED = _hopper(
     "fna3d",
     "tiled",
-    {
-        f"{x}_{axis}": "i32:8" if axis == "row" else "i64:8"
-        for x in "qkv"
-        for axis in ("batch", "row", "head")
-    },
+    {f"{x}_{axis}": "i32:8" if axis == "row" else "i64:8" for x in "qkv" for axis in TILED_AXES},
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.sources import SOURCES
+from jitkern._builtin.common import SOURCES
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
 

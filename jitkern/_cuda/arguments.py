@@ -3,7 +3,7 @@
 import operator
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,10 @@ MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
 
 class Array(NamedTuple):
-    """A torch tensor or a CuPy array. Strides are in bytes."""
+    """A torch tensor or a CuPy array. Strides are in bytes.
+
+    A plan's arrays have no memory yet. Their address counts from a base that each launch gives.
+    """
 
     library: ModuleType
     ordinal: int
@@ -22,6 +25,7 @@ class Array(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    base: int = 0  # which of them; the first is always address 0
 
     def current_stream(self) -> int:
         if self.library.__name__ == "torch":
@@ -51,13 +55,22 @@ def check_grid(op: str, grid: object) -> tuple[int, int, int]:
     return x, y, z
 
 
+def in_order(
+    op: str, declared: Sequence[Arg], args: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """A launch's arguments, given by position and then by name."""
+    rest = [arg.name for arg in declared[len(args) :]]
+    if len(args) > len(declared) or named.keys() != set(rest):
+        names = ", ".join(arg.name for arg in declared)
+        given = f"{len(args)} by position" + f" and {', '.join(named)} by name" * bool(named)
+        raise TypeError(f"{op} takes {len(declared)} arguments ({names}), not {given}")
+    return *args, *(named[name] for name in rest)
+
+
 def check_arguments(
     op: str, declared: Sequence[Arg], given: Sequence[Any]
 ) -> tuple[Array, list[Any]]:
     """The first array, which decides the device and the stream, and every argument's value."""
-    if len(given) != len(declared):
-        names = ", ".join(arg.name for arg in declared)
-        raise TypeError(f"{op} takes {len(declared)} arguments ({names}), not {len(given)}")
     values: list[Any] = []
     arrays: list[Array] = []
     for arg, value in zip(declared, given, strict=True):
@@ -92,13 +105,13 @@ def _scalar(arg: Arg, value: Any) -> Any:
 
 
 def _array(arg: Arg, value: Any) -> Array:
-    array = _describe(value)
+    array = value if isinstance(value, Array) else _describe(value)
     if array.dtype != arg.dtype:
         raise ValueError(f"must hold {arg.dtype}, not {array.dtype}")
     if array.address % arg.multiple:
         raise ValueError(f"must be aligned to {arg.multiple} bytes; it is at {array.address:#x}")
     if arg.kind == "tensor_map":
-        _check_mappable(arg, array)
+        check_mappable(arg, array.shape, array.strides)
     return array
 
 
@@ -121,8 +134,7 @@ def _describe(value: Any) -> Array:
     raise TypeError(f"must be a torch tensor or a CuPy array, not {type(value).__name__}")
 
 
-def _check_mappable(arg: Arg, array: Array) -> None:
-    shape, strides = array.shape, array.strides
+def check_mappable(arg: Arg, shape: Sequence[int], strides: Sequence[int]) -> None:
     if len(shape) != len(arg.box) or not all(0 < n < 2**31 for n in shape):
         raise ValueError(f"must have {len(arg.box)} axes of 1 to 2**31 - 1 elements, not {shape}")
     if shape[-1] > 1 and strides[-1] != DTYPES[arg.dtype].size:

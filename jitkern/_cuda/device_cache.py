@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from jitkern._base.memo import Memo
+from jitkern._cuda import torch_state
 from jitkern._cuda.devices import canonicalize_device
 
 R = TypeVar("R")
@@ -34,12 +35,14 @@ def device_cache(maxsize: int = 64) -> Callable[[Callable[..., R]], Callable[...
         @functools.wraps(function)
         def cached(device: torch.device | str | int, *args: Hashable) -> R:
             device = canonicalize_device(device)
-            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            if torch_state.is_traced():
                 return function(device, *args)
             table = tables.once(device, dict)
             kept = table.get(args)
             if kept is None or not kept.is_intact():
-                if _is_capturing(device):  # its kernels would run only when the graph does
+                if torch_state.is_capturing(
+                    device
+                ):  # its kernels would run only when the graph does
                     return function(device, *args)
                 # Inference tensors could not be used later by a caller that records gradients.
                 with torch.inference_mode(False):
@@ -67,15 +70,6 @@ def _tensors(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if device.index == torch._C._cuda_getDevice():
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 class _Kept:
     def __init__(self, value: Any, device: torch.device) -> None:
         self.last_use = next(_clock)
@@ -96,7 +90,7 @@ class _Kept:
         self.last_use = next(_clock)
         if not self._on_gpu:
             return self._value
-        if _is_capturing(self._device):
+        if torch_state.is_capturing(self._device):
             _captured.update((id(tensor), tensor) for tensor in self._on_gpu)
         elif torch._C._cuda_getCurrentRawStream(self._device.index) not in self._streams:
             stream = torch.cuda.current_stream(self._device)

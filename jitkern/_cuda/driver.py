@@ -1,4 +1,4 @@
-"""The few CUDA driver calls that jitkern makes, bound with ctypes.
+"""The few CUDA driver calls that jitkern makes, bound with ctypes, and the numbers they take.
 
 docs/performance.md says why not through cuda-bindings. The tests check these numbers and layouts
 against NVIDIA's `cuda.h`.
@@ -17,10 +17,19 @@ from jitkern._base.memo import Memo
 
 LIBRARY = "libcuda.so.1"
 
-_MULTIPROCESSOR_COUNT = 16
-_CAPABILITY_MAJOR = 75
-_CAPABILITY_MINOR = 76
-_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+# CUdevice_attribute
+WARP_SIZE, MAX_REGISTERS, CLOCK_RATE, MULTIPROCESSOR_COUNT = 10, 12, 13, 16
+MEMORY_CLOCK_RATE, MEMORY_BUS_WIDTH, MAX_SHARED_BYTES = 36, 37, 97
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+# CUfunction_attribute
+FUNC_MAX_THREADS, FUNC_STATIC_SHARED_BYTES, FUNC_LOCAL_BYTES, FUNC_REGISTERS = 0, 1, 3, 4
+FUNC_MAX_DYNAMIC_SHARED_BYTES, FUNC_LARGE_CLUSTERS = 8, 14
+# CUlaunchAttributeID
+LAUNCH_COOPERATIVE, LAUNCH_CLUSTER, LAUNCH_PDL = 2, 4, 6
+# The settings of a tensor map. A swizzle is given by its bytes.
+MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+MAP_NO_INTERLEAVE, MAP_L2_PROMOTION_128B, MAP_FILL_WITH_ZEROS = 0, 2, 0
+POINTER_DEVICE_ADDRESS = 3
 _CAPTURE_MODE_RELAXED = 2
 
 _OUT_OF_MEMORY = 2
@@ -131,12 +140,12 @@ def device_facts(ordinal: int) -> DeviceInfo:
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
         major, minor, multiprocessors, shared = (
-            query("cuDeviceGetAttribute", attribute, device)
-            for attribute in (
+            query("cuDeviceGetAttribute", number, device)
+            for number in (
                 _CAPABILITY_MAJOR,
                 _CAPABILITY_MINOR,
-                _MULTIPROCESSOR_COUNT,
-                _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                MULTIPROCESSOR_COUNT,
+                MAX_SHARED_BYTES,
             )
         )
         return DeviceInfo(name.value.decode(), 10 * major + minor, multiprocessors, shared)

@@ -6,7 +6,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from jitkern._base.errors import DriverError
 from jitkern._base.locking import importing
@@ -15,114 +15,129 @@ from jitkern._cuda.arguments import MAX_GRID, Array
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Entry
 from jitkern._model.kinds import KINDS
-from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 
-_FUNC_MAX_THREADS_PER_BLOCK = 0
-_FUNC_STATIC_SHARED_BYTES = 1
-_FUNC_MAX_DYNAMIC_SHARED_BYTES = 8
-_LAUNCH_CLUSTER_DIMENSION = 4
+_MAP_BYTES = 128
+_MAX_PORTABLE_CLUSTER = 8
 
 # CUlaunchConfig: grid, block and shared bytes, stream, attributes and their count.
 _CONFIG = "=III20sQ16s"
 _BLOCK = struct.Struct("=4I4x")
 _ATTRIBUTES = struct.Struct("=QI4x")
-_CLUSTER_ATTRIBUTE = struct.Struct("=I4x3I52x")
+_ATTRIBUTE = struct.Struct("=I4x3I52x")
 
-
-class Frame(NamedTuple):
-    """Everything for one thread's launches. One call packs the config and the parameters."""
-
-    pack: Callable[..., None]  # (buffer, 0, x, y, z, block, stream, attributes, *parameters)
-    buffer: memoryview
-    block: bytes
-    attributes: bytes
-    call: tuple[Any, ...]  # the arguments of cuLaunchKernelEx
-    context: int
-    current: c_void_p  # receives the thread's context
-    current_out: Any
+Grid = tuple[int, int, int]
+Bound = Callable[[Sequence[int]], None]  # launches, given the base addresses of the arrays
 
 
 class _PerThread(threading.local):
-    def __init__(self, make: Callable[[], Frame]) -> None:
-        self.frame: tuple[Any, ...] = tuple(make())  # a plain tuple unpacks faster
+    def __init__(self, make_frame: Callable[[], tuple[Any, ...]]) -> None:
+        self.frame = make_frame()
 
 
 class Launcher:
-    """Modules are never unloaded, since a captured graph may still hold their kernels."""
+    """`flags` are launch attributes to turn on, such as `driver.LAUNCH_PDL`.
 
-    def __init__(self, label: str, entry: Entry, args: Sequence[Arg], ordinal: int) -> None:
-        self._label = label
-        self._args = args
-        self._launch = launch = entry.launch
-        self._ordinal = ordinal
+    Its module is never unloaded, since a captured graph may still hold the kernel.
+    """
+
+    def __init__(
+        self, label: str, entry: Entry, args: Sequence[Arg], ordinal: int, flags: Sequence[int] = ()
+    ) -> None:
+        self._label, self.ordinal = label, ordinal
+        self.args, self.launch = args, entry.launch
         self._context = driver.primary_context(ordinal)
         with driver.entered(self._context), driver.capture_relaxed():
-            self._function = _load(label, entry, ordinal)
-        self._clustered = launch.cluster != [1, 1, 1]
-        self._cluster = ctypes.create_string_buffer(
-            _CLUSTER_ATTRIBUTE.pack(_LAUNCH_CLUSTER_DIMENSION, *launch.cluster)
-        )
-        if launch.tensor_maps:
+            self.module, self.function = _load(label, entry, ordinal)
+        attributes = [_ATTRIBUTE.pack(flag, 1, 0, 0) for flag in flags]
+        if self.launch.cluster != [1, 1, 1]:
+            attributes.append(_ATTRIBUTE.pack(driver.LAUNCH_CLUSTER, *self.launch.cluster))
+        self._attributes = ctypes.create_string_buffer(b"".join(attributes))
+        self.maps: dict[int, Callable[..., bytes]] = {}  # the encoders, by argument position
+        mapped = (i for i, arg in enumerate(args) if arg.kind == "tensor_map")
+        for i, (box, swizzle) in zip(mapped, self.launch.tensor_maps, strict=True):
             with importing:
-                from jitkern._cuda.tensor_map import encode
+                from jitkern._cuda.tensor_map import encoder
 
-            self._encode = encode
-        self.is_plain = not (self._clustered or launch.tensor_maps or launch.scratch_bytes)
+            self.maps[i] = encoder(args[i], box, swizzle, self.launch.tensor_map_extents, ordinal)
         self.thread = _PerThread(self._make_frame)
 
-    def _make_frame(self) -> Frame:
-        launch = self._launch
-        codes = parameter_codes(self._args, launch)
-        null_pointers = launch.hidden_pointers - bool(launch.scratch_bytes)
-        layout, offsets = _CONFIG, []
-        for code in codes[: len(codes) - null_pointers] + ["8x"] * null_pointers:
-            layout += f"{-struct.calcsize(layout) % 8}x"
+    def _make_frame(self) -> tuple[Any, ...]:
+        """What one thread needs to launch. `send` shows how the first five are used."""
+        launch, layout, offsets = self.launch, _CONFIG, []
+        for arg in self.args:  # each parameter starts on 8 bytes
+            offsets.append(start := struct.calcsize(layout))
+            if arg.kind == "tensor_map":
+                size = _MAP_BYTES + 16 * len(arg.box) * launch.tensor_map_extents
+                offsets += range(start + _MAP_BYTES, start + size, 8)
+                layout += f"{size}s"
+            elif arg.kind == "pointer":
+                layout += "Q"
+            else:
+                layout += f"{DTYPES[arg.dtype].pack}{8 - DTYPES[arg.dtype].size}x"
+        for hidden in range(launch.hidden_pointers):
             offsets.append(struct.calcsize(layout))
-            layout += code
-        buffer = ctypes.create_string_buffer(struct.calcsize(layout))
+            layout += "Q" if launch.scratch_bytes and hidden == 0 else "8x"
+        buffer, current = ctypes.create_string_buffer(struct.calcsize(layout)), c_void_p()
         parameters = (c_void_p * len(offsets))(*(ctypes.addressof(buffer) + n for n in offsets))
-        current = c_void_p()
-        return Frame(
-            pack=struct.Struct(layout).pack_into,
-            buffer=memoryview(buffer),
-            block=_BLOCK.pack(*launch.threads, launch.shared_bytes),
-            attributes=_ATTRIBUTES.pack(ctypes.addressof(self._cluster), self._clustered),
-            call=(
-                byref(buffer),
-                c_void_p.from_param(self._function.value),
-                byref(parameters),
-                None,
-            ),
-            context=self._context,
-            current=current,
-            current_out=byref(current),
+        attribute_count = len(self._attributes) // _ATTRIBUTE.size
+        return (
+            struct.Struct(layout).pack_into,
+            memoryview(buffer),
+            _BLOCK.pack(*launch.threads, launch.shared_bytes),
+            _ATTRIBUTES.pack(ctypes.addressof(self._attributes), attribute_count),
+            (byref(buffer), c_void_p.from_param(self.function.value), byref(parameters), None),
+            *(self._context, current, byref(current)),
         )
 
-    def launch(self, grid: tuple[int, int, int], first: Array, args: Sequence[Any]) -> None:
-        """Launch with checked arguments."""
-        launch = self._launch
-        x, y, z = grid[0] * launch.blocks_per_program, grid[1], grid[2]
-        if x > MAX_GRID[0] or any(n % c for n, c in zip((x, y, z), launch.cluster, strict=True)):
+    def bind(self, grid: Grid, first: Array, args: Sequence[Any]) -> Bound:
+        """Work out a launch with checked arguments, all but the arrays' base addresses."""
+        launch = self.launch
+        x, y, z = blocks = grid[0] * launch.blocks_per_program, grid[1], grid[2]
+        if x > MAX_GRID[0] or any(n % c for n, c in zip(blocks, launch.cluster, strict=True)):
             raise ValueError(
                 f"{self._label}: the grid {grid} is not whole clusters of {tuple(launch.cluster)}, "
                 f"or has more than {MAX_GRID[0]} blocks"
             )
-        values = self._parameters(args)
-        if launch.scratch_bytes:
-            _owner, scratch = first.allocate(launch.scratch_bytes * x * y * z)
-            values.append(scratch)
-        pack, buffer, block, attributes, call, *_ = self.thread.frame
-        pack(buffer, 0, x, y, z, block, first.current_stream(), attributes, *values)
+        arrays = [(i, a.base, a.address) for i, a in enumerate(args) if isinstance(a, Array)]
+        maps = [
+            (
+                i,
+                encode,
+                args[i].shape,
+                tuple(n // DTYPES[args[i].dtype].size for n in args[i].strides),
+            )
+            for i, encode in self.maps.items()
+        ]
+        fixed = [None if isinstance(value, Array) else value for value in args]
+        scratch_bytes = launch.scratch_bytes * x * y * z
+
+        def bound(bases: Sequence[int]) -> None:
+            values = fixed.copy()
+            for i, base, offset in arrays:
+                values[i] = bases[base] + offset
+            for i, encode, shape, strides in maps:
+                values[i] = encode(values[i], shape, strides)
+            if scratch_bytes:
+                _owner, scratch = first.allocate(scratch_bytes)
+                values.append(scratch)
+            self.send(x, y, z, first.current_stream(), values)
+
+        return bound
+
+    def send(self, x: int, y: int, z: int, stream: int, values: Sequence[Any]) -> None:
+        """Launch with these counts of blocks, and a raw value for each argument."""
+        pack, buffer, block, attributes, call, _, _, _ = self.thread.frame
+        pack(buffer, 0, x, y, z, block, stream, attributes, *values)
         self.submit(call)
 
     def submit(self, call: tuple[Any, ...]) -> None:
         """Launch a packed frame, whichever context is current.
 
-        One of this device is kept: a green context has a default stream and SMs of its own.
+        A context of this device stays current, since a green one has its own stream and SMs.
         """
         launch_kernel, status = driver.library().cuLaunchKernelEx, None
-        if driver.current_ordinal() == self._ordinal:
+        if driver.current_ordinal() == self.ordinal:
             status = launch_kernel(*call)
         if status is None or status in driver.WRONG_CONTEXT:
             with driver.entered(self._context):
@@ -133,23 +148,8 @@ class Launcher:
     def failure(self, status: int) -> RuntimeError:
         return driver.failure(status, f"cannot launch {self._label}")
 
-    def _parameters(self, args: Sequence[Any]) -> list[Any]:
-        values: list[Any] = []
-        maps = iter(self._launch.tensor_maps)
-        for arg, value in zip(self._args, args, strict=True):
-            if arg.kind != "tensor_map":
-                values.append(value.address if arg.kind == "pointer" else value)
-                continue
-            box, swizzle = next(maps)
-            with driver.entered(self._context):
-                values.append(self._encode(value, tuple(box), swizzle))
-            if self._launch.tensor_map_extents:
-                size = DTYPES[arg.dtype].size
-                values += [*value.shape, *(stride // size for stride in value.strides)]
-        return values
 
-
-def _load(label: str, entry: Entry, ordinal: int) -> c_void_p:
+def _load(label: str, entry: Entry, ordinal: int) -> tuple[c_void_p, c_void_p]:
     launch = entry.launch
     module, function = c_void_p(), c_void_p()
     try:
@@ -159,19 +159,21 @@ def _load(label: str, entry: Entry, ordinal: int) -> c_void_p:
         raise type(error)(f"cannot load {label}: {error}. {_versions(entry)}") from None
 
     device = driver.device_facts(ordinal)
-    static = driver.query("cuFuncGetAttribute", _FUNC_STATIC_SHARED_BYTES, function)
-    most_threads = driver.query("cuFuncGetAttribute", _FUNC_MAX_THREADS_PER_BLOCK, function)
+    static = driver.query("cuFuncGetAttribute", driver.FUNC_STATIC_SHARED_BYTES, function)
+    most_threads = driver.query("cuFuncGetAttribute", driver.FUNC_MAX_THREADS, function)
     for needed, most, unit in (
         (launch.shared_bytes + static, device.max_shared_bytes, "bytes of shared memory"),
         (math.prod(launch.threads), most_threads, "threads"),
     ):
         if needed > most:
             raise DriverError(f"{label} needs {needed} {unit} a block; {device.name} allows {most}")
-    if launch.shared_bytes:
-        driver.call(
-            "cuFuncSetAttribute", function, _FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes
-        )
-    return function
+    for attribute, value in (
+        (driver.FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes),
+        (driver.FUNC_LARGE_CLUSTERS, int(math.prod(launch.cluster) > _MAX_PORTABLE_CLUSTER)),
+    ):
+        if value:
+            driver.call("cuFuncSetAttribute", function, attribute, value)
+    return module, function
 
 
 def _versions(entry: Entry) -> str:

@@ -1,21 +1,21 @@
 """One variant of a kernel: the object that is compiled, loaded and launched."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jitkern._base.errors import CacheMiss, OutOfDeviceMemory
 from jitkern._base.events import count, warn_once
 from jitkern._base.locking import importing
-from jitkern._base.memo import Memo
+from jitkern._base.memo import Memo, on_forget
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import get, look_up
 from jitkern._compilers.toolchain import installed_version
-from jitkern._cuda.arguments import check_arguments, check_grid
+from jitkern._cuda.arguments import check_arguments, check_grid, in_order
 from jitkern._cuda.devices import arch_of, cuda_ordinal
 from jitkern._cuda.driver import device_facts, is_device_fault
-from jitkern._cuda.fast_launch import FastLaunch, decline, specialise
-from jitkern._cuda.launcher import Launcher
+from jitkern._cuda.launcher import Bound, Launcher
 from jitkern._declare.registry import families
 from jitkern._model.arch import OLDEST, arch_name
 from jitkern._model.key import Constant, Key
@@ -56,19 +56,22 @@ class Variant:
         self._args = args
         self._launchers: Memo[int, Launcher] = Memo()
         self._usable: Memo[int, bool] = Memo()
-        self._fast: FastLaunch = decline
+        self._unrolled: dict[int, Launcher] = {}  # those that a generated `launch` serves
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value}" for name, value in self._values().items())
         return f"<jitkern.Variant {self.kernel.op}: {values}>"
 
-    def launch(self, grid: int | Sequence[int], *args: Any) -> None:
+    def launch(self, grid: int | Sequence[int], /, *args: Any, **named: Any) -> None:
         """Run on the arrays' device and its current stream, compiling and loading if need be.
 
-        `grid` is one to three block counts; with a zero among them nothing runs.
+        `grid` is one to three block counts; with a zero among them nothing runs. The kernel's
+        arguments follow, by position or by their declared names.
         """
-        if not self._fast(grid, args):
-            self._checked_launch(grid, args)
+        if unrolled := vars(self).get("launch"):  # the caller has kept this method from earlier
+            unrolled(grid, *args, **named)
+        else:
+            self._checked_launch(grid, in_order(self.kernel.op, self._args, args, named))
 
     def compile(self, arch: object) -> bytes:
         """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
@@ -147,12 +150,52 @@ class Variant:
         values = {k: v for k, v in self.constants.items() if k in families[op].traits}
         return {"op": op, "dtype": self.dtype, **({"values": values} if values else {})}
 
-    def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
+    def _bind(self, grid: object, args: Sequence[Any]) -> Bound:
+        """Check a launch and load its kernel. The result launches it any number of times."""
         blocks = check_grid(self.kernel.op, grid)
-        first_array, values = check_arguments(self.kernel.op, self._args, args)
+        first, values = check_arguments(self.kernel.op, self._args, args)
         if 0 in blocks:
-            return
-        launcher = self._launcher(first_array.ordinal)
-        launcher.launch(blocks, first_array, values)
-        if self._fast is decline and first_array.library.__name__ == "torch" and launcher.is_plain:
-            self._fast = specialise(self._args, self._launchers, first_array.library)
+            return lambda bases: None
+        return self._launcher(first.ordinal).bind(blocks, first, values)
+
+    def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
+        loaded = [
+            launcher
+            for ordinal, launcher in self._launchers.copy().items()
+            if ordinal not in self._unrolled
+        ]
+        self._bind(grid, args)([0])
+        # Not at the first launch, which a worker's first result waits for.
+        if (
+            loaded
+            and (torch := sys.modules.get("torch"))
+            and any(isinstance(x, torch.Tensor) for x in args)
+        ):
+            self._unroll(loaded, torch)
+
+    def _unroll(self, launchers: Sequence[Launcher], torch: ModuleType) -> None:
+        """Put a generated function in the place of `launch`, which saves a call's worth of time."""
+        with importing:
+            from jitkern._cuda.unrolled import for_torch, geometry
+
+        with self._launchers.lock():
+            model = next(iter(self._unrolled.values()), launchers[0])
+            alike = (one for one in launchers if geometry(one) == geometry(model))
+            self._unrolled.update((one.ordinal, one) for one in alike)
+            if "launch" not in vars(self):
+                op, slow = self.kernel.op, self._checked_launch
+                vars(self)["launch"] = for_torch(op, self._unrolled, torch, slow)
+                _with_unrolled_launch.append(self)
+
+
+_with_unrolled_launch: list[Variant] = []
+
+
+def _drop_unrolled_launches() -> None:
+    while _with_unrolled_launch:
+        variant = _with_unrolled_launch.pop()
+        variant._unrolled.clear()
+        del variant.launch
+
+
+on_forget.append(_drop_unrolled_launches)

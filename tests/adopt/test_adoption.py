@@ -169,13 +169,27 @@ def test_launches_keep_tritons_behaviour(story):
     story.serve(code)
 
 
+def test_launch_attributes_need_no_launcher_of_tritons(story, tmp_path):
+    code = """
+    for options, wanted in (
+        ({"launch_pdl": True}, (1, 0, 0)),
+        ({"launch_cooperative_grid": True}, (0, 1, 0)),
+        ({"launch_pdl": True, "num_ctas": 16}, (1, 0, 1)),
+    ):
+        fill(**options)
+        assert (driver["pdl"], driver["cooperative"], driver["large_clusters"]) == wanted
+    assert driver.last_launch()["cluster"] == [16, 1, 1]
+    """
+    assert "own launcher" not in story.run(code, JITKERN_CACHE_DIR=tmp_path).stderr
+
+
 def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
     code = """
     driver.expect(*"QQQ")
     kernels.levelled[(1,)](Tensor(), kernels.Level.HIGH)
     signature = {"out": "*fp32", "LEVEL": "constexpr"}
     triton.compile(triton.compiler.ASTSource(kernels.levelled, signature, {"LEVEL": 2}))
-    fill(launch_pdl=True)
+    fill()
     assert (driver["launches"], jitkern.stats()["uncached"]) == (2, 2)
 
     jitkern.configure(strict=True)
@@ -183,13 +197,12 @@ def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
         kernels.levelled[(1,)](Tensor(dtype="int32"), kernels.Level.HIGH)
     helpers.square.__globals__["tl"].arange = helpers.square
     with pytest.raises(jitkern.CacheMiss, match="has replaced triton.language.arange"):
-        fill()
+        fill(3.0)
     """
     manifest = tmp_path / "kernels.json"
     log = story.run(code, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=tmp_path).stderr
     assert "kernels.levelled cannot be recorded or cached: it uses a Level object" in log
     assert "given straight to triton.compile" in log
-    assert "launch_pdl, so it needs Triton's own launcher" in log
     check = ["warm", "--arch", "90", "--manifest", manifest, "--cache-dir", tmp_path, "--check"]
     result = cli(*check, status=1)
     assert "levelled could not be recorded: it uses a Level object" in result.stderr

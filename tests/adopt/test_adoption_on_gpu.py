@@ -27,6 +27,11 @@ torch.cuda.synchronize()
 expected = (source.flatten()[:64:2] ** 2 + 3).rsqrt() * 0.5 + 1
 torch.testing.assert_close(out, expected.bfloat16())
 torch.testing.assert_close([made, given], [source, source], rtol=0, atol=0)
+for options in ({"launch_pdl": True}, {"launch_cooperative_grid": True}, {"num_ctas": 16}):
+    filled = torch.zeros(4096, device="cuda")
+    torch.cuda.synchronize()
+    kernels.make_fill(2.0)[(1,)](filled, 4096, BLOCK=4096, **options)
+    assert filled.tolist() == [2] * 4096
 """
 
 
@@ -37,12 +42,12 @@ def test_an_autotuned_kernel_is_recorded_warmed_and_served_strictly():
 
 
 @pytest.mark.gpu(arch=90)
-def test_tuples_scratch_memory_and_descriptors_reach_adopted_kernels(tmp_path):
+def test_tuples_scratch_memory_descriptors_and_attributes_reach_adopted_kernels(tmp_path):
     manifest = tmp_path / "kernels.json"
     log = python(LAUNCHES, JITKERN_RECORD=manifest, TRITON_CACHE_DIR=tmp_path).stderr
     assert log.count("needs Triton's own launcher") == 1
     ops = [row["op"] for row in json.loads(manifest.read_text())["triton"]]
-    assert ops == ["copy_described", "copy_tile", "mixed"]
+    assert ops == ["copy_described", "copy_tile", "fill", "fill", "fill", "mixed"]
 
 
 @pytest.mark.gpu

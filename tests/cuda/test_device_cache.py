@@ -22,7 +22,7 @@ def test_a_bare_cuda_is_resolved_before_the_look_up(monkeypatch):
 
     for index in (0, 1):
         monkeypatch.setattr(torch.cuda, "current_device", lambda index=index: index)
-        monkeypatch.setattr("jitkern._cuda.device_cache._is_capturing", lambda device: False)
+        monkeypatch.setattr("jitkern._cuda.torch_state.is_capturing", lambda device: False)
         assert name("cuda") == name(torch.device("cuda")) == name(index) == f"cuda:{index}"
         assert jitkern.canonicalize_device("CUDA") == torch.device("cuda", index)
         assert jitkern.canonicalize_device("cuda:5") == torch.device("cuda", 5)

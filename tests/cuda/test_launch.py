@@ -1,6 +1,8 @@
 """The launcher's host logic, on real cubins and a stand-in driver."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitkern
-from jitkern._cuda.arguments import check_arguments, check_grid
+from jitkern._cuda.arguments import Array, check_arguments, check_grid
 from jitkern._cuda.devices import arch_of
 from tests.kernels import declared
 from tests.support.stand_ins import CUPY_STREAM, SCRATCH, TORCH_STREAM, CupyArray, Tensor
@@ -44,7 +46,7 @@ def test_each_device_gets_its_own_arch_context_and_stream(jitkern_cache, driver)
     driver["capability"] = [90, 80]
     driver.expect(*ECHO_CODES)
     driver.library.set_device(0)
-    for device in (1, 0, 1, 0):
+    for device in (1, 0) * 3:
         ECHO.launch(1, *echo_args(device))
         launch = driver.last_launch()
         assert (launch["device"], launch["stream"]) == (device, TORCH_STREAM + device)
@@ -92,7 +94,7 @@ class Fake(Tensor):
 @pytest.mark.parametrize(
     ("grid", "args", "error", "message"),
     [
-        (1, [Tensor()], TypeError, r"echo takes 7 arguments \(out, x,"),
+        (1, [Tensor()], TypeError, r"echo.* arguments.*flag"),
         (1, echo_args(x=Tensor(dtype="float16")), ValueError, "x must hold float32, not float16"),
         (1, echo_args(x=Tensor(device=-1)), ValueError, "x must be on a CUDA device"),
         (1, echo_args(x=Tensor(device=1)), ValueError, "x is on cuda:1, but .* cuda:0"),
@@ -113,7 +115,7 @@ class Fake(Tensor):
     ],
 )
 def test_a_mistake_is_a_python_error_cold_and_warm(driver, grid, args, error, message):
-    for launches in (0, 1):
+    for launches in range(3):
         with pytest.raises(error, match=message):
             ECHO.launch(grid, *args)
         assert driver["launches"] == launches
@@ -131,25 +133,119 @@ ANYTHING = st.one_of(
 )
 
 
+@pytest.fixture
+def checked(monkeypatch):
+    """Lists the launches that take the slow path."""
+    grids, launch = [], jitkern.Variant._checked_launch
+
+    def listed(variant, grid, args):
+        grids.append(grid)
+        launch(variant, grid, args)
+
+    monkeypatch.setattr(jitkern.Variant, "_checked_launch", listed)
+    return grids
+
+
 @pytest.mark.parametrize("place", range(8))
-def test_the_fast_path_accepts_only_what_the_checks_accept(driver, place):
-    ECHO.launch(1, *echo_args())
-    assert ECHO._fast(1, tuple(echo_args()))
+def test_the_fast_path_accepts_only_what_the_checks_accept(driver, checked, place):
+    for _ in range(3):
+        ECHO.launch(1, *echo_args())
+    assert len(checked) == 2
 
     @given(ANYTHING)
     def compare(value):
         grid, *args = (value if i == place else x for i, x in enumerate([1, *echo_args()]))
-        if ECHO._fast(grid, args):
+        checked.clear()
+        with suppress(TypeError, ValueError):
+            ECHO.launch(grid, *args)
+        if not checked:
             assert 0 not in check_grid("echo", grid)
             check_arguments("echo", ECHO._args, args)
 
     compare()
 
 
+def matrix(shape=(20, 64), strides=(128, 1), address=4096):
+    return Tensor(address, "bfloat16", shape=shape, strides=strides)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "codes", "args"),
+    [
+        (declared.SWAP_IN_CLUSTER, "Q", [Tensor(dtype="int32")]),
+        (declared.COUNT_UP_IN_PAIRS, "QQQ", [Tensor(dtype="int32")]),
+        (declared.BOX_COPY["cuda"], ["128s", *"Qi"], [matrix(), matrix(address=32), 8]),
+        (declared.BOX_COPY["gluon"], ["128s", *"iiqqQiQQ"], [matrix(), matrix(address=32), 8]),
+        (declared.BOX_COPY["scratch"], "QQiQQ", [matrix(), matrix(address=32), 8]),
+    ],
+)
+def test_every_kind_of_launch_has_a_fast_path_that_sends_the_same(
+    driver, checked, kernel, codes, args
+):
+    driver.expect(*codes)
+    sent = []
+    for _ in range(4):
+        kernel.variant().launch((4, 3), *args)
+        sent.append(driver.last_launch())
+    assert sent == sent[:1] * 4 and len(checked) == 2 and driver["maps"] <= 1
+
+
+def test_arguments_may_be_named_cold_and_warm(driver, checked):
+    driver.expect(*ECHO_CODES)
+    kept_from_the_start, (out, x, *_) = ECHO.launch, echo_args()
+    named = {"huge": 4, "real": 0.5, "large": 8, "flag": True, "x": x}
+    for small in range(4):
+        for mistake in ({}, {"small": 1, "out": out}, {"small": 1, "smal": 1}):
+            with pytest.raises(TypeError, match=r"echo.*(smal|out)"):
+                ECHO.launch(1, out, **named, **mistake)
+        (kept_from_the_start if small % 2 else ECHO.launch)(1, out, small=small, **named)
+        assert driver.last_launch()["values"] == (64, 4096, True, small, 8, 0.5, 4)
+    assert len(checked) == 2
+
+
+def test_an_argument_may_have_any_name(driver, tmp_path):
+    (tmp_path / "k.cu").write_text("__global__ void k(float*, int, int, int) {}")
+    args = {"in": "*f32", "grid": "i32", "launcher": "i32", "x": "i32"}
+    variant = jitkern.Kernel(
+        "k", source=tmp_path / "k.cu", args=args, options={"threads": 1}
+    ).variant()
+    driver.expect(*"Qiii")
+    for _ in range(3):
+        variant.launch(7, **{"x": 3, "launcher": 2, "grid": 1, "in": Tensor()})
+        launch = driver.last_launch()
+        assert (launch["grid"], launch["values"]) == ([7, 1, 1], (4096, 1, 2, 3))
+
+
+def test_devices_whose_binaries_differ_each_get_their_own_cluster(driver):
+    kernel = jitkern.Kernel(
+        "count_up",
+        source=declared.COUNT_UP_IN_PAIRS.source,
+        args={"out": "*i32"},
+        tiles=[{"BLOCK": 1024}],
+        options=lambda values: {"num_ctas": 2 if values["arch"] == 90 else 1},
+    )
+    driver["capability"] = [90, 80]
+    driver.expect("Q")
+    for device in (0, 0, 0, 1, 1, 1, 0):
+        kernel.variant().launch(3, Tensor(dtype="int32", device=device))
+        assert driver.last_launch()["grid"][0] == (3 if device else 6)
+
+
+def test_a_bound_launch_follows_its_base_addresses(driver):
+    driver.expect("128s", "Q", "i")
+    source = Array(sys.modules["torch"], 0, 32, "bfloat16", (20, 64), (256, 2), base=2)
+    bound = declared.BOX_COPY["cuda"].variant()._bind(1, [source, source._replace(base=1), 5])
+    for base in (0x1000, 0x2000):
+        bound([0, 0x9000, base])
+        assert driver.last_map()["address"] == base + 32
+        assert driver.last_launch()["values"][1:] == (0x9020, 5)
+
+
 def test_clusters_and_dynamic_shared_memory(driver):
     driver.expect("Q")
     variant, out = declared.SWAP_IN_CLUSTER.variant(), Tensor(dtype="int32")
-    variant.launch(6, out)
+    for _ in range(3):
+        variant.launch(6, out)
     launch = driver.last_launch()
     assert (launch["grid"], launch["cluster"]) == ([6, 1, 1], [2, 1, 1])
     assert launch["shared"] == driver["dynamic_shared_limit"] == 200_000
@@ -157,10 +253,6 @@ def test_clusters_and_dynamic_shared_memory(driver):
         variant.launch(3, out)
     declared.COUNT_UP_IN_PAIRS.variant().launch(3, out)
     assert (driver.last_launch()["grid"], driver.last_launch()["cluster"]) == ([6, 1, 1], [2, 1, 1])
-
-
-def matrix(shape=(20, 64), strides=(128, 1), address=4096):
-    return Tensor(address, "bfloat16", shape=shape, strides=strides)
 
 
 @pytest.mark.parametrize("language", ["cuda", "triton", "gluon"])
@@ -190,13 +282,16 @@ def test_an_array_becomes_a_tensor_map(driver, language):
     ],
 )
 def test_an_array_that_cannot_be_mapped_is_refused(driver, source, message):
-    with pytest.raises(ValueError, match=message):
-        declared.BOX_COPY["cuda"].variant().launch(1, source, matrix(), 0)
+    variant = declared.BOX_COPY["cuda"].variant()
+    for _ in range(3):
+        with pytest.raises(ValueError, match=message):
+            variant.launch(1, source, matrix(), 0)
+        variant.launch(1, matrix(), matrix(), 0)
 
 
 def test_scratch_memory_is_given_for_every_block(driver):
     driver.expect(*"QQiQQ")
-    for blocks in (3, 5):
+    for blocks in (3, 5, 7):
         declared.BOX_COPY["scratch"].variant().launch(blocks, matrix(), matrix(), 0)
         assert driver.last_launch()["values"][3:] == (SCRATCH + 128 * blocks, 0)
 
@@ -208,7 +303,7 @@ GREEN, OTHER = 100, 200  # the kinds of context in driver.c
 def test_a_context_of_the_device_is_kept_if_it_can_run_the_kernel(driver, current, used):
     driver.expect(*ECHO_CODES)
     driver.library.set_context(0, current)
-    for _ in range(2):
+    for _ in range(3):
         ECHO.launch(1, *echo_args())
         assert driver["launch_context"] == used
     driver.library.set_device(0)

@@ -28,7 +28,7 @@ def test_the_manuals_examples_run(manual, dtype):
 @pytest.mark.parametrize("language", declared.ECHO)
 def test_every_scalar_type_arrives(language):
     out, x = torch.zeros(6, dtype=torch.float64, device="cuda"), torch.ones(1, device="cuda")
-    for values in ([True, -7, -(2**40), 0.5, 2**63], [False, 2**31 - 1, 4, -3, 1]):
+    for values in ([True, -7, -(2**40), 0.5, 2**63], [False, 2**31 - 1, 4, -3, 1]) * 2:
         declared.ECHO[language].variant().launch(1, out, x, *values)
         assert out.tolist() == [1, *values]
 
@@ -49,22 +49,23 @@ def test_cupy_arrays_on_cupys_stream(manual):
 @pytest.mark.gpu(arch=90)
 def test_clusters_with_large_shared_memory():
     out = torch.zeros(3072, dtype=torch.int32, device="cuda")
-    declared.SWAP_IN_CLUSTER.variant().launch(4, out)
-    assert out[:4].tolist() == [1, 0, 3, 2]
-    declared.COUNT_UP_IN_PAIRS.variant().launch(3, out)
-    assert out.tolist() == list(range(3072))
+    for _ in range(3):  # the third launch takes the fast path
+        declared.SWAP_IN_CLUSTER.variant().launch(4, out.zero_())
+        assert out[:4].tolist() == [1, 0, 3, 2]
+        declared.COUNT_UP_IN_PAIRS.variant().launch(3, out)
+        assert out.tolist() == list(range(3072))
 
 
 @pytest.mark.gpu(arch=90)
 @pytest.mark.parametrize("language", declared.BOX_COPY)
 def test_tensor_maps(language):
-    source = torch.randn(20, 128, dtype=torch.bfloat16, device="cuda")[:, 64:]
-    out = source.new_full((16, 64), torch.nan)
-    declared.BOX_COPY[language].variant().launch(1, source, out, 8)
-    if language == "cuda":
-        chunks = torch.arange(8) ^ (torch.arange(16)[:, None] % 8)
-        out = out.view(16, 8, 8)[torch.arange(16)[:, None], chunks].view(16, 64)
-    assert torch.equal(out, torch.cat([source[8:], source.new_zeros(4, 64)]))
+    for source in torch.randn(4, 20, 128, dtype=torch.bfloat16, device="cuda")[..., 64:]:
+        out = source.new_full((16, 64), torch.nan)
+        declared.BOX_COPY[language].variant().launch(1, source, out, 8)
+        if language == "cuda":
+            chunks = torch.arange(8) ^ (torch.arange(16)[:, None] % 8)
+            out = out.view(16, 8, 8)[torch.arange(16)[:, None], chunks].view(16, 64)
+        assert torch.equal(out, torch.cat([source[8:], source.new_zeros(4, 64)]))
 
 
 def test_the_first_call_may_come_during_capture(jitkern_cache):

@@ -1,14 +1,11 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from jitkern import Variant
-from jitkern.ops._block_sparse import launch as _block_attention
-from jitkern.ops._neighborhood import attention as _neighborhood
 from jitkern.ops._shared import checks
 from tests.support import emulator
 from tests.support.devices import ON_GPU
+from tests.support.plans import run_on_the_cpu
 
 
 @pytest.fixture(params=["interpreter", *ON_GPU])
@@ -25,9 +22,7 @@ def device(request, monkeypatch, jitkern_cache, shared_cache):
         assert jitkern_cache.fallbacks == 0
         return
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(Variant, "launch", emulator.launch)
-    for module in (_block_attention, _neighborhood):
-        monkeypatch.setattr(module, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
+    run_on_the_cpu(monkeypatch, emulator.launch)
     with torch.library._scoped_library("jitkern", "IMPL") as library:
         for name in list(torch.ops.jitkern):
             cuda = torch.library.get_kernel(getattr(torch.ops.jitkern, name).default, "CUDA")

@@ -9,6 +9,7 @@
 int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64], model;
 int most_threads = 1024;
 // What a test may read.
+int maps, large_clusters, pdl, cooperative;
 int loads, unloads, launches, load_device, load_was_relaxed, dynamic_shared_limit, launch_context;
 
 static __thread CUcontext stack[8];
@@ -45,7 +46,6 @@ CUresult cuCtxGetLimit(size_t *out, CUlimit limit) { return CUDA_ERROR_NOT_SUPPO
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule module) { ++unloads; return CUDA_SUCCESS; }
-CUresult cuFuncGetModule(CUmodule *out, CUfunction f) { *out = (CUmodule)f; return CUDA_SUCCESS; }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *out) {
   *out = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -130,8 +130,9 @@ CUresult cuFuncGetAttribute(int *out, CUfunction_attribute attribute, CUfunction
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
-  dynamic_shared_limit = value;
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) dynamic_shared_limit = value;
+  else if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) large_clusters = value;
+  else return CUDA_ERROR_INVALID_VALUE;
   return CUDA_SUCCESS;
 }
 
@@ -148,6 +149,7 @@ CUresult cuTensorMapEncodeTiled(
     if (steps[i] != 1 || !shape[i] || shape[i] > 1UL << 32 || !box[i] || box[i] > 256 ||
         (i && (strides[i - 1] % 16 || strides[i - 1] >= 1UL << 40)))
       return CUDA_ERROR_INVALID_VALUE;
+  ++maps;
   memset(map, 0xAB, sizeof *map);
   snprintf(last_map, sizeof last_map,
            "{\"bf16\": %d, \"swizzle_128\": %d, \"address\": %ld, \"shape\": [%ld, %ld], "
@@ -163,11 +165,17 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **v
     return CUDA_ERROR_INVALID_HANDLE;
   launch_context = (int)((long)stack[depth] - (long)function);
   unsigned cluster[3] = {1, 1, 1};
-  for (unsigned i = 0; i < c->numAttrs; ++i) {
-    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE) continue;
-    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) continue;
-    if (c->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_INVALID_VALUE;
-    memcpy(cluster, &c->attrs[i].value.clusterDim, sizeof cluster);
+  pdl = cooperative = 0;
+  for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
+    switch (a->id) {
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: break;
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: memcpy(cluster, &a->value.clusterDim, sizeof cluster); break;
+      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: cooperative = a->value.cooperative; break;
+      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+        pdl = a->value.programmaticStreamSerializationAllowed;
+        break;
+      default: return CUDA_ERROR_INVALID_VALUE;
+    }
   }
   char *at = last_launch;
   at += sprintf(at,

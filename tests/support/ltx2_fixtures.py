@@ -1,5 +1,4 @@
 import logging
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,11 +6,12 @@ import torch
 
 from jitkern import Variant
 from jitkern._builtin import ltx2 as kernels
-from jitkern.ops._neighborhood import attention as _neighborhood
+from jitkern._cuda import torch_state
 from jitkern.ops._shared import checks
-from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _self_check, _swiglu
+from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _swiglu
 from tests.support import cuda_arithmetic, interpreter
 from tests.support.ltx2 import stock
+from tests.support.plans import run_on_the_cpu
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +41,8 @@ def interpreted(monkeypatch):
     cuda_arithmetic.install(monkeypatch)
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")
     monkeypatch.setattr(_guards, "nvidia_arch", lambda device: 90)
-    monkeypatch.setattr(_neighborhood, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
-    monkeypatch.setattr(_self_check, "_is_capturing", lambda device: False)
-    monkeypatch.setattr(Variant, "launch", interpreter.launch)
+    monkeypatch.setattr(torch_state, "is_capturing", lambda device: False)
+    run_on_the_cpu(monkeypatch, interpreter.launch)
     monkeypatch.setattr(Variant, "try_load", lambda self, _: self.kernel.source.suffix == ".py")
     monkeypatch.setattr(_qk_rope, "SAMPLE_SHAPE", (1, 2, 2, 3, 2, 64))
     monkeypatch.setattr(_residual, "SAMPLE_ROWS", 5)

@@ -1,7 +1,7 @@
 """A program for each op, run on CPU tensors through the real launcher and the stand-in driver.
 
 As a script, it is a worker that starts afresh for each line of JSON on stdin. No kernel runs, so
-results mean nothing. It uses only what release 0.1.0 had, which recorded `manifest_1_of_ops.json`.
+results mean nothing. Release 0.1.0 recorded `manifest_1_of_ops.json` from the same calls.
 """
 
 import json
@@ -16,6 +16,7 @@ from jitkern._base import memo
 from jitkern._cuda import device_cache as _device_cache
 from jitkern._cuda import devices as _devices
 from jitkern._cuda import driver as _driver
+from jitkern._cuda import torch_state
 from jitkern._declare import variant as _variant
 from jitkern.ops import ltx2
 from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _self_check, _swiglu
@@ -117,7 +118,7 @@ def become_cuda():
     _devices.cuda_ordinal = _variant.cuda_ordinal = lambda device: 0
     _guards.nvidia_arch = lambda device: _driver.device_facts(0).arch
     _device_cache._tensors = lambda value: ()
-    _device_cache._is_capturing = _self_check._is_capturing = lambda device: False
+    torch_state.is_capturing = lambda device: False
     _self_check.difference = lambda actual, expected: None
     _qk_rope.SAMPLE_SHAPE, _residual.SAMPLE_ROWS, _swiglu.TILE = (1, 2, 2, 3, 2, 64), 5, 512
     return driver

@@ -10,15 +10,15 @@ from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
 from jitkern._cuda import driver
 
-# Triton's names for them, and their numbers in CUdevice_attribute.
+# By Triton's names for them.
 _PROPERTIES = {
-    "max_shared_mem": 97,
-    "max_num_regs": 12,
-    "multiprocessor_count": 16,
-    "warpSize": 10,
-    "sm_clock_rate": 13,
-    "mem_clock_rate": 36,
-    "mem_bus_width": 37,
+    "max_shared_mem": driver.MAX_SHARED_BYTES,
+    "max_num_regs": driver.MAX_REGISTERS,
+    "multiprocessor_count": driver.MULTIPROCESSOR_COUNT,
+    "warpSize": driver.WARP_SIZE,
+    "sm_clock_rate": driver.CLOCK_RATE,
+    "mem_clock_rate": driver.MEMORY_CLOCK_RATE,
+    "mem_bus_width": driver.MEMORY_BUS_WIDTH,
 }
 
 

@@ -3,7 +3,6 @@
 from collections import namedtuple
 from collections.abc import Callable
 from contextvars import ContextVar
-from ctypes import byref, c_void_p
 from typing import Any
 
 import triton
@@ -11,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
-from jitkern._adopt.triton.launch import Unsupported, parameters, specialise
+from jitkern._adopt.triton.launch import Unsupported, for_triton, launch_flags, parameters
 from jitkern._base.errors import DriverError
 from jitkern._base.events import warn_once
 from jitkern._cache.lookup import Make
@@ -24,9 +23,6 @@ from jitkern._model.key import Key, digest
 benchmarking: ContextVar[Make | None] = ContextVar("benchmarking", default=None)
 
 _TENSOR_MEMORY_COLUMNS = 512
-_FUNC_MAX_THREADS_PER_BLOCK = 0
-_FUNC_LOCAL_BYTES = 3
-_FUNC_REGISTERS = 4
 
 
 class CachedKernel(CompiledKernel):  # type: ignore[misc]
@@ -83,17 +79,20 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
             raise Unsupported(f"takes over {_TENSOR_MEMORY_COLUMNS} columns of tensor memory")
         leaves = parameters(self.src.signature, self.metadata, self._entry)
         self._tell(triton.knobs.runtime.kernel_load_start_hook)
-        launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal)
-        function, module = launcher._function, c_void_p()
+        flags = launch_flags(self.metadata)
+        launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal, flags)
         with driver.entered(driver.primary_context(ordinal)):
-            driver.call("cuFuncGetModule", byref(module), function)
             self.n_regs, local_bytes, self.n_max_threads = (
-                driver.query("cuFuncGetAttribute", attribute, function)
-                for attribute in (_FUNC_REGISTERS, _FUNC_LOCAL_BYTES, _FUNC_MAX_THREADS_PER_BLOCK)
+                driver.query("cuFuncGetAttribute", number, launcher.function)
+                for number in (
+                    driver.FUNC_REGISTERS,
+                    driver.FUNC_LOCAL_BYTES,
+                    driver.FUNC_MAX_THREADS,
+                )
             )
         self.n_spills = local_bytes // 4
-        self._run = specialise(len(self.src.signature), leaves, self.metadata, launcher)
-        self.function, self.module = function.value, module.value
+        self._run = for_triton(len(self.src.signature), list(leaves), self.metadata, launcher)
+        self.function, self.module = launcher.function.value, launcher.module.value
         self._tell(triton.knobs.runtime.kernel_load_end_hook)
 
     def _tell(self, hook: Callable[..., None] | None) -> None:

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from triton.runtime import _allocation
@@ -11,34 +11,13 @@ from jitkern._base.errors import DriverError
 from jitkern._cuda import driver
 from jitkern._cuda.devices import cuda_ordinal
 from jitkern._cuda.launcher import Launcher
+from jitkern._cuda.unrolled import generate
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Entry
 from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 
 _SCALARS = {d.triton: name for name, d in DTYPES.items() if d.pack} | {"u1": "bool"}
-_POINTER_DEVICE_ADDRESS = 3
-_MAX_PORTABLE_CLUSTER = 8
-
-_TEMPLATE = """
-def launch(x, y, z, stream, function, packed_metadata, description, enter, leave, {names}):
-    if enter is not None:
-        enter(description)
-    if x > 0 and y > 0 and z > 0:
-        pack, buffer, block, attributes, call, context, current, current_out = thread.frame
-        {allocate}
-        try:
-            pack(buffer, 0, x * {blocks}, y, z, block, stream or 0, attributes, {quick})
-        except MISTAKES:
-            pack(buffer, 0, x * {blocks}, y, z, block, stream or 0, attributes, {careful})
-        get_context(current_out)
-        if current.value != context:
-            launcher.submit(call)
-        elif status := launch_kernel(*call):
-            raise launcher.failure(status)
-    if leave is not None:
-        leave(description)
-"""
 
 
 class Unsupported(Exception):
@@ -47,14 +26,8 @@ class Unsupported(Exception):
 
 def parameters(signature: Mapping[str, Any], metadata: Any, entry: Entry) -> dict[str, Arg]:
     """Each run-time argument, under the expression that finds it among a launch's arguments."""
-    for what, used in {
-        "is launched with launch_pdl": metadata.launch_pdl,
-        "is launched as a cooperative grid": metadata.launch_cooperative_grid,
-        "has a large cluster": metadata.num_ctas > _MAX_PORTABLE_CLUSTER,
-        "is profiled": metadata.profile_scratch_size,
-    }.items():
-        if used:
-            raise Unsupported(what)
+    if metadata.profile_scratch_size:
+        raise Unsupported("is profiled")
     leaves: dict[str, Arg] = {}
     for index, (name, kind) in enumerate(signature.items()):
         leaves.update(_leaves(f"a{index}", name, kind))
@@ -76,48 +49,53 @@ def _leaves(place: str, name: str, kind: Any) -> Iterator[tuple[str, Arg]]:
         raise Unsupported(f"takes {name} as {kind}")
 
 
-def specialise(
-    count: int, leaves: Mapping[str, Arg], metadata: Any, launcher: Launcher
-) -> Callable[..., None]:
-    quick, careful = [], []
-    for place, arg in leaves.items():
-        if arg.kind == "pointer":
-            quick.append(f"{place}.data_ptr() if {place}.is_cuda else None")
-            careful.append(f"address({place}, {arg.name!r})")
-        else:
-            quick.append(place)
-            careful.append(f"narrow({place}).value" if arg.dtype == "float32" else place)
-    allocate = ""
-    if size := metadata.global_scratch_size * metadata.num_ctas:
-        alignment = metadata.global_scratch_align
-        allocate = f"scratch = allocator.get()({size} * x * y * z, {alignment}, stream)"
-        for values in (quick, careful):
-            values.append("address(scratch, 'scratch memory')")
-    scope: dict[str, Any] = {
-        "launcher": launcher,
-        "thread": launcher.thread,
-        # It returns at once, so releasing the GIL around it would be most of its cost.
-        "get_context": ctypes.PyDLL(driver.LIBRARY).cuCtxGetCurrent,
-        "launch_kernel": driver.library().cuLaunchKernelEx,
-        "allocator": _allocation._allocator,
-        "address": _address,
-        "narrow": ctypes.c_float,  # gives infinity, as C does, where `struct` overflows
-        "MISTAKES": (AttributeError, OverflowError, struct.error),
-    }
-    source = _TEMPLATE.format(
-        names=", ".join(f"a{index}" for index in range(count)),
-        allocate=allocate,
-        blocks=metadata.num_ctas,
-        quick=", ".join(quick),
-        careful=", ".join(careful),
+def launch_flags(metadata: Any) -> list[int]:
+    pdl, cooperative = metadata.launch_pdl, metadata.launch_cooperative_grid
+    return [driver.LAUNCH_PDL] * bool(pdl) + [driver.LAUNCH_COOPERATIVE] * bool(cooperative)
+
+
+def for_triton(count: int, places: Sequence[str], metadata: Any, launcher: Launcher) -> Any:
+    """The function that Triton's runtime calls, with its hooks and then `count` arguments."""
+    launch = launcher.launch
+
+    def allocate(size: int, stream: int) -> Any:
+        return _allocation._allocator.get()(size, metadata.global_scratch_align, stream)
+
+    def carefully(x: int, y: int, z: int, stream: int, *given: Any) -> None:
+        if x > 0 and y > 0 and z > 0:
+            x *= launch.blocks_per_program
+            values = list(map(_raw_value, launcher.args, given))
+            if launch.scratch_bytes:
+                scratch = allocate(launch.scratch_bytes * x * y * z, stream)
+                values.append(_address(scratch, "scratch memory"))
+            launcher.send(x, y, z, stream, values)
+
+    names = ", ".join(f"a{index}" for index in range(count))
+    return generate(
+        launch,
+        {"launcher": launcher, "allocate": allocate, "carefully": carefully},
+        parameters=f"x, y, z, stream, function, packed_metadata, about, enter, leave, {names}",
+        begin="if enter is not None: enter(about)",
+        prepare=["stream = stream or 0", "if not (x > 0 and y > 0 and z > 0): raise ValueError"],
+        values=[
+            f"{place}.data_ptr() if {place}.is_cuda else None" if arg.kind == "pointer" else place
+            for place, arg in zip(places, launcher.args, strict=True)
+        ],
+        allocate="allocate(size, stream)",
+        otherwise=f"carefully(x, y, z, stream, {', '.join(places)})",
+        end="if leave is not None: leave(about)",
     )
-    exec(compile(source, "<jitkern launch>", "exec"), scope)
-    function: Callable[..., None] = scope["launch"]
-    return function
+
+
+def _raw_value(arg: Arg, value: Any) -> Any:
+    if arg.kind == "pointer":
+        return _address(value, arg.name)
+    # Like C, this gives infinity where `struct` would overflow.
+    return ctypes.c_float(value).value if arg.dtype == "float32" else value
 
 
 def _address(array: Any, name: str) -> int:
-    """For all that Triton takes beside CUDA tensors: pinned memory, wrappers, numbers and None."""
+    """The device address of a CUDA tensor, pinned memory, a wrapper, a number or None."""
     if array is None or isinstance(array, int):
         return array or 0
     address: int = array.data_ptr()
@@ -126,12 +104,8 @@ def _address(array: Any, name: str) -> int:
     mapped = ctypes.c_uint64()
     try:
         with driver.entered(driver.primary_context(cuda_ordinal("cuda"))):
-            driver.call(
-                "cuPointerGetAttribute",
-                ctypes.byref(mapped),
-                _POINTER_DEVICE_ADDRESS,
-                ctypes.c_uint64(address),
-            )
+            wanted = driver.POINTER_DEVICE_ADDRESS, ctypes.c_uint64(address)
+            driver.call("cuPointerGetAttribute", ctypes.byref(mapped), *wanted)
     except DriverError:
         raise ValueError(f"the GPU cannot reach argument {name}; is it a CPU tensor?") from None
     return mapped.value

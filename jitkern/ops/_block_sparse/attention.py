@@ -1,5 +1,8 @@
 """Block-sparse attention, from a bool map or from index lists."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -12,16 +15,10 @@ from jitkern.ops._block_sparse.choices import (
     with_all_axes,
     without_repeats,
 )
-from jitkern.ops._block_sparse.launch import (
+from jitkern.ops._block_sparse.launch import as_int32, attend, check_blocks, check_qkv
+from jitkern.ops._shared.checks import (
     BHSD,
     BSHD,
-    Extras,
-    as_int32,
-    attend,
-    check_blocks,
-    check_qkv,
-)
-from jitkern.ops._shared.checks import (
     INTEGERS,
     MAX_COUNT,
     check_gpu_inputs,
@@ -29,6 +26,7 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     whole_number,
 )
+from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first, register
 
 
@@ -142,35 +140,35 @@ def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     return like_first(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor, scale: float | None
+def _plan(
+    plan: Plan, qkv: Sequence[Tensor], choices: Choices, sizes: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _allocate(q)
-    attend(q, k, v, out, choices, sizes, scale, Extras(lse=lse))
+    q = qkv[0]
+    out, lse = plan.empty(q.shape, q.dtype), plan.empty(q.shape[:3], torch.float32)
+    attend(plan, qkv, out, choices, sizes, scale, lse=lse)
     return out, lse
 
 
-def _run_map(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    return _run(q, k, v, from_map(*without_repeats(block_map)), sizes, scale)
+def _plan_map(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
+    *qkv, block_map, sizes, scale = args
+    return _plan(plan, qkv, from_map(plan, *without_repeats(block_map)), sizes, scale)
 
 
-def _run_lists(
-    q: Tensor, k: Tensor, v: Tensor, idx: Tensor, num: Tensor, sizes: Tensor, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    idx, num = map(as_int32, without_repeats(idx, num))
-    return _run(q, k, v, from_lists(idx, num, len(sizes)), sizes, scale)
+def _plan_lists(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
+    *qkv, idx, num, sizes, scale = args
+    idx, num = (as_int32(plan, x) for x in without_repeats(idx, num))
+    return _plan(plan, qkv, from_lists(idx, num, len(sizes)), sizes, scale)
 
 
-def _run_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
+def _plan_bshd(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
 ) -> Tensor:
-    out, block = like_first(q), k.shape[1] // len(sizes)
-    out[:, logical * block :].zero_()
+    out, block = plan.empty(q.shape, q.dtype), k.shape[1] // len(sizes)
+    if (padding := out[:, logical * block :]).numel():
+        plan.made_by(Tensor.zero_, [0], out.dtype, padding)  # for its effect alone
     q, k, v, used = (x[:, : logical * block].transpose(1, 2) for x in (q, k, v, out))
-    choices = from_map(*without_repeats(block_map[..., : q.shape[2] // block, :logical]))
-    attend(q, k, v, used, choices, sizes[:logical], None, Extras())
+    choices = from_map(plan, *without_repeats(block_map[..., : q.shape[2] // block, :logical]))
+    attend(plan, (q, k, v), used, choices, sizes[:logical])
     return out
 
 
@@ -179,19 +177,19 @@ _with_map = register(
     "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
     check=_check_map,
     allocate=_allocate,
-    run=_run_map,
+    plan=_plan_map,
 )
 _with_lists = register(
     "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
     "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
     check=_check_lists,
     allocate=_allocate,
-    run=_run_lists,
+    plan=_plan_lists,
 )
 _bshd = register(
     "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
     "Tensor variable_block_sizes, SymInt logical_blocks) -> Tensor",
     check=_check_bshd,
     allocate=like_first,
-    run=_run_bshd,
+    plan=_plan_bshd,
 )

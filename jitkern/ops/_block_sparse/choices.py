@@ -5,7 +5,7 @@ Callers give a bool map or index lists. The Hopper kernel reads bits, and the po
 axis of one serves every one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from jitkern._builtin import block_sparse as kernels
 from jitkern._declare.kernel import Kernel
 from jitkern.ops._shared.checks import MAX_COUNT, check_gpu_inputs, check_tensor
+from jitkern.ops._shared.plan import Plan, strides
 from jitkern.ops._shared.registration import register
 
 MAP_AXES = ("batch", "heads", "query blocks", "key blocks")
@@ -22,23 +23,26 @@ class Choices(NamedTuple):
     """A map or lists, as the kernels that convert them take it."""
 
     shape: torch.Size  # batch, heads, query blocks, and the most that one of those can choose
-    arguments: tuple[object, ...]
+    arguments: dict[str, Any]
     to_bits: Kernel
     to_pieces: Kernel
 
-    def convert(self, kernel: Kernel, *outputs: object) -> None:
-        kernel.variant().launch(self.shape[:3].numel(), *outputs, *self.arguments)
+    def convert(self, plan: Plan, kernel: Kernel, **outputs: object) -> None:
+        plan.launch(kernel.variant(), self.shape[:3].numel(), **outputs, **self.arguments)
 
 
-def from_map(block_map: Tensor) -> Choices:
-    flags = block_map if block_map.stride(-1) == 1 else block_map.contiguous()
-    arguments = flags.view(torch.uint8), *flags.shape[1:], *flags.stride()[:3]
+def from_map(plan: Plan, block_map: Tensor) -> Choices:
+    flags = block_map if block_map.stride(-1) == 1 else plan.copy(block_map)
+    sizes = dict(zip(("heads", "query_blocks", "key_blocks"), flags.shape[1:], strict=True))
+    steps = strides(("batch", "head", "query"), map=flags)
+    arguments = {"block_map": flags.view(torch.uint8), **sizes, **steps}
     return Choices(flags.shape, arguments, kernels.MAP_TO_BITS, kernels.MAP_TO_PIECES)
 
 
 def from_lists(lists: Tensor, counts: Tensor, key_blocks: int) -> Choices:
-    """Of contiguous int32 tensors."""
-    arguments = lists, counts, lists.shape[-1], key_blocks
+    """Takes contiguous int32 tensors."""
+    sizes = {"list_length": lists.shape[-1], "key_blocks": key_blocks}
+    arguments = {"lists": lists, "counts": counts, **sizes}
     return Choices(lists.shape, arguments, kernels.LISTS_TO_BITS, kernels.LISTS_TO_PIECES)
 
 
@@ -68,14 +72,13 @@ def _check(block_map: Tensor) -> None:
 
 
 def _allocate_lists(block_map: Tensor) -> tuple[Tensor, Tensor]:
-    shape = block_map.shape
-    lists = block_map.new_empty(shape, dtype=torch.int32)
-    return lists, lists.new_empty(shape[:3])
+    lists = block_map.new_empty(block_map.shape, dtype=torch.int32)
+    return lists, lists.new_empty(lists.shape[:3])
 
 
-def _run(block_map: Tensor) -> tuple[Tensor, Tensor]:
-    lists, counts = _allocate_lists(block_map)
-    from_map(block_map).convert(kernels.MAP_TO_LISTS, lists, counts)
+def _plan(plan: Plan, block_map: Tensor) -> tuple[Tensor, Tensor]:
+    lists, counts = (plan.empty(block_map.shape[:n], torch.int32) for n in (4, 3))
+    from_map(plan, block_map).convert(plan, kernels.MAP_TO_LISTS, lists=lists, counts=counts)
     return lists, counts
 
 
@@ -83,5 +86,5 @@ _map_to_index = register(
     "map_to_index(Tensor block_map) -> (Tensor, Tensor)",
     check=_check,
     allocate=_allocate_lists,
-    run=_run,
+    plan=_plan,
 )

@@ -1,14 +1,15 @@
 """What the block-sparse ops share: checks on Q, K and V, and the launch of either kernel."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
-from jitkern._builtin.attention import BLOCK_SIZES
-from jitkern._cuda.devices import device_info
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern.ops._block_sparse.choices import Choices
 from jitkern.ops._shared.checks import (
     HALF_DTYPES,
@@ -19,10 +20,7 @@ from jitkern.ops._shared.checks import (
     check_head_size,
     check_tensor,
 )
-from jitkern.ops._shared.strides import aligned, outer_strides
-
-BHSD = ("batch", "heads", "tokens", "dim")
-BSHD = ("batch", "tokens", "heads", "dim")
+from jitkern.ops._shared.plan import Plan, strides
 
 _SLICE = 64  # the queries of one Hopper warpgroup
 
@@ -47,7 +45,7 @@ def check_sizes(op: str, name: str, sizes: Tensor) -> None:
 
 
 def check_blocks(op: str, q: Tensor, k: Tensor, sizes: Tensor) -> int:
-    """Of BHSD tensors. Returns the block size."""
+    """Check that BHSD tensors hold whole blocks, and return the block size."""
     check_sizes(op, "variable_block_sizes", sizes)
     queries, keys, key_blocks = q.shape[2], k.shape[2], sizes.shape[0]
     for block in BLOCK_SIZES:
@@ -70,79 +68,96 @@ def check_rows(op: str, sequences: int, rows: int) -> None:
         raise ValueError(f"{op} takes at most 2**30 - 1 tokens a head, and 2**37 in all")
 
 
-def as_int32(indices: Tensor) -> Tensor:
-    """Dense, and with what is out of range still out of range."""
-    if indices.dtype == torch.int64:
-        indices = indices.clamp(-1, MAX_COUNT)
-    return indices.to(torch.int32).contiguous()
+def as_int32(plan: Plan, indices: Tensor) -> Tensor:
+    """Contiguous int32, in which an index that was out of range still is."""
+    if indices.dtype == torch.int32:
+        return plan.contiguous(indices)
+
+    def narrow(x: Tensor) -> Tensor:
+        return (x.clamp(-1, MAX_COUNT) if x.dtype == torch.int64 else x).int().contiguous()
+
+    return plan.made_by(narrow, indices.shape, torch.int32, indices)
 
 
-class Extras(NamedTuple):
-    lse: Tensor | None = None  # to fill: fp32 [batch, heads, rows]
-    coarse: Tensor | None = None  # to add to the result: fp32 [batch, heads, query blocks, dim]
-    gate: Tensor | None = None  # to multiply `coarse` by, of q's shape
-    tokens: Tensor | None = None  # int32 [rows]: each row's token in q, gate and out, or -1
+def optional(**tensors: Tensor | None) -> dict[str, Any]:
+    """Each tensor, and the `has_<name>` by which a kernel knows whether it is there."""
+    return tensors | {f"has_{name}": int(x is not None) for name, x in tensors.items()}
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    plan: Plan,
+    qkv: Sequence[Tensor],
     out: Tensor,
     choices: Choices,
     sizes: Tensor,
-    scale: float | None,
-    extras: Extras,
+    scale: float | None = None,
+    lse: Tensor | None = None,  # to fill: fp32 [batch, heads, rows]
+    coarse: Tensor | None = None,  # to add to the result: fp32 [batch, heads, query blocks, dim]
+    gate: Tensor | None = None,  # to multiply `coarse` by, of q's shape
+    tokens: Tensor | None = None,  # int32 [rows]: each row's token in q, gate and out, or -1
 ) -> None:
     """Fill `out` from checked BHSD tensors."""
     if out.numel() == 0:
         return
+    q, k, v = map(plan.aligned, qkv)
+    gate, sizes = None if gate is None else plan.aligned(gate), as_int32(plan, sizes)
     batch, heads, rows, dim = q.shape
-    rows = rows if extras.tokens is None else len(extras.tokens)
+    rows, block = rows if tokens is None else len(tokens), k.shape[2] // len(sizes)
     scale = dim**-0.5 if scale is None else scale
-    q, k, v, sizes = aligned(q), aligned(k), aligned(v), as_int32(sizes)
-    block = k.shape[2] // len(sizes)
-
-    # An extra that is absent still needs a pointer of its type, which is never followed.
-    no_floats = q.new_empty(0, dtype=torch.float32)
-    gate = q if extras.gate is None else aligned(extras.gate)
-    common = (
-        *(q, gate, out),
-        *(no_floats if x is None else x for x in (extras.lse, extras.coarse)),
-        sizes if extras.tokens is None else extras.tokens,
-        *(int(x is not None) for x in extras),
-        *(heads, heads // k.shape[1], rows, block, scale * math.log2(math.e)),
-        *(stride for x in (q, gate, out) for stride in outer_strides(x)),
-    )
+    common = {
+        "q": q,
+        "out": out,
+        "heads": heads,
+        "heads_per_key": heads // k.shape[1],
+        "query_rows": rows,
+        "block_size": block,
+        "scale": scale * math.log2(math.e),
+        **optional(lse=lse, coarse=coarse, gate=gate, tokens=tokens),
+        **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=out),
+    }
 
     hopper = kernels.HOPPER.variant(q.dtype, DIM=dim)
     # That kernel scales after masking with -inf, which only a positive scale preserves.
-    if scale > 1 / MAX_SCALE and hopper.try_load(q.device):
-        jobs = batch * heads * -(-rows // (2 * _SLICE))
-        blocks = min(jobs, device_info(q.device).multiprocessors)
-        hopper.launch(blocks, *common, *_hopper_keys(k, v, choices, sizes))
+    if scale > 1 / MAX_SCALE and plan.can_use(hopper):
+        blocks = min(batch * heads * ceil_div(rows, 2 * _SLICE), plan.multiprocessors)
+        plan.launch(hopper, blocks, **common, **_hopper_keys(plan, k, v, choices, sizes))
     else:
         queries = min(block, 2 * _SLICE)
-        kernels.PORTABLE.variant(q.dtype, queries, DIM=dim).launch(
-            batch * heads * rows // queries, *common, *_portable_keys(k, v, choices, sizes, block)
-        )
+        portable = kernels.PORTABLE.variant(q.dtype, queries, DIM=dim)
+        keys = _portable_keys(plan, k, v, choices, sizes)
+        plan.launch(portable, batch * heads * rows // queries, **common, **keys)
 
 
-def _hopper_keys(k: Tensor, v: Tensor, choices: Choices, sizes: Tensor) -> tuple[object, ...]:
-    shape = torch.Size((*choices.shape[:3], -(-len(sizes) // 32)))
-    words = sizes.new_zeros(shape.numel() + 1)
-    bits, jobs_drawn = words[:-1].view(shape), words[-1:]
-    choices.convert(choices.to_bits, bits)
+def _hopper_keys(
+    plan: Plan, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor
+) -> dict[str, Any]:
+    shape = torch.Size((*choices.shape[:3], ceil_div(len(sizes), 32)))
+    words = plan.full([shape.numel() + 1], 0)
+    bits = words[:-1].view(shape)
+    choices.convert(plan, choices.to_bits, bits=bits)
     k, v = k.unflatten(2, (len(sizes), -1)), v.unflatten(2, (len(sizes), -1))
-    return k, k, v, v, bits, *outer_strides(bits)[:2], sizes, len(sizes), len(k), jobs_drawn
+    return {
+        "k_tall": k,
+        "k_short": k,
+        "v_tall": v,
+        "v_short": v,
+        "chosen": bits,
+        **strides(("batch", "head"), chosen=bits),
+        "sizes": sizes,
+        "key_blocks": len(sizes),
+        "batch_size": len(k),
+        "jobs_drawn": words[-1:],
+    }
 
 
 def _portable_keys(
-    k: Tensor, v: Tensor, choices: Choices, sizes: Tensor, block: int
-) -> tuple[object, ...]:
+    plan: Plan, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor
+) -> dict[str, Any]:
     *rows, most_blocks = choices.shape
+    block = k.shape[2] // len(sizes)
     capacity = most_blocks * (block // 64 + 1)
-    pieces, counts = sizes.new_empty(*rows, capacity), sizes.new_empty(*rows, 2)
-    choices.convert(choices.to_pieces, pieces, counts, sizes, capacity, block)
-    row_strides = [stride // 2 for stride in outer_strides(counts)[:2]]
-    return k, v, *outer_strides(k), *outer_strides(v), pieces, counts, *row_strides, capacity
+    pieces, counts = (plan.empty((*rows, n), torch.int32) for n in (capacity, 2))
+    lists = {"pieces": pieces, "piece_counts": counts, "capacity": capacity}
+    choices.convert(plan, choices.to_pieces, **lists, sizes=sizes, block_size=block)
+    in_rows = {name: step // 2 for name, step in strides(("batch", "head"), pieces=counts).items()}
+    return {"k": k, "v": v, **strides(TOKEN_AXES, k=k, v=v), **lists, **in_rows}

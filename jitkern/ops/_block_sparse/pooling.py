@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
-from jitkern._builtin.attention import DIMS
-from jitkern.ops._block_sparse.launch import BSHD, as_int32, check_rows, check_sizes
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.common import DIMS
+from jitkern.ops._block_sparse.launch import as_int32, check_rows, check_sizes, optional
 from jitkern.ops._shared import checks
-from jitkern.ops._shared.checks import HALF_DTYPES, MAX_COUNT, check_tensor, whole_number
+from jitkern.ops._shared.checks import BSHD, HALF_DTYPES, MAX_COUNT, check_tensor, whole_number
+from jitkern.ops._shared.plan import Plan, strides
 from jitkern.ops._shared.registration import register
-from jitkern.ops._shared.strides import aligned, outer_strides
 
 _OP = "mean_pool_tiles"
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
@@ -33,6 +34,7 @@ def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:
 
 
 def pool(
+    plan: Plan,
     x: Tensor,
     sizes: Tensor,
     block: int,
@@ -45,13 +47,19 @@ def pool(
     The real rows are also copied to `tiled`, if that is given.
     """
     batch, heads, _, dim = x.shape
-    x, sizes = aligned(x), as_int32(sizes)
-    means = x.new_empty((batch, heads, len(sizes), dim), dtype=dtype)
-    kernels.POOL.variant(x.dtype, DIM=dim, MEAN=dtype).launch(
-        batch * heads * len(sizes),
-        *(x, means, sizes, sizes if tokens is None else tokens, x if tiled is None else tiled),
-        *(int(tokens is not None), int(tiled is not None), heads, len(sizes), block),
-        *outer_strides(x),
+    x, blocks = plan.aligned(x), len(sizes)
+    means = plan.empty((batch, heads, blocks, dim), dtype)
+    plan.launch(
+        kernels.POOL.variant(x.dtype, DIM=dim, MEAN=dtype),
+        batch * heads * blocks,
+        x=x,
+        means=means,
+        sizes=as_int32(plan, sizes),
+        heads=heads,
+        blocks=blocks,
+        block_size=block,
+        **optional(tokens=tokens, tiled=tiled),
+        **strides(TOKEN_AXES, x=x),
     )
     return means
 
@@ -74,13 +82,13 @@ def _allocate(x: Tensor, sizes: Tensor, block: int) -> Tensor:
     return x.new_empty((x.shape[0], x.shape[2], sizes.shape[0], x.shape[3]), dtype=torch.float32)
 
 
-def _run(x: Tensor, sizes: Tensor, block: int) -> Tensor:
-    return pool(x.transpose(1, 2), sizes, block, torch.float32)
+def _plan(plan: Plan, x: Tensor, sizes: Tensor, block: int) -> Tensor:
+    return pool(plan, x.transpose(1, 2), sizes, block, torch.float32)
 
 
 _on_gpu = register(
     "mean_pool_tiles(Tensor x, Tensor sizes, SymInt block_size) -> Tensor",
     check=_check,
     allocate=_allocate,
-    run=_run,
+    plan=_plan,
 )

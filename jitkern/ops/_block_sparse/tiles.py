@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from jitkern._builtin.attention import BLOCK_SIZES
+from jitkern._builtin.common import BLOCK_SIZES
 from jitkern._cuda.device_cache import device_cache
+from jitkern._cuda.torch_state import is_capturing, is_traced
 from jitkern.ops._shared.checks import (
     INTEGERS,
     MAX_COUNT,
     Triple,
     check_tensor,
+    tile_counts,
     triple,
     whole_number,
 )
-from jitkern.ops._shared.registration import is_traced
 
 VSA_TILE_SIZE = (4, 4, 4)
 
@@ -64,7 +65,7 @@ def construct_variable_block_sizes(
 ) -> Tensor:
     """int32 `[tiles]`: how many real tokens each tile holds."""
     grid, tile = _triples(dit_seq_shape, tile_size)
-    if triple("num_tiles", num_tiles) != (counts := count_tiles(grid, tile)):
+    if triple("num_tiles", num_tiles) != (counts := tile_counts(grid, tile)):
         raise ValueError(f"grid {grid} has {counts} tiles of {tile}, but num_tiles is {num_tiles}")
     return _tiling(device, grid, tile).sizes
 
@@ -98,7 +99,7 @@ def build_vsa_metadata(
         "reverse_tile_partition_indices": tiling.reverse,
         "variable_block_sizes": tiling.sizes,
         "non_pad_index": tiling.non_pad,
-        "num_tiles": count_tiles(grid, tile),
+        "num_tiles": tile_counts(grid, tile),
         "max_block_size": volume,
     }
 
@@ -110,26 +111,22 @@ def tile_volume(tile: Triple) -> int:
 
 
 @device_cache()
-def tiled_tokens(device: torch.device, grid: Triple, tile: Triple) -> tuple[Tensor, Tensor]:
-    """int32: the raster id in each row of the padded tile order, or -1; and the tiles' sizes."""
+def tiled_tokens(device: torch.device, grid: Triple, tile: Triple) -> Tensor:
+    """int32: the raster id in each row of the padded tile order, or -1; then the tiles' sizes."""
     tiling = _tiling(device, grid, tile)
     tokens = tiling.sizes.new_full([len(tiling.sizes) * math.prod(tile)], -1)
-    return tokens.scatter_(0, tiling.non_pad, tiling.partition.int()), tiling.sizes
+    return torch.cat([tokens.scatter_(0, tiling.non_pad, tiling.partition.int()), tiling.sizes])
 
 
 def _triples(grid: Sequence[int], tile: Sequence[int]) -> tuple[Triple, Triple]:
     return triple("dit_seq_shape", grid), triple("tile_size", tile)
 
 
-def count_tiles(grid: Triple, tile: Triple) -> Triple:
-    return -(-grid[0] // tile[0]), -(-grid[1] // tile[1]), -(-grid[2] // tile[2])
-
-
 @device_cache()
 def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
-    if math.prod(count_tiles(grid, tile)) * math.prod(tile) > MAX_COUNT:
+    if math.prod(tile_counts(grid, tile)) * math.prod(tile) > MAX_COUNT:
         raise ValueError(f"grid {grid} in tiles of {tile} may hold at most {MAX_COUNT} tokens")
-    if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if is_traced() or is_capturing(device):
         partition, reverse, sizes, real = _tables(partial(torch.arange, device=device), grid, tile)
         non_pad = torch.nonzero_static(real, size=reverse.shape[0]).flatten()
         return _Tiling(partition, reverse, sizes.int(), non_pad)

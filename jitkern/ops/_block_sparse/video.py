@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
+from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.choices import Choices, from_lists
 from jitkern.ops._block_sparse.launch import (
-    BHSD,
-    Extras,
+    as_int32,
     attend,
     check_blocks,
     check_qkv,
@@ -18,17 +20,20 @@ from jitkern.ops._block_sparse.launch import (
     check_sizes,
 )
 from jitkern.ops._block_sparse.pooling import pool
-from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, count_tiles, tile_volume, tiled_tokens
+from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, tile_volume, tiled_tokens
 from jitkern.ops._shared.checks import (
+    BHSD,
     MAX_COUNT,
     RASTER,
     Triple,
     check_alike,
     check_gpu_inputs,
     check_tensor,
+    tile_counts,
     triple,
     whole_number,
 )
+from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first, register
 
 
@@ -111,77 +116,73 @@ def _check_raster(
         raise ValueError(f"{op}: q and k must have one grid, not {grid} and {tuple(k.shape[1:4])}")
     if not 0 <= sparsity <= 1:
         raise ValueError(f"{op}: sparsity must be between 0 and 1, not {sparsity}")
-    t, h, w = count_tiles(grid, tile)
+    t, h, w = tile_counts(grid, tile)
     check_rows(op, q.shape[0] * q.shape[4], t * h * w * tile_volume(tile))
     _check_gate(op, "gate", gate, q, RASTER)
 
 
-def select_blocks(q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, Choices]:
+def select_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, Choices]:
     """From the block means: the coarse output, and each query block's `topk` best key blocks."""
     batch, heads, query_blocks, dim = q.shape
     key_blocks, tile = k.shape[2], kernels.COARSE_TILE
-    topk, stride = min(topk, key_blocks), -(-key_blocks // tile) * tile
-    coarse = q.new_empty(q.shape, dtype=torch.float32)
-    ranks = q.new_empty((batch * heads * query_blocks, stride), dtype=torch.int32)
-    kernels.COARSE.variant(q.dtype, DIM=dim).launch(
-        batch * heads * -(-query_blocks // tile),
-        *(q, k, v, coarse, ranks),
-        *(heads // k.shape[1], query_blocks, key_blocks, stride, math.log2(math.e) / dim**0.5),
+    topk, stride = min(topk, key_blocks), ceil_div(key_blocks, tile) * tile
+    coarse = plan.empty(q.shape, torch.float32)
+    ranks = plan.empty((batch * heads * query_blocks, stride), torch.int32)
+    ranking = {"ranks": ranks, "key_blocks": key_blocks, "rank_stride": stride}
+    plan.launch(
+        kernels.COARSE.variant(q.dtype, DIM=dim),
+        batch * heads * ceil_div(query_blocks, tile),
+        q=q,
+        k=k,
+        v=v,
+        coarse=coarse,
+        scale=math.log2(math.e) / dim**0.5,
+        **{"heads_per_key": heads // k.shape[1], "query_blocks": query_blocks, **ranking},
     )
-    lists = ranks.new_empty((batch, heads, query_blocks, topk))
-    kernels.TOP_BLOCKS.variant().launch(
-        len(ranks) if topk else 0, ranks, lists, key_blocks, stride, topk
-    )
-    return coarse, from_lists(lists, lists.new_full(lists.shape[:3], topk), key_blocks)
+    lists, top = plan.empty((*q.shape[:3], topk), torch.int32), kernels.TOP_BLOCKS.variant()
+    plan.launch(top, len(ranks) if topk else 0, lists=lists, topk=topk, **ranking)
+    return coarse, from_lists(lists, plan.full(q.shape[:3], topk), key_blocks)
 
 
-def _run_tiled(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sizes: Tensor,
-    q_sizes: Tensor,
-    topk: int,
-    block: int,
-    gate: Tensor | None,
-) -> Tensor:
+def _plan_tiled(plan: Plan, *args: Any) -> Tensor:
+    q, k, v, sizes, q_sizes, topk, block, gate = args
     if q.numel() == 0:
-        return like_first(q)
-    coarse, choices = select_blocks(
-        pool(q, q_sizes, block, q.dtype),
-        pool(k, sizes, block, q.dtype),
-        pool(v, sizes, block, q.dtype),
-        topk,
-    )
-    out = like_first(q)  # only now, so that it can take the memory that the scores had
-    attend(q, k, v, out, choices, sizes, None, Extras(coarse=coarse, gate=gate))
+        return plan.empty(q.shape, q.dtype)
+    q, k, v = map(plan.aligned, (q, k, v))
+    sizes = as_int32(plan, sizes)
+    means = [pool(plan, x, n, block, q.dtype) for x, n in ((q, q_sizes), (k, sizes), (v, sizes))]
+    coarse, choices = select_blocks(plan, means[0], means[1], means[2], topk)
+    out = plan.empty(q.shape, q.dtype)  # only now, so that it can take the scores' memory
+    attend(plan, (q, k, v), out, choices, sizes, coarse=coarse, gate=gate)
     return out
 
 
-def _heads_first(x: Tensor) -> Tensor:
-    return x.flatten(1, 3).transpose(1, 2)
-
-
-def _run_raster(
-    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None
+def _plan_raster(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None
 ) -> Tensor:
+    def heads_first(x: Tensor) -> Tensor:
+        return plan.aligned(plan.reshape(x, len(x), -1, *x.shape[4:]).transpose(1, 2))
+
     if q.numel() == 0:
-        return like_first(q)
-    tile = triple("tile_size", tile)
-    tokens, sizes = tiled_tokens(q.device, triple("the grid", q.shape[1:4]), tile)
-    block, topk = tile_volume(tile), max(math.ceil((1 - sparsity) * len(sizes)), 1)
-    queries, k, v = _heads_first(q), _heads_first(k), _heads_first(v)
+        return plan.empty(q.shape, q.dtype)
+    grid, block = triple("the grid", q.shape[1:4]), tile_volume(tile)
+    blocks = math.prod(tile_counts(grid, tile))
+    look_up = partial(tiled_tokens, plan.device, grid, tile)
+    table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
+    tokens, sizes = table[:-blocks], table[-blocks:]
+    queries, k, v = map(heads_first, (q, k, v))
     # Each key is read many times, so pooling leaves copies in tile order. Queries stay in place.
-    tiled_k, tiled_v = k.new_empty((2, *k.shape[:2], len(tokens), k.shape[3]))
+    tiled_k, tiled_v = plan.empty((2, *k.shape[:2], len(tokens), k.shape[3]), k.dtype)
     coarse, choices = select_blocks(
-        pool(queries, sizes, block, q.dtype, tokens),
-        pool(k, sizes, block, q.dtype, tokens, tiled_k),
-        pool(v, sizes, block, q.dtype, tokens, tiled_v),
-        topk,
+        plan,
+        pool(plan, queries, sizes, block, q.dtype, tokens),
+        pool(plan, k, sizes, block, q.dtype, tokens, tiled_k),
+        pool(plan, v, sizes, block, q.dtype, tokens, tiled_v),
+        max(math.ceil((1 - sparsity) * blocks), 1),
     )
-    out = like_first(q)
-    extras = Extras(None, coarse, None if gate is None else _heads_first(gate), tokens)
-    attend(queries, tiled_k, tiled_v, _heads_first(out), choices, sizes, None, extras)
+    out, gate = plan.empty(q.shape, q.dtype), None if gate is None else heads_first(gate)
+    qkv = queries, tiled_k, tiled_v
+    attend(plan, qkv, heads_first(out), choices, sizes, coarse=coarse, gate=gate, tokens=tokens)
     return out
 
 
@@ -190,12 +191,12 @@ _tiled = register(
     "Tensor q_variable_block_sizes, SymInt topk, SymInt block_size, Tensor? gate) -> Tensor",
     check=_check_tiled,
     allocate=like_first,
-    run=_run_tiled,
+    plan=_plan_tiled,
 )
 _raster = register(
     "video_sparse_attn_3d(Tensor q, Tensor k, Tensor v, float sparsity, SymInt[] tile_size, "
     "Tensor? gate) -> Tensor",
     check=_check_raster,
     allocate=like_first,
-    run=_run_raster,
+    plan=_plan_raster,
 )

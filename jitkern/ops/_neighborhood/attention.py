@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from jitkern._builtin import neighborhood as kernels
-from jitkern._cuda.devices import device_info
-from jitkern._declare.kernel import Kernel
-from jitkern._declare.variant import Variant
+from jitkern._builtin.common import RASTER_AXES
 from jitkern.ops._neighborhood.schedule import (
     QUERY_TILE,
-    HopperPlan,
-    count_tiles,
-    hopper_plan,
+    hopper_schedule,
     portable_box,
+    total_tiles,
 )
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import (
@@ -31,8 +28,8 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     triple,
 )
+from jitkern.ops._shared.plan import Plan, outer_strides, strides
 from jitkern.ops._shared.registration import like_first, register
-from jitkern.ops._shared.strides import aligned, dense_copy, outer_strides
 
 KEY_TILE = (4, 4, 8)
 
@@ -75,8 +72,8 @@ def _check_problem(op: str, q: Tensor, grid: Sequence[int], window: Sequence[int
             raise ValueError(
                 f"{op}: axis {axis} of the grid {tuple(grid)} is shorter than its window of {size}"
             )
-    tiles = q.shape[0] * q.shape[-2] * count_tiles(grid, QUERY_TILE)
-    if tiles > MAX_COUNT or 128 * count_tiles(grid, KEY_TILE) > MAX_COUNT:
+    tiles = q.shape[0] * q.shape[-2] * total_tiles(grid, QUERY_TILE)
+    if tiles > MAX_COUNT or 128 * total_tiles(grid, KEY_TILE) > MAX_COUNT:
         raise ValueError(f"{op} takes at most {MAX_COUNT} padded tokens, and as many tiles in all")
 
 
@@ -96,7 +93,7 @@ def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
     check_gpu_inputs(op, q, k, v)
     _check_problem(op, q, grid, window)
     for name, x, tile in (("query", q, QUERY_TILE), ("key", k, KEY_TILE), ("value", v, KEY_TILE)):
-        shape = [q.shape[0], count_tiles(grid, tile) * math.prod(tile), *q.shape[2:]]
+        shape = [q.shape[0], total_tiles(grid, tile) * math.prod(tile), *q.shape[2:]]
         if list(x.shape) != shape or x.dtype != q.dtype:
             raise ValueError(
                 f"{op}: for the grid {tuple(grid)} in tiles of {tile}, {name} must be {shape} "
@@ -104,85 +101,59 @@ def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
             )
 
 
-class _Problem(NamedTuple):
-    out: Tensor
-    grid: Triple
-    window: Triple
-    scale: float
-
-    def scalars(self) -> tuple[float, ...]:
-        return *self.grid, *self.window, self.out.shape[-2], self.scale * math.log2(math.e)
+def _plan_raster(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None
+) -> Tensor:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return _plan(plan, q, k, v, triple("grid", q.shape[1:4]), window, scale)
 
 
-class _Hopper(NamedTuple):
-    variant: Variant
-    blocks: int
-    plan: HopperPlan
+def _plan(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple, scale: float = 1.0
+) -> Tensor:
+    """For either layout."""
+    out, is_raster = plan.empty(q.shape, q.dtype), q.dim() == len(RASTER)
+    if not out.numel():
+        return out
+    q, k, v = map(plan.aligned, (q, k, v))
+    batch, *_, heads, dim = q.shape
+    problem: dict[str, Any] = dict(zip(kernels.SIZES, (*grid, *window, heads), strict=True))
+    problem["scale"] = scale * math.log2(math.e)
 
-    def launch(self, problem: _Problem, inputs: Sequence[Tensor], strides: Sequence[int]) -> None:
-        schedule = self.plan.runs, self.plan.tiles_per_run
-        self.variant.launch(
-            self.blocks, *inputs, problem.out, *problem.scalars(), *schedule, *strides
-        )
-
-
-def _find_hopper(kernel: Kernel, problem: _Problem) -> _Hopper | None:
-    out, grid, window, scale = problem
-    # That kernel scales after masking with -inf, which only a positive scale preserves.
-    if not (out.numel() and scale > 1 / MAX_SCALE):
-        return None
-    batch, *_, heads, dim = out.shape
-    multiprocessors = device_info(out.device).multiprocessors
-    plan = hopper_plan(batch, grid, heads, dim, window, multiprocessors)
-    variant = kernel.variant(out.dtype, plan.slab[:2], DIM=dim, SQUARE_PATCH=plan.slab.square)
-    if not variant.try_load(out.device):
-        return None
-    return _Hopper(variant, min(plan.runs, multiprocessors), plan)
-
-
-def _launch_portable(kernel: Kernel, problem: _Problem, inputs: Sequence[Tensor]) -> None:
-    out, grid, window, _ = problem
-    batch, *_, heads, dim = out.shape
-    # A tiled tensor passes as a raster one whose rows all lie along W.
-    views = [x if x.dim() == len(RASTER) else x[:, None, None] for x in (*inputs, out)]
-    kernel.variant(out.dtype, portable_box(grid, window), DIM=dim).launch(
-        batch * heads * count_tiles(grid, QUERY_TILE),
-        *views,
-        *problem.scalars(),
-        *(stride for x in views for stride in outer_strides(x)),
+    slab, runs, tiles_per_run = hopper_schedule(
+        batch, grid, heads, dim, window, plan.multiprocessors
     )
+    kernel = kernels.HOPPER_RASTER if is_raster else kernels.HOPPER_TILED
+    hopper = kernel.variant(q.dtype, slab[:2], DIM=dim, SQUARE_PATCH=slab.square)
+    # That kernel scales after masking with -inf, which only a positive scale preserves.
+    if scale > 1 / MAX_SCALE and plan.can_use(hopper):
+        if is_raster:
+            (k, k_head), (v, v_head) = _heads_as_channels(plan, k), _heads_as_channels(plan, v)
+            problem |= strides(RASTER_AXES, q=q) | {"k_head": k_head, "v_head": v_head}
+        else:
+            problem |= strides(kernels.TILED_AXES, q=q, k=k, v=v)
+        problem |= {"runs": runs, "tiles_per_run": tiles_per_run}
+        plan.launch(hopper, min(runs, plan.multiprocessors), q=q, k=k, v=v, out=out, **problem)
+        return out
+
+    views = {"q": q, "k": k, "v": v, "out": out}
+    if not is_raster:  # a tiled tensor passes as a raster one whose rows all lie along W
+        views = {name: x[:, None, None] for name, x in views.items()}
+    kernel = kernels.PORTABLE_RASTER if is_raster else kernels.PORTABLE_TILED
+    portable = kernel.variant(q.dtype, portable_box(grid, window), DIM=dim)
+    programs = batch * heads * total_tiles(grid, QUERY_TILE)
+    plan.launch(portable, programs, **views, **problem, **strides(RASTER_AXES, **views))
+    return out
 
 
-def _heads_as_channels(x: Tensor) -> tuple[Tensor, int]:
-    """A view with heads and channels on one axis, as TMA takes five, and a head's step along it."""
+def _heads_as_channels(plan: Plan, x: Tensor) -> tuple[Tensor, int]:
+    """A view with heads and channels on one axis, since TMA takes only five; and a head's step."""
     *outer, heads, dim = x.shape
     head_stride = outer_strides(x)[-1]
     span = (heads - 1) * head_stride + dim
     if span > MAX_COUNT:
-        return _heads_as_channels(dense_copy(x))
+        return _heads_as_channels(plan, plan.copy(x))
     return x.as_strided((*outer, span), (*x.stride()[:4], 1)), head_stride
-
-
-def _run_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> Tensor:
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    problem = _Problem(like_first(q), triple("grid", q.shape[1:4]), triple("window", window), scale)
-    q, k, v = aligned(q), aligned(k), aligned(v)
-    if hopper := _find_hopper(kernels.HOPPER_RASTER, problem):
-        (k, k_head), (v, v_head) = _heads_as_channels(k), _heads_as_channels(v)
-        hopper.launch(problem, (q, k, v), (*outer_strides(q), k_head, v_head))
-    else:
-        _launch_portable(kernels.PORTABLE_RASTER, problem, (q, k, v))
-    return problem.out
-
-
-def _run_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> Tensor:
-    problem = _Problem(like_first(q), triple("shape", grid), triple("window", window), 1.0)
-    inputs = aligned(q), aligned(k), aligned(v)
-    if hopper := _find_hopper(kernels.HOPPER_TILED, problem):
-        hopper.launch(problem, inputs, [stride for x in inputs for stride in outer_strides(x)])
-    else:
-        _launch_portable(kernels.PORTABLE_TILED, problem, inputs)
-    return problem.out
 
 
 _raster = register(
@@ -190,11 +161,11 @@ _raster = register(
     "-> Tensor",
     check=_check_raster,
     allocate=like_first,
-    run=_run_raster,
+    plan=_plan_raster,
 )
 _tiled = register(
     "fna3d(Tensor query, Tensor key, Tensor value, SymInt[] shape, SymInt[] window) -> Tensor",
     check=_check_tiled,
     allocate=like_first,
-    run=_run_tiled,
+    plan=_plan,
 )

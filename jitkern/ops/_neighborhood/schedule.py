@@ -1,27 +1,26 @@
-"""Chooses how the neighbourhood kernels walk a grid. A plan is a few numbers, whatever the grid."""
+"""Chooses how the neighbourhood kernels walk a grid. It takes a few numbers, at any size."""
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import HOPPER_SLABS, PORTABLE_BOXES, Block, Slab, hopper_block
-from jitkern.ops._shared.checks import Triple
+from jitkern.ops._shared.checks import Triple, tile_counts
 
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
 
 
-class HopperPlan(NamedTuple):
+class Schedule(NamedTuple):
     slab: Slab
     runs: int
     tiles_per_run: int
 
 
-def count_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
-    """How many boxes of these sides cover these lengths."""
-    return math.prod([(n + side - 1) // side for n, side in zip(lengths, sides, strict=True)])
+def total_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
+    return math.prod(tile_counts(lengths, sides))
 
 
 def _halo(grid: Triple, window: Triple) -> tuple[int, ...]:
@@ -30,37 +29,36 @@ def _halo(grid: Triple, window: Triple) -> tuple[int, ...]:
 
 
 def portable_box(grid: Triple, window: Triple) -> Triple:
-    return min(PORTABLE_BOXES, key=lambda box: count_tiles(_halo(grid, window), box))
+    return min(PORTABLE_BOXES, key=lambda box: total_tiles(_halo(grid, window), box))
 
 
-@lru_cache(maxsize=256)
-def hopper_plan(
+def hopper_schedule(
     batch: int, grid: Triple, heads: int, dim: int, window: Triple, multiprocessors: int
-) -> HopperPlan:
+) -> Schedule:
     patch = _halo(grid, window)[1:]
     per_frame = {
-        slab: slab.width // slab.height if slab.square else count_tiles(patch, slab[:2])
+        slab: slab.width // slab.height if slab.square else total_tiles(patch, slab[:2])
         for slab in HOPPER_SLABS[dim]
         if not slab.square or slab.width >= max(patch)
     }
     slab = min(per_frame, key=lambda slab: per_frame[slab] * hopper_block(slab, dim).slab_rows)
     block = hopper_block(slab, dim)
 
-    tiles = count_tiles(grid[:1], (4,))
-    columns = batch * heads * count_tiles(grid[1:], (4, 4))
+    tiles = ceil_div(grid[0], 4)
+    columns = batch * heads * total_tiles(grid[1:], (4, 4))
     fits = _frames_kept(grid[0], window[0], block) * per_frame[slab] <= block.stages
     lengths = [min(tiles, block.groups)]  # in so short a run no group has a second tile
     if fits:
-        lengths += (-(-tiles // count) for count in range(1, _MOST_RUNS_PER_COLUMN + 1))
+        lengths += (ceil_div(tiles, count) for count in range(1, _MOST_RUNS_PER_COLUMN + 1))
 
     def runs(length: int) -> int:
-        return columns * -(-tiles // length)
+        return columns * ceil_div(tiles, length)
 
     def frames_streamed_by_a_block(length: int) -> int:
-        return -(-runs(length) // multiprocessors) * min(4 * length + window[0] - 1, grid[0])
+        return ceil_div(runs(length), multiprocessors) * min(4 * length + window[0] - 1, grid[0])
 
     length = min(lengths, key=frames_streamed_by_a_block)
-    return HopperPlan(slab, runs(length), length)
+    return Schedule(slab, runs(length), length)
 
 
 def _frames_kept(frames: int, window: int, block: Block) -> int:

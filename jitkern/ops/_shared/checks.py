@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkern._builtin.attention import DIMS, DTYPES
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, ceil_div
 
 Triple = tuple[int, int, int]
 
 MAX_COUNT = 2**31 - 1
 MAX_SCALE = 1e30
 
-HALF_DTYPES = tuple(getattr(torch, name) for name in DTYPES)
+HALF_DTYPES = tuple(getattr(torch, name) for name in ATTENTION_DTYPES)
 INTEGERS = (
     *(torch.int32, torch.int64, torch.int16, torch.int8),
     *(torch.uint8, torch.uint16, torch.uint32),
 )
+BHSD = ("batch", "heads", "tokens", "dim")
+BSHD = ("batch", "tokens", "heads", "dim")
 RASTER = ("batch", "T", "H", "W", "heads", "dim")
 
 
@@ -90,3 +92,8 @@ def triple(name: str, value: Any) -> Triple:
         return t, h, w
     t, h, w = (whole_number(f"each size of {name}", size, 1, MAX_COUNT) for size in value)
     return t, h, w
+
+
+def tile_counts(lengths: Sequence[int], sides: Sequence[int]) -> tuple[int, ...]:
+    """How many tiles of these sides cover each of these lengths."""
+    return tuple([ceil_div(n, side) for n, side in zip(lengths, sides, strict=True)])

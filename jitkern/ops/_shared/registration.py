@@ -9,19 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
+from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
+from jitkern.ops._shared.plan import planned
+
 R = TypeVar("R")
 
 _LIBRARY = torch.library.Library("jitkern", "FRAGMENT")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def is_traced() -> bool:
-    """Whether a compiler, a fake mode or another tracer is watching the calls."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()  # type: ignore[attr-defined,unused-ignore]
-    )
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -34,40 +27,40 @@ def like_first(first: torch.Tensor, *others: object) -> torch.Tensor:
 
 
 def register(
-    schema: str, *, check: Callable[..., None], allocate: Callable[..., R], run: Callable[..., R]
+    schema: str, *, check: Callable[..., None], allocate: Callable[..., R], plan: Callable[..., R]
 ) -> Callable[..., R]:
     """Define `torch.ops.jitkern.<name>`, and return the function that the public op calls.
 
-    All three take the op's arguments. `allocate` gives the outputs without filling them, and so
-    serves as the fake kernel too.
+    All three take the op's arguments, `plan` after a `Plan`. `allocate` is the fake kernel: it
+    gives the outputs without filling them.
     """
-
-    def checked(*args: Any) -> R:
-        check(*args)
-        refuse_tangents(args)
-        return run(*args)
+    run = planned(plan, check)
 
     def refuse_tangents(args: Sequence[Any]) -> None:
         if any(isinstance(x, torch.Tensor) and has_tangent(x) for x in args):
             raise RuntimeError(f"{name} has no forward-mode derivative, but an input has a tangent")
 
+    def dispatched(*args: Any) -> R:
+        refuse_tangents(args)
+        return run(*(tuple(x) if isinstance(x, list) else x for x in args))
+
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, checked, "CUDA")
+    _LIBRARY.impl(name, dispatched, "CUDA")
     _LIBRARY.impl(name, allocate, "Meta")
     op: Callable[..., R] = getattr(torch.ops.jitkern, name).default
     parameters = schema.partition("(")[2].partition(")")[0].split(", ")
     tensors = [i for i, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
 
     def call(*args: Any) -> R:
+        if not is_traced() and forward_ad._current_level < 0:
+            for i in tensors:
+                # The dispatcher resolves subclasses, and views whose memory holds their negation.
+                if (x := args[i]) is not None and (type(x) not in PLAIN_TENSORS or x.is_neg()):
+                    break
+            else:
+                return run(*args)
         check(*args)
-        if forward_ad._current_level >= 0:
-            refuse_tangents(args)
-        if type(args[0]) not in _PLAIN or is_traced():
-            return op(*args)
-        for i in tensors:
-            # Its memory holds the opposite of its values, which the dispatcher makes real.
-            if args[i] is not None and args[i].is_neg():
-                return op(*args)
-        return run(*args)
+        refuse_tangents(args)
+        return op(*args)
 
     return call

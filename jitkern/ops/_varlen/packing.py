@@ -1,12 +1,22 @@
 """Variable-length pack and scatter: between a padded batch and its kept rows."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitkern._builtin.common import ceil_div
 from jitkern._builtin.varlen import DTYPES, PACK, PACK_BLOCK, SCATTER, SCATTER_BLOCK
-from jitkern.ops._shared.checks import check_alike, check_gpu_inputs, check_tensor, whole_number
+from jitkern.ops._shared.checks import (
+    BSHD,
+    check_alike,
+    check_gpu_inputs,
+    check_tensor,
+    whole_number,
+)
+from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import register
 
 # Row numbers, and places inside a row, are 32-bit in the kernels.
@@ -15,8 +25,6 @@ MAX_ROW_ELEMENTS = 2**30
 
 _DTYPES = tuple(getattr(torch, name) for name in DTYPES)
 _INDEX_DTYPES = (torch.int32, torch.int64)
-_BSHD = ("batch", "tokens", "heads", "dim")
-
 
 Three = tuple[Tensor, Tensor, Tensor]
 
@@ -60,28 +68,29 @@ def _check_size(op: str, rows: int, heads: int, dim: int) -> None:
         )
 
 
-def _in_units(*tensors: Tensor) -> tuple[list[Tensor], int, list[int]]:
-    """The tensors with a dense last axis, the elements in a unit, and outer strides in units."""
-    dense, strides, addresses = [], list[int](), 0
-    for tensor in tensors:
-        stride = tensor.stride()
-        if stride[-1] != 1:
-            tensor = tensor.contiguous()
-            stride = tensor.stride()
-        dense.append(tensor)
-        strides += stride[:-1]
-        addresses |= tensor.data_ptr()
-    width = 16 // tensors[0].element_size()
-    if addresses % 16 or math.gcd(tensors[0].shape[-1], *strides) % width:
-        return dense, 1, strides
-    return dense, width, [stride // width for stride in strides]
+def _in_units(
+    plan: Plan, out: Tensor, axes: Sequence[str], **inputs: Tensor
+) -> tuple[bool, dict[str, Any]]:
+    """Whether a unit is 16 bytes and not one element, and the arguments that count in units."""
+    inputs = {name: x if x.stride(-1) == 1 else plan.contiguous(x) for name, x in inputs.items()}
+    steps = {
+        f"{name}_{axis}": step
+        for name, x in inputs.items()
+        for axis, step in zip(axes, x.stride(), strict=False)
+    }
+    *_, heads, dim = out.shape
+    width = 16 // out.element_size()
+    if math.gcd(*map(plan.address, inputs.values())) % 16 or math.gcd(dim, *steps.values()) % width:
+        width = 1
+    sizes = {"total_units": out.numel(), "row_units": heads * dim, "head_units": dim}
+    return width > 1, inputs | {name: n // width for name, n in (sizes | steps).items()}
 
 
 def _check_pack(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> None:
     op = "fused_pack_qkv"
-    check_tensor(op, "q", q, _BSHD, _DTYPES)
-    check_tensor(op, "k", k, _BSHD, _DTYPES)
-    check_tensor(op, "v", v, _BSHD, _DTYPES)
+    check_tensor(op, "q", q, BSHD, _DTYPES)
+    check_tensor(op, "k", k, BSHD, _DTYPES)
+    check_tensor(op, "v", v, BSHD, _DTYPES)
     check_tensor(op, "indices", indices, ("n",), _INDEX_DTYPES)
     check_gpu_inputs(op, q, k, v, indices)
     check_alike(op, "q, k and v", q, k, v)
@@ -95,24 +104,20 @@ def _allocate_packed(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Three:
     return packed, torch.empty_like(packed), torch.empty_like(packed)
 
 
-def _run_pack(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Three:
-    outputs = _allocate_packed(q, k, v, indices)
+def _plan_pack(plan: Plan, q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Three:
     batch, seqlen, heads, dim = q.shape
-    inputs, width, strides = _in_units(q, k, v)
-    units = outputs[0].numel() // width
-    PACK.variant(q.dtype, WIDE=width > 1, INDEX=indices.dtype).launch(
-        -(-units // PACK_BLOCK),
-        *inputs,
-        *outputs,
-        indices.contiguous(),
-        units,
-        heads * dim // width,
-        dim // width,
-        seqlen or 1,
-        batch * seqlen,
-        *strides,
+    q_out, k_out, v_out = (plan.empty((len(indices), heads, dim), q.dtype) for _ in range(3))
+    wide, units = _in_units(plan, q_out, ("batch", "token", "head"), q=q, k=k, v=v)
+    plan.launch(
+        PACK.variant(q.dtype, WIDE=wide, INDEX=indices.dtype),
+        ceil_div(units["total_units"], PACK_BLOCK),
+        q_out=q_out,
+        k_out=k_out,
+        v_out=v_out,
+        indices=plan.contiguous(indices),
+        **{"seqlen": seqlen or 1, "source_rows": batch * seqlen, **units},
     )
-    return outputs
+    return q_out, k_out, v_out
 
 
 def _check_scatter(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> None:
@@ -132,22 +137,12 @@ def _allocate_padded(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -
     return packed.new_empty((batch, seqlen, *packed.shape[1:]))
 
 
-def _run_scatter(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> Tensor:
-    out = _allocate_padded(packed, inverse, batch, seqlen)
-    rows, heads, dim = packed.shape
-    (packed,), width, strides = _in_units(packed)
-    units = out.numel() // width
-    SCATTER.variant(packed.dtype, WIDE=width > 1, INDEX=inverse.dtype).launch(
-        -(-units // SCATTER_BLOCK),
-        packed,
-        out,
-        inverse.contiguous(),
-        units,
-        heads * dim // width,
-        dim // width,
-        rows,
-        *strides,
-    )
+def _plan_scatter(plan: Plan, packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> Tensor:
+    out = plan.empty((batch, seqlen, *packed.shape[1:]), packed.dtype)
+    wide, units = _in_units(plan, out, ("token", "head"), packed=packed)
+    variant = SCATTER.variant(packed.dtype, WIDE=wide, INDEX=inverse.dtype)
+    rows = {"inverse": plan.contiguous(inverse), "source_rows": len(packed)}
+    plan.launch(variant, ceil_div(units["total_units"], SCATTER_BLOCK), out=out, **rows, **units)
     return out
 
 
@@ -155,12 +150,12 @@ _pack = register(
     "fused_pack_qkv(Tensor q, Tensor k, Tensor v, Tensor indices) -> (Tensor, Tensor, Tensor)",
     check=_check_pack,
     allocate=_allocate_packed,
-    run=_run_pack,
+    plan=_plan_pack,
 )
 _scatter = register(
     "fused_scatter_to_padded(Tensor out_unpad, Tensor inv_indices, SymInt batch_size, "
     "SymInt seqlen) -> Tensor",
     check=_check_scatter,
     allocate=_allocate_padded,
-    run=_run_scatter,
+    plan=_plan_scatter,
 )

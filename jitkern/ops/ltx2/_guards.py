@@ -1,30 +1,27 @@
 """When a fusion steps aside for eager code, and how it says why."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from jitkern._base.settings import current_settings
+from jitkern._base.settings import current_settings, log
 from jitkern._cuda.device_cache import device_cache
 from jitkern._cuda.devices import device_info
+from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.variant import record_declared
 from jitkern.ops._shared import checks
-from jitkern.ops._shared.registration import has_tangent, is_traced
+from jitkern.ops._shared.registration import has_tangent
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 FUSION_ARCHS = (90, 100, 103)
 
-log = logging.getLogger("jitkern")
-
 _FLOAT32 = torch.finfo(torch.float32)
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Declined(Exception):
@@ -76,7 +73,7 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
     # Whether autocast takes the norm to fp32 depends on the version of torch.
     require(not torch.is_autocast_enabled("cuda"), "autocast is on")
     for tensor in tensors:
-        require(type(tensor) in _PLAIN, "an input is not a plain tensor")
+        require(type(tensor) in PLAIN_TENSORS, "an input is not a plain tensor")
         require(tensor.layout == torch.strided and not tensor.is_nested, "an input is not dense")
         require(tensor.dtype == torch.bfloat16, "an input is not bfloat16")
         require(not tensor.is_neg(), "an input is a view with the negative bit")

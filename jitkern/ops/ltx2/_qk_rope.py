@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkern._builtin.common import RASTER_AXES, ceil_div
 from jitkern._builtin.ltx2 import HEAD_SIZE, QK_NORM_ROPE, QK_ROWS
 from jitkern._cuda.device_cache import device_cache
-from jitkern.ops._shared.strides import aligned, outer_strides
+from jitkern.ops._shared.plan import Plan, planned, strides
 from jitkern.ops.ltx2._guards import fusion, is_float32, require, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 
@@ -76,21 +77,41 @@ def _turns(device: torch.device, positions: int, dim_split: Sequence[int], base:
 
 
 def _fused(tensors: Sequence[Tensor], settings: _Settings) -> tuple[Tensor, Tensor]:
-    q, k, q_weight, k_weight = map(aligned, tensors)
-    batch, frames, height, width, heads, _ = q.shape
+    q = tensors[0]
     # A power of two, so that one table serves every stage of a decoder.
-    positions = 1 << (max(frames, height, width, _SHORTEST_TABLE) - 1).bit_length()
+    positions = 1 << (max(*q.shape[1:4], _SHORTEST_TABLE) - 1).bit_length()
     turns = _turns(q.device, positions, settings.dim_split, settings.base)
-    t_channels, h_channels, _ = settings.dim_split
-    outputs = q.new_empty(q.shape), q.new_empty(q.shape)
-    QK_NORM_ROPE.variant().launch(
-        batch * frames * height * -(-width * heads // QK_ROWS),
-        *(q, k, q_weight, k_weight, turns, *outputs, settings.eps, settings.query_scale),
-        *(frames, height, width, heads, t_channels, t_channels + h_channels),
-        *outer_strides(q),
-        *outer_strides(k),
+    return _launch(*settings[:3], turns, *tensors)
+
+
+@planned
+def _launch(
+    plan: Plan, eps: float, scale: float, dim_split: Sequence[int], turns: Tensor, *tensors: Tensor
+) -> tuple[Tensor, Tensor]:
+    q, k, q_weight, k_weight = map(plan.aligned, tensors)
+    q_out, k_out = plan.empty(q.shape, q.dtype), plan.empty(q.shape, q.dtype)
+    batch, frames, height, width, heads, _ = q.shape
+    plan.launch(
+        QK_NORM_ROPE.variant(),
+        batch * frames * height * ceil_div(width * heads, QK_ROWS),
+        q=q,
+        k=k,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        turns=turns,
+        q_out=q_out,
+        k_out=k_out,
+        eps=eps,
+        query_scale=scale,
+        frames=frames,
+        height=height,
+        width=width,
+        heads=heads,
+        h_channel=dim_split[0],
+        w_channel=sum(dim_split[:2]),
+        **strides(RASTER_AXES, q=q, k=k),
     )
-    return outputs
+    return q_out, k_out
 
 
 def _eager_rope(x: Tensor, settings: _Settings) -> Tensor:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ADD3_ROWS, NORM_ROWS, RESIDUAL_ADD3, RESIDUAL_NORM, WIDTH
-from jitkern.ops._shared.strides import aligned, outer_strides
+from jitkern.ops._shared.plan import Plan, planned, strides
 from jitkern.ops.ltx2._guards import fusion, require, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 
@@ -41,7 +42,7 @@ def try_residual_rms_norm_modulate_exact(
     require_known_norm(eps, norm_weight)
     require(not any(map(_may_be_channels_last, terms)), "a term is laid out channels-last")
     require_exact(x.device, _compare_norm, len(terms), eps)
-    return _norm(terms, norm_weight, scale, shift, eps)
+    return _norm(eps, norm_weight, scale, shift, *terms)
 
 
 @fusion
@@ -53,7 +54,7 @@ def try_residual_add3_exact(
     require_usable(RESIDUAL_ADD3, *terms)
     _require_one_shape(terms)
     require_exact(x.device, _compare_add3)
-    return _add3(terms)
+    return _add3(*terms)
 
 
 def _require_one_shape(terms: Sequence[Tensor]) -> None:
@@ -65,37 +66,43 @@ def _may_be_channels_last(x: Tensor) -> bool:
     return x.dim() in (4, 5) and 0 < x.stride(1) <= x.stride(-1) and not x.is_contiguous()
 
 
+@planned
 def _norm(
-    terms: Sequence[Tensor], weight: Tensor, scale: Tensor, shift: Tensor, eps: float
+    plan: Plan, eps: float, weight: Tensor, scale: Tensor, shift: Tensor, *terms: Tensor
 ) -> Tensor:
-    out = terms[0].new_empty(terms[0].shape)
-    batch = out.shape[0]
-    views = [aligned(term.reshape(batch, -1, WIDTH)) for term in terms]
-    x, a, b = views[0], views[1], views[-1]  # with two terms, b is not read
-    scale, shift = aligned(scale.reshape(batch, WIDTH)), aligned(shift.reshape(batch, WIDTH))
-    rows = x.shape[1]
-    RESIDUAL_NORM.variant().launch(
-        batch * -(-rows // NORM_ROWS),
-        *(x, a, b, aligned(weight), scale, shift, out, eps, int(len(terms) == 3), rows),
-        *(stride for view in (x, a, b, scale, shift) for stride in outer_strides(view)),
+    out, batch = plan.empty(terms[0].shape, terms[0].dtype), len(terms[0])
+    x, a, *b = (plan.aligned(plan.reshape(term, batch, -1, WIDTH)) for term in terms)
+    scale, shift = (plan.aligned(plan.reshape(row, batch, WIDTH)) for row in (scale, shift))
+    views = {"x": x, "a": a, "b": b[0] if b else a, "scale": scale, "shift": shift}
+    plan.launch(
+        RESIDUAL_NORM.variant(),
+        batch * ceil_div(x.shape[1], NORM_ROWS),
+        weight=plan.aligned(weight),
+        out=out,
+        eps=eps,
+        **{"has_b": len(b), "rows": x.shape[1], **views, **strides(("batch", "row"), **views)},
     )
     return out
 
 
-def _add3(terms: Sequence[Tensor]) -> Tensor:
-    out = terms[0].new_empty(terms[0].shape)
-    if all(term.is_contiguous() for term in terms) or out.shape[-1] % _VECTOR or out.dim() < 2:
-        width, views = WIDTH, [aligned(term.reshape(-1)) for term in terms]
-        strides = [width] * len(terms)
-    else:
-        width = out.shape[-1]
-        views = [aligned(term.reshape(-1, width)) for term in terms]
-        strides = [outer_strides(view)[0] for view in views]
-    count = out.numel()
-    leftover = count % _VECTOR
-    RESIDUAL_ADD3.variant().launch(
-        -(-count // (width * ADD3_ROWS)) * -(-width // WIDTH),
-        *(*views, out, count - leftover, leftover, width, *strides),
+@planned
+def _add3(plan: Plan, *terms: Tensor) -> Tensor:
+    out = plan.empty(terms[0].shape, terms[0].dtype)
+    is_flat = (
+        all(term.is_contiguous() for term in terms) or out.shape[-1] % _VECTOR or out.dim() < 2
+    )
+    width, shape = (WIDTH, [-1]) if is_flat else (out.shape[-1], [-1, out.shape[-1]])
+    views = {n: plan.aligned(plan.reshape(x, *shape)) for n, x in zip("xabc", terms, strict=True)}
+    steps = {f"{name}_row": width for name in views} | strides(["row"], **views)
+    count, leftover = out.numel(), out.numel() % _VECTOR
+    plan.launch(
+        RESIDUAL_ADD3.variant(),
+        ceil_div(count, width * ADD3_ROWS) * ceil_div(width, WIDTH),
+        out=out,
+        whole=count - leftover,
+        leftover=leftover,
+        width=width,
+        **(views | steps),
     )
     return out
 
@@ -106,11 +113,11 @@ def _compare_norm(samples: Samples, count: int, eps: float) -> Comparisons:
     normed = F.rms_norm(sum(terms[1:], terms[0]), (WIDTH,), weight, eps)
     yield (
         f"the norm of a sum of {count} terms with eps {eps}",
-        _norm(terms, weight, scale, shift, eps),
+        _norm(eps, weight, scale, shift, *terms),
         normed * (1 + scale) + shift,
     )
 
 
 def _compare_add3(samples: Samples) -> Comparisons:
     x, a, b, c = terms = [samples.activations(SAMPLE_ROWS, 77) for _ in range(4)]
-    yield "the sum of three residuals", _add3(terms), x + a + b + c
+    yield "the sum of three residuals", _add3(*terms), x + a + b + c

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jitkern._base.settings import log
 from jitkern._builtin import ltx2, neighborhood
 from jitkern._cuda.device_cache import device_cache
+from jitkern._cuda.torch_state import is_traced
 from jitkern._declare.variant import record_declared
 from jitkern.ops._neighborhood.attention import fna3d
-from jitkern.ops._shared.registration import is_traced
 from jitkern.ops.ltx2 import _guards
 from jitkern.ops.ltx2._qk_rope import try_qk_rms_norm_scale_rope_3d_exact
 from jitkern.ops.ltx2._residual import (
@@ -91,4 +92,4 @@ def _has_fna(device: torch.device, arch: int) -> bool:
 
 def _warn_missing(what: str, device: torch.device) -> None:
     message = "not using %s on %s: the kernels are not cached and cannot be compiled"
-    _guards.log.warning(message + "; run `jitkern warm`", what, device)
+    log.warning(message + "; run `jitkern warm`", what, device)

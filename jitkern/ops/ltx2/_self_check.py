@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
+from jitkern._base.settings import log
+from jitkern._cuda import torch_state
 from jitkern._cuda.device_cache import device_cache
-from jitkern.ops.ltx2._guards import log, require
+from jitkern.ops.ltx2._guards import require
 
 # What was compared, the fusion's result, and eager's.
 Comparisons = Iterator[tuple[str, Tensor, Tensor]]
@@ -61,18 +63,13 @@ def _rank(x: Tensor) -> Tensor:
     return torch.where(bits < 0, -(bits & 0x7FFF), bits)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 @device_cache(maxsize=256)
 def is_exact(
     device: torch.device, compare: Callable[..., Comparisons], *configuration: Hashable
 ) -> bool:
     """Whether all of `compare(samples, *configuration)` agree."""
     # A capture cannot wait for the device. The cache keeps no answer that was given during one.
-    if _is_capturing(device):
+    if torch_state.is_capturing(device):
         return False
     with torch.no_grad():
         for what, actual, expected in compare(Samples(device), *configuration):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ACTIVATION_BLOCK, HOPPER_SWIGLU, SILU_MULTIPLY, SWIGLU_ROWS, WIDTH
 from jitkern._cuda.devices import device_info
 from jitkern.ops.ltx2._guards import fusion, require, require_usable
@@ -68,7 +69,7 @@ def _suits_hopper(x: Tensor, weights: _Weights) -> bool:
 def _hidden(x: Tensor, weights: _Weights) -> Tensor:
     gate, up = F.linear(x, weights.gate), F.linear(x, weights.up)
     count = gate.numel()
-    SILU_MULTIPLY.variant().launch(-(-count // ACTIVATION_BLOCK), gate, up, count)
+    SILU_MULTIPLY.variant().launch(ceil_div(count, ACTIVATION_BLOCK), gate, up, count)
     return gate
 
 

@@ -11,8 +11,15 @@ from jitkern.ops import (
     video_sparse_attn_3d,
 )
 from jitkern.ops._block_sparse.video import select_blocks
+from jitkern.ops._shared.plan import planned
 from tests.support.block_sparse import assert_accurate, inputs, top_map, video_attention
 from tests.support.devices import both_kernels, fake, half
+
+
+@planned
+def selection(plan, q, k, v, topk):
+    coarse, choices = select_blocks(plan, q, k, v, topk)
+    return coarse, choices.arguments["lists"], choices.arguments["counts"]
 
 
 def check_means(device, dtype, dim, block):
@@ -47,8 +54,7 @@ def test_selection_is_exact_and_ties_go_to_the_lowest_index(device, key_blocks, 
     k, v = torch.randint(-most, most + 1, (2, 1, 1, key_blocks, 64), device=device).to(q)
     q[0, 0, 0] = 0
     scores = q.double() @ k.double().mT / 8
-    coarse, choices = select_blocks(q, k, v, topk)
-    lists, counts, *_ = choices.arguments
+    coarse, lists, counts = selection(q, k, v, topk)
     assert (counts == min(topk, key_blocks)).all()
     assert torch.equal(lists.flatten().long(), top_map(scores, topk).nonzero()[:, -1])
     assert_accurate(coarse, (scores.softmax(-1) @ v.double()).float())
@@ -57,7 +63,7 @@ def test_selection_is_exact_and_ties_go_to_the_lowest_index(device, key_blocks, 
 def test_selection_gives_topk_distinct_blocks_whatever_the_scores(device):
     q, k, v = torch.randn(3, 1, 1, 8, 64, device=device).to(half(device))
     k[0, 0, 1], k[0, 0, 2, 0], q[0, 0, 3] = torch.nan, torch.inf, torch.nan
-    lists = select_blocks(q, k, v, 5)[1].arguments[0]
+    lists = selection(q, k, v, 5)[1]
     assert (lists.diff() > 0).all()
     assert 0 <= lists.min() <= lists.max() < 8
 

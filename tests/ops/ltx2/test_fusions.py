@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from jitkern import Kernel, Variant
 from jitkern._builtin import ltx2 as kernels
-from jitkern._builtin.sources import SOURCES
+from jitkern._builtin.common import SOURCES
 from jitkern._compilers.process import CompilerProcess
 from jitkern.ops.ltx2 import _swiglu
 from tests.support import cuda_arithmetic

@@ -9,18 +9,20 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-import jitkern
 from jitkern import Variant
 from jitkern._builtin import ltx2 as kernels
+from jitkern._cuda import torch_state
 from jitkern.ops import ltx2
 from jitkern.ops.ltx2 import _guards, _self_check, _swiglu
 from tests.ops.ltx2.test_fusions import each_fusion, misaligned
 from tests.support import interpreter
 from tests.support.ltx2 import ADD3, FUSIONS, NORM, QK, SWIGLU
+from tests.support.plans import expose_launches
 
 
 def spoil_launches(monkeypatch, name, only=None):
     """Flip the last bit of one element of the named argument, after each launch."""
+    expose_launches(monkeypatch)
     launch = Variant.launch
 
     def spoiled(variant, grid, *args):
@@ -116,8 +118,7 @@ def test_a_first_call_during_capture_declines_and_is_forgotten(interpreted, monk
     args = fusion.inputs(fusion.small, "cpu")
 
     def capturing(patch):
-        for home in (_self_check, jitkern._cuda.device_cache):
-            patch.setattr(home, "_is_capturing", lambda device: True)
+        patch.setattr(torch_state, "is_capturing", lambda device: True)
 
     with monkeypatch.context() as patch:
         capturing(patch)

@@ -18,6 +18,7 @@ from tests.support.ltx2 import (
     outputs,
     shape_for,
 )
+from tests.support.plans import expose_launches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 large = pytest.mark.xdist_group("large")
@@ -106,6 +107,7 @@ def test_the_wider_mlps(width):
 @pytest.mark.gpu(arch=90)
 @pytest.mark.parametrize(("batch", "trainable"), [(1, True), (3, True), (2, False)])
 def test_the_hopper_kernel_is_exact_and_so_is_chosen(monkeypatch, warned, batch, trainable):
+    expose_launches(monkeypatch)
     x, *weights = SWIGLU.inputs((batch, 3 * _swiglu.TILE + 130, 256), "cuda")
     weights = [weight.requires_grad_(trainable) for weight in weights]
     SWIGLU.check(x, *weights)

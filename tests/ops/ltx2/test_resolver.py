@@ -10,7 +10,7 @@ import jitkern
 from jitkern._builtin import ltx2 as kernels
 from jitkern._builtin.neighborhood import HOPPER_TILED
 from jitkern._compilers import toolchain
-from jitkern._cuda import device_cache as _device_cache
+from jitkern._cuda import torch_state
 from jitkern._declare import variant as _variant
 from jitkern.ops import fna3d, ltx2
 from jitkern.ops._shared import checks
@@ -32,7 +32,7 @@ def machine(monkeypatch, jitkern_cache):
 
     monkeypatch.setenv("JITKERN_CACHE_DIR", str(jitkern_cache.path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(_device_cache, "_is_capturing", lambda device: False)
+    monkeypatch.setattr(torch_state, "is_capturing", lambda device: False)
     monkeypatch.setattr(_guards, "device_info", device_info)
     return machine
 
@@ -143,10 +143,10 @@ def test_a_fusion_raises_a_strict_miss(machine, monkeypatch, fusion):
 def test_resolving_imports_no_compiler():
     code = """
         import sys, types, torch
-        from jitkern._cuda import device_cache as _device_cache
+        from jitkern._cuda import torch_state
         from jitkern.ops import ltx2
         torch.cuda.is_available = lambda: True
-        _device_cache._is_capturing = lambda device: False
+        torch_state.is_capturing = lambda device: False
         ltx2._guards.device_info = lambda device: types.SimpleNamespace(arch=90)
         fna = ltx2.resolve_ltx2_vae_operators("cuda:0").fna
         print(fna.__name__, {"triton", "cupy", "diffusers"} & set(sys.modules))

@@ -1,0 +1,209 @@
+"""Plans: an op works out its allocations and launches once, and replays them at each later call.
+
+A planner is given stand-ins for the call's tensors, on the meta device. It takes views of them as
+usual, and asks the `Plan` for new tensors and launches. It cannot read values, so the plan holds
+for every call with the same dtypes, devices, shapes, strides, alignments and other arguments.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from jitkern._base.memo import Memo
+from jitkern._cuda.arguments import Array, in_order
+from jitkern._cuda.devices import device_info
+from jitkern._declare.variant import Variant
+
+MAX_PLANS = 256  # of each op
+
+_ALIGNMENT = 16
+
+R = TypeVar("R")
+
+
+class Plan:
+    """Each tensor has a numbered slot. The arguments' follow slot 0, which is the null pointer."""
+
+    def __init__(self, planner: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._inputs = [slot for slot, x in enumerate(args, 1) if isinstance(x, Tensor)]
+        first = args[self._inputs[0] - 1]
+        self.device, self._ordinal = first.device, first.get_device()
+        self._tuned: list[tuple[Variant, bool]] = []
+        # The slot that a step fills (none for a launch), its work, and the slots to free after it.
+        self._steps: list[tuple[int, Callable[[Any], Any], list[int]]] = []
+        self._last_use: dict[int, int] = {}
+        self._slots: dict[int, tuple[int, int, Tensor]] = {}  # by storage: slot, skew and stand-in
+        stand_ins, self._slot_count = list(args), len(args) + 1
+        for slot in self._inputs:
+            x = args[slot - 1]
+            skew = x.data_ptr() % _ALIGNMENT
+            stand_ins[slot - 1] = self._stand_in(slot, x.shape, x.stride(), x.dtype, skew)
+        result = planner(self, *stand_ins)
+        outputs = [self._use(x) for x in (result if isinstance(result, tuple) else [result])]
+        self._result = operator.itemgetter(*outputs)
+        for slot, step in self._last_use.items():
+            if slot not in outputs:
+                self._steps[step][2].append(slot)
+        self._slots.clear()
+
+    def holds(self) -> bool:
+        """False once a tuned kernel that could not be loaded can be, or the other way round."""
+        for variant, usable in self._tuned:  # noqa: SIM110 (a generator is slower)
+            if variant.try_load(self._ordinal) != usable:
+                return False
+        return True
+
+    def run(self, args: Sequence[Any]) -> Any:
+        bases = [0] * self._slot_count
+        tensors: list[Any] = bases.copy()
+        for slot in self._inputs:
+            tensors[slot] = x = args[slot - 1]
+            bases[slot] = x.data_ptr() & -_ALIGNMENT
+        for slot, work, finished in self._steps:
+            if slot:
+                tensors[slot] = work(tensors)
+                bases[slot] = tensors[slot].data_ptr()
+            else:
+                work(bases)
+            for slot in finished:
+                tensors[slot] = None
+        return self._result(tensors)
+
+    @property
+    def multiprocessors(self) -> int:
+        return device_info(self._ordinal).multiprocessors
+
+    def can_use(self, tuned: Variant) -> bool:
+        self._tuned.append((tuned, usable := tuned.try_load(self._ordinal)))
+        return usable
+
+    def launch(self, variant: Variant, grid: int, /, **named: Any) -> None:
+        """Every argument is named. A pointer that the kernel will not follow may be None."""
+        args = list(in_order(variant.kernel.op, variant._args, (), named))
+        for i, (arg, x) in enumerate(zip(variant._args, args, strict=True)):
+            if x is None:
+                args[i] = Array(torch, self._ordinal, 0, arg.dtype, (0,), (0,))
+            elif isinstance(x, Tensor):
+                dtype, size = str(x.dtype).removeprefix("torch."), x.element_size()
+                layout = tuple(x.shape), tuple(stride * size for stride in x.stride())
+                args[i] = Array(torch, self._ordinal, self.address(x), dtype, *layout, self._use(x))
+        self._steps.append((0, variant._bind(grid, args), []))
+
+    def made_by(
+        self, function: Callable[..., Tensor], shape: Sequence[int], dtype: torch.dtype, *of: Tensor
+    ) -> Tensor:
+        """The result of `function(*of)` at each call, which must be contiguous and aligned."""
+        views = [(self._use(x), x.shape, x.stride(), int(x.storage_offset())) for x in of]
+
+        def work(tensors: Sequence[Tensor]) -> Tensor:
+            real = []
+            for slot, sizes, steps, offset in views:
+                whole = tensors[slot]
+                real.append(whole.as_strided(sizes, steps, whole.storage_offset() + offset))
+            return function(*real)
+
+        slot, self._slot_count = self._slot_count, self._slot_count + 1
+        self._last_use[slot] = len(self._steps)
+        self._steps.append((slot, work, []))
+        return self._stand_in(slot, [math.prod(shape)], [1], dtype).view(tuple(shape))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        make = partial(torch.empty, tuple(shape), dtype=dtype, device=self.device)
+        return self.made_by(make, shape, dtype)
+
+    def full(self, shape: Sequence[int], value: int) -> Tensor:
+        make = partial(torch.full, tuple(shape), value, dtype=torch.int32, device=self.device)
+        return self.made_by(make, shape, torch.int32)
+
+    def copy(self, x: Tensor) -> Tensor:
+        clone = partial(Tensor.clone, memory_format=torch.contiguous_format)
+        return self.made_by(clone, x.shape, x.dtype, x)
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        return x if x.is_contiguous() else self.copy(x)
+
+    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        try:
+            return x.view(shape)
+        except RuntimeError:
+            return self.copy(x).view(shape)
+
+    def aligned(self, x: Tensor) -> Tensor:
+        """`x` itself if its rows are dense and start on 16 bytes, and otherwise a copy."""
+        starts = [self.address(x), *(step * x.element_size() for step in outer_strides(x))]
+        return x if x.stride(-1) == 1 and math.gcd(*starts) % _ALIGNMENT == 0 else self.copy(x)
+
+    def address(self, x: Tensor) -> int:
+        """Where `x` starts, counted from some multiple of 16."""
+        return (
+            self._slots[x.untyped_storage()._cdata][1] + int(x.storage_offset()) * x.element_size()
+        )
+
+    def _use(self, x: Tensor) -> int:
+        """The slot of `x`, which the next step needs."""
+        slot = self._slots[x.untyped_storage()._cdata][0]
+        self._last_use[slot] = len(self._steps)
+        return slot
+
+    def _stand_in(
+        self,
+        slot: int,
+        shape: Sequence[int],
+        steps: Sequence[int],
+        dtype: torch.dtype,
+        skew: int = 0,
+    ) -> Tensor:
+        x = torch.empty_strided(shape, steps, dtype=dtype, device="meta")
+        self._slots[x.untyped_storage()._cdata] = slot, skew, x
+        return x
+
+
+def planned(
+    planner: Callable[..., R], check: Callable[..., None] | None = None
+) -> Callable[..., R]:
+    """A function that runs the plan for its arguments, made with `planner(plan, *args)` if new.
+
+    `check(*args)` runs before planning, so it too may look at nothing but what tells plans apart.
+    """
+    plans: Memo[Hashable, Plan] = Memo()
+
+    def run(*args: Any) -> R:
+        facts: list[Any] = [torch.is_grad_enabled()]
+        for x in args:
+            if isinstance(x, Tensor):
+                skew = x.data_ptr() % _ALIGNMENT
+                facts += x.dtype, x.device, x.shape, x.stride(), skew, x.requires_grad
+            else:
+                facts.append(x.hex() if type(x) is float else x)  # which tells 0.0 from -0.0
+        plan = plans.get(key := tuple(facts))
+        if plan is None or not plan.holds():
+            if check:
+                check(*args)
+            plan = Plan(planner, args)
+            with plans.lock():
+                plans[key] = plan
+                if len(plans) > MAX_PLANS:
+                    del plans[next(iter(plans))]
+        result: R = plan.run(args)
+        return result
+
+    return run
+
+
+def outer_strides(x: Tensor) -> list[int]:
+    """Every stride but the last. That of an axis of one element means nothing, and becomes 0."""
+    return [step if n > 1 else 0 for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
+
+
+def strides(axes: Sequence[str], **tensors: Tensor) -> dict[str, int]:
+    """The tensors' first strides, named as kernels declare them: `q_batch`, `q_head` and so on."""
+    return {
+        f"{name}_{axis}": step
+        for name, x in tensors.items()
+        for axis, step in zip(axes, outer_strides(x), strict=False)
+    }
