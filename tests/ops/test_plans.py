@@ -1,6 +1,7 @@
 """A plan is made once, and serves only the calls that it is right for."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +100,27 @@ def test_plans_are_bounded_under_threads_and_keep_no_tensor(made):
     inputs.clear()
     gc.collect()
     assert sum(plan() is not None for plan in made) == MAX_PLANS and last() is None
+
+
+@both_kernels
+def test_small_temporaries_share_an_allocation_that_changes_no_result(
+    device, jitkern_cache, monkeypatch
+):
+    qkv = torch.randn(3, 1, 3, 4, 7, 2, 64, device=device).to(half(device))
+    empty, results, allocations = torch.empty, [], []
+
+    def counted(*args, **options):
+        allocations[-1] += sys._getframe(1).f_globals is vars(plans)
+        return empty(*args, **options)
+
+    monkeypatch.setattr(torch, "empty", counted)
+    for small_bytes in (plans._SMALL_BYTES, -1):
+        monkeypatch.setattr(plans, "_SMALL_BYTES", small_bytes)
+        jitkern_cache.clear_memory()
+        allocations.append(0)
+        results.append(CALLS["video sparse"](*qkv))
+    assert allocations[0] == 2 < allocations[1]  # the workspace and the output
+    assert torch.equal(*results)
 
 
 def test_a_temporary_is_freed_after_its_last_use():

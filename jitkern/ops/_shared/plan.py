@@ -22,12 +22,16 @@ from jitkern._declare.variant import Variant
 MAX_PLANS = 256  # of each op
 
 _ALIGNMENT = 16
+# An allocation costs as much host time as a launch, so temporaries up to this size share one.
+_SMALL_BYTES = 256 << 10
+_WORKSPACE_ALIGNMENT = 128
 
 R = TypeVar("R")
+Sizes = Sequence[int]
 
 
 class Plan:
-    """Each tensor has a numbered slot. The arguments' follow slot 0, which is the null pointer."""
+    """The steps of one call. Each tensor has a numbered slot, and slot 0 is the null pointer."""
 
     def __init__(self, planner: Callable[..., Any], args: Sequence[Any]) -> None:
         self._inputs = [slot for slot, x in enumerate(args, 1) if isinstance(x, Tensor)]
@@ -37,6 +41,7 @@ class Plan:
         # The slot that a step fills (none for a launch), its work, and the slots to free after it.
         self._steps: list[tuple[int, Callable[[Any], Any], list[int]]] = []
         self._last_use: dict[int, int] = {}
+        self._small: dict[int, int] = {}  # the bytes of each slot that may lie in the workspace
         self._slots: dict[int, tuple[int, int, Tensor]] = {}  # by storage: slot, skew and stand-in
         stand_ins, self._slot_count = list(args), len(args) + 1
         for slot in self._inputs:
@@ -46,9 +51,14 @@ class Plan:
         result = planner(self, *stand_ins)
         outputs = [self._use(x) for x in (result if isinstance(result, tuple) else [result])]
         self._result = operator.itemgetter(*outputs)
+        self._offsets, self._workspace_bytes = {}, 0
         for slot, step in self._last_use.items():
-            if slot not in outputs:
+            if slot in self._small and slot not in outputs:
+                self._offsets[slot] = self._workspace_bytes
+                self._workspace_bytes += self._small[slot]
+            elif slot not in outputs:
                 self._steps[step][2].append(slot)
+        self._steps = [step for step in self._steps if step[0] not in self._offsets]
         self._slots.clear()
 
     def holds(self) -> bool:
@@ -64,6 +74,11 @@ class Plan:
         for slot in self._inputs:
             tensors[slot] = x = args[slot - 1]
             bases[slot] = x.data_ptr() & -_ALIGNMENT
+        if self._offsets:
+            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self.device)
+            start = workspace.data_ptr()
+            for slot, offset in self._offsets.items():
+                bases[slot] = start + offset
         for slot, work, finished in self._steps:
             if slot:
                 tensors[slot] = work(tensors)
@@ -83,7 +98,7 @@ class Plan:
         return usable
 
     def launch(self, variant: Variant, grid: int, /, **named: Any) -> None:
-        """Every argument is named. A pointer that the kernel will not follow may be None."""
+        """Add a launch, with every argument named. A pointer that goes unused may be None."""
         args = list(in_order(variant.kernel.op, variant._args, (), named))
         for i, (arg, x) in enumerate(zip(variant._args, args, strict=True)):
             if x is None:
@@ -95,10 +110,12 @@ class Plan:
         self._steps.append((0, variant._bind(grid, args), []))
 
     def made_by(
-        self, function: Callable[..., Tensor], shape: Sequence[int], dtype: torch.dtype, *of: Tensor
+        self, function: Callable[..., Tensor], shape: Sizes, dtype: torch.dtype, *of: Tensor
     ) -> Tensor:
         """The result of `function(*of)` at each call, which must be contiguous and aligned."""
         views = [(self._use(x), x.shape, x.stride(), int(x.storage_offset())) for x in of]
+        for slot, *_ in views:
+            self._small.pop(slot, None)  # `function` needs a tensor, not just an address
 
         def work(tensors: Sequence[Tensor]) -> Tensor:
             real = []
@@ -112,11 +129,13 @@ class Plan:
         self._steps.append((slot, work, []))
         return self._stand_in(slot, [math.prod(shape)], [1], dtype).view(tuple(shape))
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def empty(self, shape: Sizes, dtype: torch.dtype) -> Tensor:
         make = partial(torch.empty, tuple(shape), dtype=dtype, device=self.device)
+        if (size := math.prod(shape) * dtype.itemsize) <= _SMALL_BYTES:
+            self._small[self._slot_count] = size + -size % _WORKSPACE_ALIGNMENT
         return self.made_by(make, shape, dtype)
 
-    def full(self, shape: Sequence[int], value: int) -> Tensor:
+    def full(self, shape: Sizes, value: int) -> Tensor:
         make = partial(torch.full, tuple(shape), value, dtype=torch.int32, device=self.device)
         return self.made_by(make, shape, torch.int32)
 
@@ -140,9 +159,8 @@ class Plan:
 
     def address(self, x: Tensor) -> int:
         """Where `x` starts, counted from some multiple of 16."""
-        return (
-            self._slots[x.untyped_storage()._cdata][1] + int(x.storage_offset()) * x.element_size()
-        )
+        skew = self._slots[x.untyped_storage()._cdata][1]
+        return skew + int(x.storage_offset()) * x.element_size()
 
     def _use(self, x: Tensor) -> int:
         """The slot of `x`, which the next step needs."""
@@ -151,12 +169,7 @@ class Plan:
         return slot
 
     def _stand_in(
-        self,
-        slot: int,
-        shape: Sequence[int],
-        steps: Sequence[int],
-        dtype: torch.dtype,
-        skew: int = 0,
+        self, slot: int, shape: Sizes, steps: Sizes, dtype: torch.dtype, skew: int = 0
     ) -> Tensor:
         x = torch.empty_strided(shape, steps, dtype=dtype, device="meta")
         self._slots[x.untyped_storage()._cdata] = slot, skew, x
