@@ -1,4 +1,4 @@
-"""What the cache did: counts, which `_metrics` makes public, and warnings given once."""
+"""What the cache did: counts, which `metrics.py` makes public, and warnings given once."""
 
 import os
 from collections.abc import Callable

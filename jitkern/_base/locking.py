@@ -40,9 +40,9 @@ os.register_at_fork(after_in_child=_flights.clear)
 
 
 def one_at_a_time(name: str, label: object, patience: float, work: Callable[[float], R]) -> R:
-    """Call `work` with the patience that is left, once no other thread works on `name`.
+    """Wait until no other thread works on `name`, then call `work(seconds left to wait)`.
 
-    A thread that waits out its patience takes over. One whose leader fails gets the same error.
+    After `patience` seconds a waiter takes over. If the working thread fails, so do its waiters.
     """
     mine, left = _Flight(), patience
     while (leader := _flights.setdefault(name, mine)).thread != mine.thread:
@@ -70,7 +70,7 @@ def _end(name: str, flight: _Flight) -> bool:
 def key_lock(path: Path, label: str, timeout: float, done: Callable[[], bool]) -> Iterator[None]:
     """Hold the lock if it can be had. It only saves work, so the body runs either way.
 
-    The wait ends early when `done()`, since a frozen holder's other waiters publish too.
+    The wait ends early once `done()`: if the holder is frozen, another waiter may write the entry.
     """
     with importing:
         from filelock import FileLock  # slow to import, and hits take no lock

@@ -6,23 +6,9 @@ from typing import NamedTuple
 from jitkern._base.events import counts, hooks, warn_once
 
 _ALWAYS_REPORTED = (
-    "hits",
-    "memory_hits",
-    "layer_hits",
-    "cache_hits",
-    "remote_hits",
-    "misses",
-    "compiles",
-    "compile_seconds",
-    "lock_waits",
-    "lock_wait_seconds",
-    "damaged",
-    "repairs",
-    "evictions",
-    "fallbacks",
-    "uncached",
-    "remote_errors",
-    "write_errors",
+    *("hits", "memory_hits", "layer_hits", "cache_hits", "remote_hits", "misses"),
+    *("compiles", "compile_seconds", "lock_waits", "lock_wait_seconds"),
+    *("damaged", "repairs", "evictions", "fallbacks", "uncached", "remote_errors", "write_errors"),
 )
 
 

@@ -11,7 +11,7 @@ from types import FrameType
 
 
 def declaring_module(frame: FrameType) -> str | None:
-    """A module's name, or a script's absolute path. `None` if no import would declare it."""
+    """The module, or script's absolute path, whose import runs `frame`. `None` if none does."""
     caller = frame.f_globals
     while frame.f_code.co_name != "<module>":
         if frame.f_back is None:
@@ -26,7 +26,7 @@ def declaring_module(frame: FrameType) -> str | None:
 
 
 def module_file(module: str, folders: Sequence[Path] = ()) -> Path | None:
-    """Found with no import, since a library may need torch or a GPU to be imported.
+    """Find a module's file without importing it, since the import may need torch or a GPU.
 
     `folders` are searched first, as the folder of a worker's script is.
     """

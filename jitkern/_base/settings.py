@@ -52,7 +52,7 @@ def _path(value: Any) -> Path:
 
 
 def _or_off(parse: Callable[[Any], Any], example: str) -> Callable[[Any], Any]:
-    """For a place that people may take for a switch."""
+    """Wrap the parser of a path or URL, which people may mistake for an on/off switch."""
 
     def parse_or_off(value: Any) -> Any:
         word = "" if isinstance(value, os.PathLike) else str(value).strip().lower()
@@ -149,7 +149,7 @@ def _parse(name: str, value: object, label: str) -> Any:
 def configure(**settings: object) -> None:
     """Set `cache_dir`, `strict` or any other setting for this process.
 
-    A value takes the place of its `JITKERN_*` variable, and `None` gives the variable its say back.
+    A value takes the place of its `JITKERN_*` variable, and `None` goes back to the variable.
     """
     if unknown := sorted(settings.keys() - _PARSERS.keys()):
         raise TypeError(f"unknown setting {unknown[0]!r}; choose from {', '.join(_PARSERS)}")

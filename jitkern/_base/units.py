@@ -1,4 +1,4 @@
-"""Sizes and lengths of time as people type them. A `ValueError` holds what was wanted."""
+"""Sizes and lengths of time as people type them. A `ValueError` says what to type."""
 
 import re
 
@@ -15,7 +15,7 @@ _TIME_UNITS = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `G` and `GB` count in thousands, and `Gi` and `GiB` in 1024s."""
+    """Parse a size into bytes. `G` and `GB` count in thousands, and `Gi` and `GiB` in 1024s."""
     quantity = _QUANTITY.fullmatch(str(value).strip().lower())
     if not quantity or not (unit := _SIZE_UNIT.fullmatch(quantity[2])):
         raise ValueError("a size such as 2GiB or 500 MB")
@@ -25,7 +25,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is refused, since it may as well mean days."""
+    """Parse a time into seconds. A bare number is refused, since it could mean days too."""
     if str(value).strip().endswith("M") and not str(value).strip()[-2:-1].isalpha():
         raise ValueError("a time such as 180d or 6 min, since M may mean months or minutes")
     if quantity := _QUANTITY.fullmatch(str(value).strip().lower()):

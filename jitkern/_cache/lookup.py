@@ -40,7 +40,7 @@ def get(key: Key, make: Make = compile_key) -> Entry:
 
 
 def obtain(tiers: Tiers, key: Key, make: Make) -> Found:
-    """All of `get` that lies past this process's memory. `warm` starts here."""
+    """Find the entry in storage, or make and store it. `get` calls this, and so does `warm`."""
     settings = tiers.settings
     # A strict worker has nowhere else to turn, so it asks a shared tier that has just failed.
     if found := tiers.serving(key, insist=settings.strict):

@@ -65,7 +65,7 @@ class Index:
                     self.add(store, folder / name / file)
 
     def add(self, store: Store, path: Path) -> None:
-        """Raises as `Store.read` does."""
+        """Index the entry at `path`. Raises as `Store.read` does."""
         if path.suffix != ".jkc" or (entry := store.read(path)) is None:
             return
         bit = 1 << self._numbers.setdefault(path, len(self._entries))
@@ -81,7 +81,7 @@ class Index:
         known[path.parent.name] = known.get(path.parent.name, 0) | bit
 
     def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
-        """Among the binaries, or else among the entries that have none."""
+        """The entry that differs least, among the binaries or among the entries with none."""
         candidates = self._present & (self._binaries if is_binary else ~self._binaries)
         digits: list[int] = []  # of each entry's count of differences, the lowest first
         for name in self._named.keys() | wanted.keys():
@@ -110,7 +110,7 @@ def differences(wanted: Facts, cached: Facts) -> Iterator[str]:
 
 
 def facts(recipe: Mapping[str, Any], compiler_version: str | None) -> Facts:
-    """A recipe by the names that people use, without what only follows from the rest."""
+    """A recipe as named facts to compare, leaving out those that follow from others."""
     found = _settings_of(recipe)
     found["compiler"] = f"{recipe['compiler']} {compiler_version}"
     return found | {_FILE + name.removeprefix("project/"): sha for name, sha in recipe["files"]}

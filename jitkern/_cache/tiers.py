@@ -28,14 +28,14 @@ _remote_failures: Memo[str, float] = Memo()
 
 
 class Tiers:
-    """Failing storage costs a worker only a warning. When `warming`, a failed write is an error."""
+    """All the storage. A failure is only a warning, except that a write fails `warming`."""
 
     def __init__(self, settings: Settings, warming: bool = False) -> None:
         self.settings, self.warming = settings, warming
         self._store = Store(settings.cache_dir) if settings.cache_dir else None
 
     def serving(self, key: Key, insist: bool = False) -> Found | None:
-        """The stored entry that a worker takes. `insist` asks a tier that has just failed, too."""
+        """The stored entry that a worker would use. `insist` retries a tier that just failed."""
         found = self.find(key, any_version=self.settings.strict, insist=insist)
         return found and self.loadable(key, found)
 
@@ -132,7 +132,7 @@ class Tiers:
 
 
 def _wanted_versions(key: Key, any_version: bool) -> Iterator[str | None]:
-    """In order of preference, with `None` for whichever there is."""
+    """The compiler versions to look for, best first. `None` stands for any version."""
     yield from installed_versions(key.compiler)
     if any_version or installed_version(key.compiler) is None:
         yield None
@@ -167,7 +167,7 @@ def _note_damage(key: Key, file: object) -> None:
 
 
 def _publish_under_cap(store: Store, entry: Entry, max_size: int) -> None:
-    """Evicting what this process uses is an error, or `warm` would leave gaps and report none."""
+    """Write, then evict. Evicting an entry in use is an error, so that `warm` reports the gap."""
     with importing:
         from jitkern._storage.eviction import cap_too_small, make_room
 

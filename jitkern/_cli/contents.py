@@ -39,7 +39,7 @@ def read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
 
 
 def remove_all(store: Store, paths: Sequence[Path]) -> None:
-    """Side by side, since most of a removal's time goes to waiting for the disk or the network."""
+    """Remove entries in parallel, since each removal mostly waits for the disk."""
     with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
         list(pool.map(store.remove, paths))
     store.sweep()

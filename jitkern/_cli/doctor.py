@@ -190,7 +190,7 @@ def _contents(store: Store, subject: str, machine: _Machine) -> Iterator[Finding
 
 
 def _unwritable(folder: Path) -> str | None:
-    """Tried rather than judged by permissions, which miss a read-only mount or a full disk."""
+    """Why a trial write fails, if it does. Permissions miss a read-only or full disk."""
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:

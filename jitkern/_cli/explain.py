@@ -59,11 +59,8 @@ def explain(
     for one, row in zip(wanted, rows, strict=True):
         verdict = "cached" if row["cached"] else f"would miss. {row['reason']}"
         print(f"{one.key}{_values(one.key)}: {verdict}")
-    remedies = (
-        remedy(one.key, settings, one.manifest)
-        for one, row in zip(wanted, rows, strict=True)
-        if not row["cached"]
-    )
+    missed = [one for one, row in zip(wanted, rows, strict=True) if not row["cached"]]
+    remedies = (remedy(one.key, settings, one.manifest) for one in missed)
     for line in (*problems, *dict.fromkeys(remedies)):
         print(line)
 
@@ -86,17 +83,12 @@ def _values(key: Key) -> str:
 def _row(wanted: Wanted, settings: Settings) -> dict[str, Any]:
     key = wanted.key
     row = {"op": key.op, "dtype": key.dtype, "tile": key.tile, "arch": arch_name(key.arch)}
-    if satisfies(would_serve(key, settings), wanted):
-        return {**row, "constants": key.constants, "cached": True}
-    reason, nearest, differences = diagnose(key, settings)
-    if wanted.metadata and nearest and not differences:
-        reason = "The cache holds another choice than the manifest."
-    return {
-        **row,
-        "constants": key.constants,
-        "cached": False,
-        "reason": reason,
-        "nearest": nearest and str(nearest),
-        "differences": differences,
-        "fix": warm_command(key, settings, wanted.manifest),
-    }
+    cached = satisfies(would_serve(key, settings), wanted)
+    result: dict[str, Any] = {**row, "constants": key.constants, "cached": cached}
+    if not cached:
+        reason, nearest, differences = diagnose(key, settings)
+        if wanted.metadata and nearest and not differences:
+            reason = "The cache holds another choice than the manifest."
+        result |= {"reason": reason, "nearest": nearest and str(nearest)}
+        result |= {"differences": differences, "fix": warm_command(key, settings, wanted.manifest)}
+    return result

@@ -75,7 +75,7 @@ def serve(parent: int) -> NoReturn:
 
 
 def _readable(parent: int, *descriptors: int) -> list[int]:
-    """None once the parent is gone. Its end of stdin may live on in a process that it forked."""
+    """Wait for readable descriptors. Empty if the parent dies, which may not close stdin."""
     while os.getppid() == parent:
         if ready := select.select(descriptors, [], [], _LOOK_SECONDS)[0]:
             return ready

@@ -35,7 +35,7 @@ class Library:
     def compile(
         self, unit: str, headers: Mapping[str, str], function: str, flags: Sequence[str]
     ) -> Output:
-        """`headers` are found by their exact spelling, before any folder is searched."""
+        """Compile `unit`. An include finds `headers` by exact spelling, before any folder."""
         program, symbol = c_void_p(), c_char_p()
         files = len(headers), _strings([*headers.values()]), _strings([*headers])
         self._call("CreateProgram", byref(program), unit.encode(), b"declaration", *files)

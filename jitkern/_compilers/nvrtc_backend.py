@@ -39,9 +39,9 @@ def supported_archs() -> list[int]:
 
 
 def build(key: Key, tools: Tools) -> Binary:
-    """More headers are offered only to a source that fails without them.
+    """Compile, and try again with the standard and `crt` headers if one of them is missing.
 
-    Offered to all, they would turn `__has_include` true under keys that are already stored.
+    Offered at once, they would turn `__has_include` true under keys that are already stored.
     """
     try:
         binary = _build(key, tools["include_dirs"])
@@ -106,7 +106,7 @@ def _confined(name: str, key: Key) -> str:
 
 
 def _prelude(key: Key) -> list[str]:
-    """Declarations rather than macros: a macro named T or N would break NVIDIA's headers."""
+    """Declare the types and constants. As macros, T or N would break NVIDIA's headers."""
     dtypes = {*key.types.values(), *(arg.dtype for arg in key.args)}
     lines = [
         f"#include <{header}>"
@@ -131,7 +131,7 @@ def _constant(name: str, value: Constant) -> str:
 
 
 def _signature_checks(key: Key) -> list[str]:
-    """A float passed for an int has the right size, so only the compiler can catch it."""
+    """Assert the declared types. Sizes alone would not tell a float from an int."""
     signature = f"jitkern::Signature<decltype({key.function})>"
     count = len(key.args)
     checks = {f"{signature}::count == {count}": f"{key.function} must take {count} arguments"}

@@ -28,12 +28,8 @@ from jitkern._model.kinds import KINDS
 
 # All else is withheld: TRITON_*, PTXAS_OPTIONS and their like would change a binary behind its key.
 _INHERITED = (
-    "HOME",
-    "LD_LIBRARY_PATH",
-    "PATH",
-    "PYTHONDONTWRITEBYTECODE",
-    "PYTHONHOME",
-    "PYTHONPYCACHEPREFIX",
+    *("HOME", "LD_LIBRARY_PATH", "PATH"),
+    *("PYTHONDONTWRITEBYTECODE", "PYTHONHOME", "PYTHONPYCACHEPREFIX"),
 )
 _FIXED = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -60,7 +56,7 @@ _tools: Memo[str, dict[str, Any]] = Memo()
 
 
 class CompilerProcess:
-    """Started at the first request, and again after a crash. For one thread at a time."""
+    """A compiler's process for one thread. It starts when needed, and again after a crash."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None

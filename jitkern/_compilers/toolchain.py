@@ -44,7 +44,7 @@ class Triton:
 
 
 class Nvrtc:
-    """`library` and `runtime` are wheels' metadata, or a toolkit's file and folder of headers."""
+    """An installed NVRTC. Its paths are wheels' metadata, or a toolkit's library and headers."""
 
     def __init__(
         self, cupy: Path, library: Path, runtime: Path, crt: Path | None, version: str
@@ -174,7 +174,7 @@ def _release(wheel: Path) -> str:
 
 
 def _version(package: Path, wheels: Wheels, *usual_names: str) -> str:
-    """That of the distribution which installed `package`. An unusual one's name is part of it."""
+    """The version of the distribution that installed `package`, with its name if unusual."""
     for wheel in filter(None, map(wheels.get, usual_names)):
         if wheel.parent == package.parent and _release(wheel).replace(".", "").isdecimal():
             return _release(wheel)

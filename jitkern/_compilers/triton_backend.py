@@ -81,7 +81,7 @@ def compile_source(key: Key, source: Callable[[ModuleType], Any], options: dict[
 
 
 def binary(kernel: Any, key: Key, visible: int | None = None) -> Binary:
-    """`visible` counts the parameters that the caller passes, if the key declares none."""
+    """Read Triton's output. `visible` counts the parameters if the key declares none."""
     ptx, launch = kernel.asm["ptx"], _launch(kernel.metadata)
     if visible is None:
         visible = len(parameter_codes(key.args, launch))
@@ -121,11 +121,13 @@ def _source(function: Any, key: Key) -> Any:
         if arg.kind != "tensor_map" and arg.multiple > 1
     }
     constants = {p.name: values[p.name] for p in parameters}
-    if function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
+    return source_type(function)(function, signature, constants, attributes)
 
-        return GluonASTSource(function, signature, constants, attributes)
-    return ASTSource(function, signature, constants, attributes)
+
+def source_type(function: Any) -> Any:
+    if not function.is_gluon():
+        return ASTSource
+    return importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
 
 
 def _triton_type(arg: Arg, gluon: bool) -> str:

@@ -27,6 +27,10 @@ class Array(NamedTuple):
     strides: tuple[int, ...]
     base: int = 0  # which of them; the first is always address 0
 
+    def steps(self) -> tuple[int, ...]:
+        """The strides in elements."""
+        return tuple(stride // DTYPES[self.dtype].size for stride in self.strides)
+
     def current_stream(self) -> int:
         if self.library.__name__ == "torch":
             return int(self.library._C._cuda_getCurrentRawStream(self.ordinal))

@@ -40,9 +40,7 @@ def device_cache(maxsize: int = 64) -> Callable[[Callable[..., R]], Callable[...
             table = tables.once(device, dict)
             kept = table.get(args)
             if kept is None or not kept.is_intact():
-                if torch_state.is_capturing(
-                    device
-                ):  # its kernels would run only when the graph does
+                if torch_state.is_capturing(device):  # it is filled only when the graph runs
                     return function(device, *args)
                 # Inference tensors could not be used later by a caller that records gradients.
                 with torch.inference_mode(False):

@@ -68,9 +68,7 @@ def _describe(cuda: ctypes.CDLL, status: int) -> str:
     name, text = c_char_p(), c_char_p()
     cuda.cuGetErrorName(status, byref(name))
     cuda.cuGetErrorString(status, byref(text))
-    return (
-        f"{(text.value or b'unknown error').decode()} ({(name.value or b'%d' % status).decode()})"
-    )
+    return (b"%s (%s)" % (text.value or b"unknown error", name.value or b"%d" % status)).decode()
 
 
 def failure(status: int, action: str) -> RuntimeError:
@@ -139,16 +137,9 @@ def device_facts(ordinal: int) -> DeviceInfo:
         device = _device(ordinal)
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
-        major, minor, multiprocessors, shared = (
-            query("cuDeviceGetAttribute", number, device)
-            for number in (
-                _CAPABILITY_MAJOR,
-                _CAPABILITY_MINOR,
-                MULTIPROCESSOR_COUNT,
-                MAX_SHARED_BYTES,
-            )
-        )
-        return DeviceInfo(name.value.decode(), 10 * major + minor, multiprocessors, shared)
+        asked = _CAPABILITY_MAJOR, _CAPABILITY_MINOR, MULTIPROCESSOR_COUNT, MAX_SHARED_BYTES
+        major, minor, processors, shared = (query("cuDeviceGetAttribute", n, device) for n in asked)
+        return DeviceInfo(name.value.decode(), 10 * major + minor, processors, shared)
 
     return _facts.once(ordinal, read)
 

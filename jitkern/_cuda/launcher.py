@@ -36,7 +36,7 @@ class _PerThread(threading.local):
 
 
 class Launcher:
-    """`flags` are launch attributes to turn on, such as `driver.LAUNCH_PDL`.
+    """A kernel loaded on a device. `flags` are launch attributes, such as `driver.LAUNCH_PDL`.
 
     Its module is never unloaded, since a captured graph may still hold the kernel.
     """
@@ -100,15 +100,7 @@ class Launcher:
                 f"or has more than {MAX_GRID[0]} blocks"
             )
         arrays = [(i, a.base, a.address) for i, a in enumerate(args) if isinstance(a, Array)]
-        maps = [
-            (
-                i,
-                encode,
-                args[i].shape,
-                tuple(n // DTYPES[args[i].dtype].size for n in args[i].strides),
-            )
-            for i, encode in self.maps.items()
-        ]
+        maps = [(i, encode, args[i].shape, args[i].steps()) for i, encode in self.maps.items()]
         fixed = [None if isinstance(value, Array) else value for value in args]
         scratch_bytes = launch.scratch_bytes * x * y * z
 

@@ -150,8 +150,5 @@ def for_torch(
 
 def geometry(launcher: Launcher) -> object:
     """All that a generated function takes for granted of a binary, beside its arguments."""
-    return (
-        launcher.launch.blocks_per_program,
-        launcher.launch.cluster,
-        launcher.launch.scratch_bytes,
-    )
+    launch = launcher.launch
+    return launch.blocks_per_program, launch.cluster, launch.scratch_bytes

@@ -213,7 +213,7 @@ class Kernel:
         )
 
     def _variables(self, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """Those that the source reads, and that are set."""
+        """The environment variables that the source reads, and that are set."""
         (_, names), _ = self._snapshot.once(None, self._read)
         return {name: environment[name] for name in names if name in environment}
 
@@ -258,7 +258,7 @@ class Kernel:
             self._archs = _with_clusters(self._archs)
 
     def _largest_box_side(self) -> int:
-        """Of any choice, even one that `where` leaves out. It makes no variant, which is slow."""
+        """The largest side of a tensor map's box, found without making every variant (slow)."""
         sides = {side for a in self._args.values() if isinstance(a, TensorMap) for side in a.box}
         sizes: list[object] = [*sides]
         for name in (side for side in sides if isinstance(side, str)):
@@ -289,7 +289,7 @@ def _as_opened(path: Path) -> Path:
 
 
 def listed(value: Any) -> list[Any]:
-    """A lone value counts as a list of one."""
+    """`value` as a list. A lone value counts as a list of one."""
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         return [value]
     if len(values := list(itertools.islice(value, _MOST_LISTED + 1))) > _MOST_LISTED:

@@ -35,7 +35,14 @@ class Triton:
         self.snapshot = snapshot_python
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return _triton(_known(given, TRITON_OPTIONS, self.kind.name))
+        _refuse_unknown(given, TRITON_OPTIONS, self.kind.name)
+        for name, value in given.items():
+            if type(value) is not (wanted := TRITON_OPTIONS[name]):
+                raise ValueError(f"option {name} must be {wanted.__name__}, not {value!r}")
+        for name, most in (("num_warps", 32), ("num_ctas", _MAX_CTAS)):
+            if not 0 < (count := given.get(name, 1)) <= most or count.bit_count() != 1:
+                raise ValueError(f"option {name} must be a power of two up to {most}, not {count}")
+        return dict(given)
 
 
 class Cuda:
@@ -48,7 +55,8 @@ class Cuda:
         self.snapshot = snapshot_cuda
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return _nvrtc(_known(given, _NVRTC, self.kind.name))
+        _refuse_unknown(given, _NVRTC, self.kind.name)
+        return _nvrtc(given)
 
 
 def language_of(source: Path) -> Triton | Cuda:
@@ -57,26 +65,13 @@ def language_of(source: Path) -> Triton | Cuda:
     return Triton() if source.suffix == ".py" else Cuda()
 
 
-def _known(given: Mapping[str, Any], names: Iterable[str], compiler: str) -> Mapping[str, Any]:
+def _refuse_unknown(given: Mapping[str, Any], names: Iterable[str], compiler: str) -> None:
     if unknown := sorted(set(given) - set(names)):
         raise ValueError(f"unknown option {unknown[0]!r}; {compiler} takes {', '.join(names)}")
-    return given
 
 
 def needs_clusters(resolved: Mapping[str, Any]) -> bool:
     return bool(math.prod(resolved.get("cluster", ())) * resolved.get("num_ctas", 1) > 1)
-
-
-def _triton(given: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in given.items():
-        if type(value) is not TRITON_OPTIONS[name]:
-            raise ValueError(
-                f"option {name} must be {TRITON_OPTIONS[name].__name__}, not {value!r}"
-            )
-    for name, most in (("num_warps", 32), ("num_ctas", _MAX_CTAS)):
-        if not 0 < (count := given.get(name, 1)) <= most or count.bit_count() != 1:
-            raise ValueError(f"option {name} must be a power of two up to {most}, not {count}")
-    return dict(given)
 
 
 def _nvrtc(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def run_module(module: str, folder: Path) -> dict[str, Any]:
 
 @contextmanager
 def _searched_first(folders: Sequence[str]) -> Iterator[None]:
-    """Afterwards they are searched last, so that they shadow nothing that jitkern imports."""
+    """Put folders first on `sys.path`, and afterwards last, where they shadow nothing."""
     sys.path[:0] = folders
     try:
         yield

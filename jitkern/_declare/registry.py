@@ -97,7 +97,7 @@ def _leads_to_kernels(value: object) -> bool:
 
 @contextmanager
 def temporary_declarations() -> Iterator[None]:
-    """Undo the declarations and adoptions made inside, but for those of modules that stay."""
+    """Undo the declarations and adoptions made inside, unless their module stays imported."""
     kernels, adopted = len(declared), len(adoptions)
     try:
         yield

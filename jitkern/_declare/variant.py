@@ -124,7 +124,7 @@ class Variant:
         return bool(may_compile or look_up(self.kernel._key(self, arch)))
 
     def _used(self, arch: int) -> Key:
-        """The key, recorded before its look-up so that a strict miss or a fallback counts too."""
+        """Record this variant and give its key. Recording first covers a miss or a fallback."""
         key = self.kernel._key(self, arch)
         record_declared(self, arch)
         return key
@@ -143,7 +143,7 @@ class Variant:
         return self._launchers.once(ordinal, lambda: Launcher(str(key), entry, self._args, ordinal))
 
     def _use(self) -> dict[str, Any]:
-        """What this says of the call of a built-in op that wants it. A helper says nothing."""
+        """The use of a built-in op (see `Family`) that needs this variant, as a manifest row."""
         op = self.kernel.op
         if not self.kernel._dtypes:
             return {"op": op}
@@ -159,18 +159,11 @@ class Variant:
         return self._launcher(first.ordinal).bind(blocks, first, values)
 
     def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
-        loaded = [
-            launcher
-            for ordinal, launcher in self._launchers.copy().items()
-            if ordinal not in self._unrolled
-        ]
+        loaded = [one for i, one in self._launchers.copy().items() if i not in self._unrolled]
         self._bind(grid, args)([0])
+        torch = sys.modules.get("torch")
         # Not at the first launch, which a worker's first result waits for.
-        if (
-            loaded
-            and (torch := sys.modules.get("torch"))
-            and any(isinstance(x, torch.Tensor) for x in args)
-        ):
+        if loaded and torch and any(isinstance(x, torch.Tensor) for x in args):
             self._unroll(loaded, torch)
 
     def _unroll(self, launchers: Sequence[Launcher], torch: ModuleType) -> None:

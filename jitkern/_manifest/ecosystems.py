@@ -51,7 +51,7 @@ class Ecosystem(Protocol):
 
 @cache
 def ecosystems() -> list[Ecosystem]:
-    """Loading them also adds their kinds to `KINDS`."""
+    """Every ecosystem. Loading them also adds their kinds to `KINDS`."""
     with importing:
         folders = pkgutil.iter_modules(import_module("jitkern._adopt").__path__)
         names = [f"jitkern._adopt.{folder.name}.manifest" for folder in folders if folder.ispkg]

@@ -15,9 +15,9 @@ from filelock import FileLock
 from jitkern._base.files import replacing
 from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.format import (
-    MAX_MANIFEST_BYTES,
     Manifest,
     Source,
+    check_manifest_size,
     read_or_start,
     recent_item,
 )
@@ -33,7 +33,7 @@ Addition = tuple[str, Row, Sequence[Source]]
 
 
 class ManifestFile:
-    """For one thread at a time. Methods raise `OSError` or `ValueError`, and lose nothing."""
+    """Adds rows, for one thread at a time. An `OSError` or `ValueError` loses no row."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -98,7 +98,7 @@ class ManifestFile:
             self._tail_start, self._tail_end = start, len(data) - len(_CLOSE)
 
     def _read_recent(self) -> bool:
-        """False if the file has changed in any other way than by rows at its end."""
+        """Read the rows that others appended. False if the file changed in any other way."""
         if not self._tail:
             return False
         with self.path.open("rb") as file:
@@ -118,7 +118,7 @@ class ManifestFile:
 
     def _append(self, item: bytes) -> None:
         data = _NEXT + item + _CLOSE
-        _check_size(self._tail_end + len(data))
+        check_manifest_size(self._tail_end + len(data))
         with self.path.open("r+b", buffering=0) as file:
             try:
                 if os.pwrite(file.fileno(), data, self._tail_end) < len(data):
@@ -135,14 +135,9 @@ class ManifestFile:
         if leave_open:
             mark = json.dumps({"mark": os.urandom(8).hex()}).encode()
             data = data.removesuffix(_END) + _OPEN + mark + _CLOSE
-        _check_size(len(data))
+        check_manifest_size(len(data))
         with replacing(self.path, self.path.with_name(f".{self.path.name}.part")) as file:
             file.write(data)
         self._tail = b""
         self._note_tail(data)
         self._seen = self._status()
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_MANIFEST_BYTES:
-        raise ValueError(f"a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")

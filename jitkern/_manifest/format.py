@@ -24,12 +24,7 @@ _DECLARED = Section(
 )
 _SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
 _SOURCE_NAME = re.compile(r"\w[\w.]*\.py@\w+", re.ASCII)
-_TYPE_NAMES: dict[type, str] = {
-    int: "a whole number",
-    str: "a string",
-    dict: "an object",
-    list: "a list",
-}
+_TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
 
 
 @cache
@@ -66,7 +61,7 @@ class Manifest:
         return canonical_json(self.find(section, row)) == canonical_json(row)
 
     def add(self, section: str, row: Row) -> None:
-        """A new choice replaces the one for the same problem."""
+        """Add a row. An autotuning choice replaces the earlier one for the same problem."""
         rows = self.rows[section]
         place = self._places.setdefault(_identity(section, row), len(rows))
         rows[place : place + 1] = [row]
@@ -84,7 +79,7 @@ class Manifest:
         return [self.sources[name] for name in row["sources"]]
 
     def encode(self) -> bytes:
-        """Sorted, with a row to a line, so that the order of requests never shows in a diff."""
+        """The file's bytes: sorted, a row to a line, so that a diff shows only real changes."""
         parts = [f'  "jitkern_manifest": {FORMAT}']
         for section, rows in self.rows.items():
             if rows:
@@ -112,15 +107,14 @@ def _source_fields(source: Source) -> dict[str, Any]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Raises `ValueError` with the place and the cause."""
+    """Read and check a manifest. A `ValueError` gives the place and the cause."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the manifest {path}: {error.strerror}") from None
     try:
-        if len(data) > MAX_MANIFEST_BYTES:
-            raise ValueError(f"a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")
+        check_manifest_size(len(data))
         if not data.strip():
             raise ValueError("it is empty")
         return _parse(path, json.loads(data, object_pairs_hook=_unique))
@@ -131,8 +125,13 @@ def read_manifest(path: Path) -> Manifest:
         raise ValueError(f"{path}: {error}") from None
 
 
+def check_manifest_size(size: int) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise ValueError(f"a manifest may be at most {MAX_MANIFEST_BYTES >> 20} MiB")
+
+
 def _slip(error: json.JSONDecodeError) -> str:
-    """The usual slips of editing, for which the parser says only what it expected."""
+    """Name a common editing mistake, where the parser says only what it expected."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if after.startswith(("#", "//", "/*")):
         return "it cannot hold comments"
@@ -144,14 +143,14 @@ def _slip(error: json.JSONDecodeError) -> str:
 
 
 def read_or_start(path: Path) -> Manifest:
-    """For recording, to which an absent or empty file is a new manifest."""
+    """Read a manifest to record into. An absent or empty file starts a new one."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file")
     return read_manifest(path) if path.exists() and path.stat().st_size else Manifest(path)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Left to itself, JSON drops the first of two sections with one name."""
+    """Make a JSON object, refusing a repeated name. `json` would drop the first silently."""
     if len(fields := dict(pairs)) < len(pairs):
         twice = Counter(name for name, _ in pairs).most_common(1)[0][0]
         raise ValueError(f"{twice!r:.80} is given twice in one object")
@@ -226,10 +225,9 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
     if row.get("dtype", NO_DTYPE) != NO_DTYPE:
         row["dtype"] = parse_dtype(row["dtype"])
     for field in ("values", "constants", "config", "args", "environment"):
+        allowed = str if field in ("args", "environment") else str | int | float
         for name, value in row.get(field, {}).items():
-            if not isinstance(
-                value, str if field in ("args", "environment") else str | int | float
-            ):
+            if not isinstance(value, allowed):
                 raise ValueError(f'{name!r:.80} in "{field}" cannot be {value!r:.80}')
     if row.get("sources") == []:
         raise ValueError('"sources" is empty')

@@ -45,7 +45,7 @@ def parse_archs(specs: Iterable[object]) -> tuple[int, ...]:
 
 
 def listed_archs(specs: Iterable[object]) -> list[int]:
-    """With those that are too old, which an image's list for other libraries often has."""
+    """Every arch in the lists, even those too old for us, which an image's list often has."""
     archs: list[int] = []
     for spec in specs:
         for word in re.findall(r"[^\s;,]+", str(spec)) or [""]:

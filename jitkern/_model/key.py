@@ -62,7 +62,7 @@ class Key(NamedTuple):
 
 
 def is_op_name(name: str) -> bool:
-    """1 to 100 letters, digits, `_`, `.` or `-`, of which the first is none of the last two."""
+    """Whether it is 1 to 100 letters, digits, `_`, `.` or `-`, and starts with no `.` or `-`."""
     plain = name[:1].replace("_", "a") + name[1:].translate(str.maketrans("_.-", "aaa"))
     return len(name) <= 100 and plain.isascii() and plain.isalnum()
 

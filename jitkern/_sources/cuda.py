@@ -58,7 +58,7 @@ def _plain_includes(text: str) -> list[Directive]:
 
 
 def snapshot_cuda(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
-    """Each `#include` of a project file is rewritten to that file's name in the snapshot.
+    """Read a source and its headers, with each `#include` rewritten to the snapshot's name.
 
     NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and
     a project's `info.h` must not stand in for NVIDIA's.
@@ -138,9 +138,8 @@ class _Includes:
     def _refuse_unknown_macros(self) -> None:
         for use, _, place in self._macro_uses:
             values = self._definitions.get(use.operand)
-            if use.keyword.startswith("include") and not (
-                values and all(v.spelling for v in values)
-            ):
+            is_known = values and all(value.spelling for value in values)
+            if use.keyword.startswith("include") and not is_known:
                 raise CompileError(
                     f"{place}: the cache cannot track an #include of a macro, unless the project "
                     f'defines it as a plain name: #define {use.operand} "header.cuh"'

@@ -15,7 +15,7 @@ _WAYS_OUT = ("open", "input(", "exec(", "eval(", "__import__", "__file__")
 
 
 def snapshot_python(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
-    """Names are import paths, such as `helpers.py` or `package/kernels/scale.py`.
+    """Read a source and what it imports, under import paths such as `package/scale.py`.
 
     A package's `__init__.py` is host code, so it is left out unless a name is imported from it.
     """

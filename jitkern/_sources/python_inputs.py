@@ -36,7 +36,7 @@ _ENVIRONMENT_CALLS = ("os.getenv", "os.environ.get", "os.environ.setdefault", "o
 
 
 def variables_read(files: Snapshot, hosts: Snapshot, function: str) -> list[str]:
-    """`hosts` are the `__init__.py` files that Python would run, and the compiler does not."""
+    """The variables that reach the kernel. `hosts` are `__init__.py` files left out of it."""
     modules = {part for name in files for part in PurePosixPath(name).with_suffix("").parts}
     parsed = [File(name, text, modules, is_host=False) for name, text in files.items()]
     for name, text in hosts.items():
@@ -117,11 +117,8 @@ def _strings(node: ast.AST, statement: Statement, reached: list[Statement]) -> l
     values = [node]
     everywhere = [n for other in reached for n in ast.walk(other.node)]
     if isinstance(node, ast.Name):
-        function = statement.node
-        parameters = (
-            [a.arg for a in function.args.args] if isinstance(function, ast.FunctionDef) else []
-        )
-        if isinstance(function, ast.FunctionDef) and node.id in parameters:
+        function = statement.node if isinstance(statement.node, ast.FunctionDef) else None
+        if function and node.id in (parameters := [a.arg for a in function.args.args]):
             position = parameters.index(node.id)
             values = [
                 n.args[position] if position < len(n.args) else n

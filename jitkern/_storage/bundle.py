@@ -45,7 +45,7 @@ def _member(name: str, data: bytes) -> tarfile.TarInfo:
 
 
 def read_bundle(file: IO[bytes]) -> Iterator[Entry]:
-    """Each entry, checked. `BadBundle` may come last of all, so read it through before acting."""
+    """Yield each entry, checked. `BadBundle` may come at the very end, so read all first."""
     if file.seek(0, os.SEEK_END) > MAX_BYTES:
         raise BadBundle(f"it is larger than {MAX_BYTES >> 30} GiB")
     file.seek(0)

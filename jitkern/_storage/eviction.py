@@ -40,7 +40,7 @@ def excess(entries: list[Usage], max_size: int) -> list[Usage]:
 
 
 def _eviction_order(store: Store, newest: Container[Path]) -> list[Usage]:
-    """`newest` go last, whatever a coarse or skewed clock says of them."""
+    """Entries in the order to evict them. `newest` go last, whatever the clock says."""
     return sorted(usage(store), key=lambda entry: entry.path in newest)
 
 
@@ -65,7 +65,7 @@ _ledgers: Memo[Path, _Ledger | None] = Memo()
 
 @contextmanager
 def many_writes(store: Store, max_size: int | None) -> Iterator[None]:
-    """Inside, the cache is listed at the first write and after the last, and not at each."""
+    """Make eviction list the cache twice in all, rather than after each write inside."""
     _ledgers[store.directory] = None
     try:
         yield

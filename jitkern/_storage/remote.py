@@ -53,7 +53,7 @@ def _absence() -> Iterator[None]:
 
 
 class Remote:
-    """Every method returns within the timeout, or raises `RemoteError`."""
+    """A shared tier. Every method returns within the timeout, or raises `RemoteError`."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url = url
@@ -158,7 +158,7 @@ class Remote:
         raise RemoteError(f"cannot use the shared tier {self}: {cause}")
 
     def _import_back_end(self) -> None:
-        """Before the clock starts, since a busy machine takes seconds over it."""
+        """Import fsspec's back end outside the timeout: on a busy machine it takes seconds."""
         with importing:
             import fsspec
 

@@ -99,7 +99,7 @@ def decode_named(data: bytes, name: str) -> Entry:
 
 
 class Store:
-    """Every method raises `OSError` when the storage fails; the caller decides what that means."""
+    """A cache directory. A storage failure is an `OSError`, for the caller to judge."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -151,14 +151,14 @@ class Store:
             return None
 
     def status(self, path: Path) -> os.stat_result | None:
-        """`None` if the entry has gone, as it may at any time."""
+        """The file's status, or `None` if another process has removed it."""
         try:
             return _retrying(path.stat)
         except FileNotFoundError:
             return None
 
     def mark_used(self, path: Path) -> None:
-        """The modification time orders eviction; the access time moves with any backup or check."""
+        """Touch the entry. Eviction goes by modification time, which a backup leaves alone."""
         with suppress(OSError):  # the cache may be read-only
             os.utime(path)
 

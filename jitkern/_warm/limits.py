@@ -39,5 +39,5 @@ def _text(path: Path) -> str:
 
 
 def _numbers(path: Path) -> list[int]:
-    """`max` and -1, which mean no limit, are left out."""
+    """The numbers in a file, without `max` and -1, which mean no limit."""
     return [int(word) for word in _text(path).split() if word.isdecimal()]

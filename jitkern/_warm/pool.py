@@ -15,7 +15,7 @@ Outcome = tuple[str, str]  # which count it goes to, and the error if it failed
 
 
 def build_all(tiers: Tiers, keys: Sequence[Key], jobs: int) -> Generator[Outcome, None, None]:
-    """Each thread drives one compiler process, so a killed job fails only its own key."""
+    """Build keys on `jobs` threads, each with its own compiler. A crash fails only one key."""
     # Longer sources tend to compile slower, and starting those first evens out the finish.
     pending = sorted(keys, key=lambda key: sum(map(len, key.files.values())))
     outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()

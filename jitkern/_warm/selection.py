@@ -32,7 +32,7 @@ class Selection(NamedTuple):
 def select_archs(
     specs: Iterable[object], store: Store, tell: Callable[[str], object]
 ) -> tuple[int, ...]:
-    """Accepts the known archs, and any that the cache holds or an installed compiler takes."""
+    """Parse archs: the known ones, and any that the cache holds or a compiler here takes."""
     specs = list(map(with_devices_read, specs))
     archs = parse_archs(specs)
     if old := [arch for arch in listed_archs(specs) if arch not in archs]:
@@ -59,9 +59,7 @@ def select(
     manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
     kernels = discover(modules)
     if manifests:
-        items: list[_Item] = [
-            item for m in manifests for arch in archs for item in _recorded(m, arch)
-        ]
+        items = [item for m in manifests for arch in archs for item in _recorded(m, arch)]
         if ops:
             chosen = _choose("op", _words(ops), sorted({_op_and_dtype(item)[0] for item in items}))
             items = [item for item in items if _op_and_dtype(item)[0] in chosen]
@@ -81,11 +79,11 @@ def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str
         except ValueError as error:
             raise ValueError(f"{error}, or add --module or --manifest") from None
         kernels = [kernel for kernel in kernels if kernel.op in chosen]
-    items = [Asked(v, a) for a in archs for k in kernels for v in k.variants(a)]
+    items: list[_Item] = [Asked(v, a) for a in archs for k in kernels for v in k.variants(a)]
     if not items:
         declared = "; ".join(f"{kernel.op} needs {kernel._arch_text()}" for kernel in kernels)
         raise ValueError(f"no chosen kernel runs on {arch_names(archs)}: {declared}")
-    return list(items)
+    return items
 
 
 def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
@@ -119,7 +117,7 @@ def _with_keys(items: Sequence[_Item]) -> Selection:
 
 
 def _keys(asked: Asked) -> list[Key]:
-    """With the variables as they were recorded, and as they are here if any of them is set."""
+    """The variant's key in the recorded environment, and in this one if that sets any too."""
     variant, arch, manifest, environment = asked
     here = variant.kernel._key(variant, arch)
     if not (environment or (manifest and "environment" in here.options)):
@@ -129,7 +127,7 @@ def _keys(asked: Asked) -> list[Key]:
 
 
 def satisfies(entry: Entry | None, wanted: Wanted) -> bool:
-    """Another autotuning choice than the manifest's does not: its kernels were never recorded."""
+    """Whether `entry` will do. An autotuning choice must be the one that was recorded."""
     return entry is not None and wanted.metadata in (None, entry.metadata)
 
 

@@ -18,7 +18,7 @@ from jitkern._storage.store import Store, digest_of
 
 
 def _without_environment(recipe: Mapping[str, Any], path: Path) -> str:
-    """A digest to which another value of a variable that the source reads is no edit."""
+    """The digest without the environment variables, since changing those is not an edit."""
     if "environment" not in recipe["options"]:
         return digest_of(path)  # reading the entry has checked that name
     options = {name: value for name, value in recipe["options"].items() if name != "environment"}
@@ -28,7 +28,7 @@ def _without_environment(recipe: Mapping[str, Any], path: Path) -> str:
 def staleness(
     store: Store, kernels: Sequence[Kernel], tell: Callable[[str], object]
 ) -> Callable[[Path], bool]:
-    """A test of an entry's path. Projects share a cache, so what no known kernel owns stays."""
+    """A function that says whether an entry is stale. Other projects' entries never are."""
     ecosystems()  # for their kinds
 
     @cache

@@ -60,14 +60,13 @@ def warm(
         raise ValueError(f"jobs must be a whole number from 1 to {MAX_JOBS}, not {jobs!r:.80}")
     settings = current_settings(cache_dir)
     archs = select_archs(listed(arch) or [""], cache_store(settings), log.warning)
-    ops, dtypes, modules, manifests = (
-        []
-        if value is None
-        else [x.__name__ if isinstance(x, type) else str(x) for x in listed(value)]
-        for value in (op, dtype, module, manifest)
-    )
-    selection = select(archs, ops, dtypes, modules, manifests)
+    selection = select(archs, *map(_texts, (op, dtype, module, manifest)))
     return warm_selection(selection, settings, jobs, check, log.warning)
+
+
+def _texts(value: object) -> list[str]:
+    values = [] if value is None else listed(value)
+    return [x.__name__ if isinstance(x, type) else str(x) for x in values]
 
 
 def warm_selection(
@@ -78,7 +77,7 @@ def warm_selection(
     tell: Callable[[str], object],
     track: Callable[[Iterator[Outcome], int], Iterator[Outcome]] = lambda outcomes, total: outcomes,
 ) -> WarmResult:
-    """`tell` hears of each problem as it arises. The compiles' outcomes pass through `track`."""
+    """Build or check a selection. `tell` gets each problem, and `track` shows progress."""
     counts = dict.fromkeys(("compiled", "cached", "failed", "missing"), 0)
     problems: dict[str, object] = {}
 

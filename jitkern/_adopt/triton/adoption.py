@@ -65,7 +65,7 @@ def adopt_triton() -> None:
 
 
 def _fixed(name: str, value: object) -> property:
-    """Triton sets these on each instance, and a property outranks what it has set or will set."""
+    """A property that always gives `value`, whatever Triton assigns on an instance."""
     return property(lambda self: value, lambda self, own: vars(self).update({name: own}))
 
 

@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any
 
 import triton.language as tl
-from triton.compiler import ASTSource
 
 from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
 from jitkern._base.errors import CompileError
@@ -18,6 +17,7 @@ from jitkern._compilers.triton_backend import (
     binary,
     compile_source,
     prepare,
+    source_type,
     supported_archs,
 )
 from jitkern._model.key import Key
@@ -39,11 +39,7 @@ def build(key: Key, tools: Tools) -> Binary:
             function._repr = lambda specialization: symbol
         signature, constants, attributes = _specialization(function.arg_names, key)
         run_time_count = sum(kind != "constexpr" for kind in _flat(tuple(signature.values())))
-        if function.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource
-
-            return GluonASTSource(function, signature, constants, attributes)
-        return ASTSource(function, signature, constants, attributes)
+        return source_type(function)(function, signature, constants, attributes)
 
     kernel = compile_source(key, source, options)
     fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))

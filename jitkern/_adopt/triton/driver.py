@@ -63,7 +63,7 @@ class LazyCudaDriver(CudaDriver):  # type: ignore[misc]
 
 
 def register(old: type = CudaDriver, new: type = LazyCudaDriver) -> None:
-    """Triton makes the driver at its first use, and only if there is an NVIDIA GPU."""
+    """Swap the class from which Triton makes its CUDA driver at first use."""
     for name, backend in backends.items():
         if backend.driver is old:
             backends[name] = dataclasses.replace(backend, driver=new)

@@ -39,7 +39,7 @@ class Unreplayable(Exception):
 
 @contextmanager
 def surprises_as_unreplayable() -> Iterator[None]:
-    """A kernel that Triton can run must not fail because of how it is looked at here."""
+    """Turn any error into `Unreplayable`, so that Triton still gets to run the kernel."""
     try:
         yield
     except Unreplayable:
@@ -49,7 +49,7 @@ def surprises_as_unreplayable() -> Iterator[None]:
 
 
 class Extraction:
-    """`files` starts with the kernel's own, and grows as values that are functions are written."""
+    """A kernel as source files: its own first, then one for each function that it uses."""
 
     def __init__(self, kernel: Any) -> None:
         self.files: Snapshot = {}
@@ -145,7 +145,7 @@ class Extraction:
     def _bind(
         self, target: str, value: Any, paths: list[tuple[str, ...]], needed: bool
     ) -> Iterator[str]:
-        """`paths` are the attributes taken of it. What only a signature names may be left out."""
+        """Lines that set `target` to `value`. `paths` are the attributes taken of it."""
         if isinstance(value, ModuleType) and not _public_name(value):
             if () in paths:
                 raise Unreplayable(f"it passes the module {value.__name__} around")
@@ -216,7 +216,7 @@ def _public_name(value: Any) -> str | None:
 
 
 def _refuse_if_patched(value: Any, path: tuple[str, ...]) -> None:
-    """The compiler's process would quietly use the original."""
+    """Refuse a monkey-patched attribute, since the compiler's process sees the original."""
     for name in path:
         if not isinstance(value, ModuleType):
             return

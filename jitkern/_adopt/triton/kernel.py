@@ -81,14 +81,10 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         self._tell(triton.knobs.runtime.kernel_load_start_hook)
         flags = launch_flags(self.metadata)
         launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal, flags)
+        asked = driver.FUNC_REGISTERS, driver.FUNC_LOCAL_BYTES, driver.FUNC_MAX_THREADS
         with driver.entered(driver.primary_context(ordinal)):
             self.n_regs, local_bytes, self.n_max_threads = (
-                driver.query("cuFuncGetAttribute", number, launcher.function)
-                for number in (
-                    driver.FUNC_REGISTERS,
-                    driver.FUNC_LOCAL_BYTES,
-                    driver.FUNC_MAX_THREADS,
-                )
+                driver.query("cuFuncGetAttribute", number, launcher.function) for number in asked
             )
         self.n_spills = local_bytes // 4
         self._run = for_triton(len(self.src.signature), list(leaves), self.metadata, launcher)

@@ -21,7 +21,7 @@ _SCALARS = {d.triton: name for name, d in DTYPES.items() if d.pack} | {"u1": "bo
 
 
 class Unsupported(Exception):
-    """The message says what the kernel does that this launcher does not."""
+    """This launcher cannot run the kernel. The message says why."""
 
 
 def parameters(signature: Mapping[str, Any], metadata: Any, entry: Entry) -> dict[str, Arg]:

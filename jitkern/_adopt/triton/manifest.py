@@ -14,7 +14,7 @@ from jitkern._model.key import canonical_json
 
 
 def _check(row: Row) -> None:
-    """Of the options, only the form: the compiler knows which of them it has."""
+    """Check a row. Only the compiler can tell whether an option exists."""
     options = row.get("options", {})
     variables = options.get("environment", {})
     if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):

@@ -61,7 +61,7 @@ def _marked(kind: Any, path: tuple[int, ...], attributes: dict[tuple[int, ...], 
 
 
 def _options(target: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Without the defaults, many of which hold only for one arch."""
+    """The compile options, without the defaults, many of which hold only for one arch."""
     knobs = triton.knobs
     defaults = vars(make_backend(target).parse_options({"enable_fp_fusion": True}))
     bundled = Path(triton.backends.nvidia.__file__).with_name("lib")
@@ -84,7 +84,7 @@ def _options(target: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _symbol(source: Any, op: str) -> dict[str, str]:
-    """`@triton.jit(repr=...)` names each specialisation, with code that only this process has."""
+    """The name from `@triton.jit(repr=...)`, which only this process can work out."""
     names = source.fn.arg_names
     constants = {names[path[0]]: v for path, v in source.constants.items() if len(path) == 1}
     symbol = source.fn.repr(_Specialization(constants, source.signature)).rpartition(".")[2]

@@ -94,7 +94,7 @@ def choose(
 def _describe(
     function: Any, key: tuple[Any, ...], configs: Sequence[Any], computed: set[str]
 ) -> tuple[Row, list[Row], Extraction]:
-    """`computed` names the values that `@triton.heuristics` sets after the autotuner."""
+    """The tuning problem and its candidates. `computed` are set by `@triton.heuristics`."""
     driver = triton.runtime.driver.active
     arch, extraction = target_arch(driver.get_current_target()), Extraction(function)
     candidates = [
@@ -115,7 +115,7 @@ def _describe(
 
 
 def _with_choice(problem: Row, config: Row) -> Row:
-    """Sorted, as a choice that was read from the cache is, so that the manifest is the same."""
+    """The problem's row with its choice, sorted like one that was read from the cache."""
     return problem | {"config": dict(sorted(config.items()))}
 
 

@@ -93,7 +93,7 @@ class FusedSwiGLU(LTX2VideoVaeSwiGLU):
 
 
 class FusedDiffusionBlock(LTX2VideoVaeDiffusionNABlock):
-    """Never stores the running sum: each fusion adds the terms so far again, in the same order."""
+    """A fused block. Each fusion adds up the residuals again, so their sum is never stored."""
 
     def forward(
         self,

@@ -28,7 +28,7 @@ class Patch:
         self._undo.append(lambda: attention.set_processor(previous))
 
     def _set_class(self, module: nn.Module, subclass: type[nn.Module]) -> None:
-        """Unlike a replaced `forward`, this survives copying and leaves room for offload hooks."""
+        """Swap a module's class. Unlike a new `forward`, it survives copies and offload hooks."""
         previous = type(module)
         module.__class__ = subclass
         self._undo.append(lambda: setattr(module, "__class__", previous))
@@ -42,6 +42,6 @@ def find_modules(model: object, kind: type[nn.Module], wanted: str) -> list[Any]
 
 
 def refuse_twice(already: bool, what: str) -> None:
-    """Two patches of one kind, removed in the order they were made, would leave the first on."""
+    """Refuse a second patch of one kind: removing both in order would leave the first on."""
     if already:
         raise ValueError(f"this model already has {what}; call remove() on the earlier patch first")

@@ -55,7 +55,7 @@ def _turns_on_the_grid(rope: Any, inputs: tuple[Tensor], tables: Sequence[Tensor
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """As one complex product, which takes three passes over memory rather than eight."""
+    """Apply RoPE as one complex product: three passes over memory rather than eight."""
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.view_as_complex(turns)).flatten(-2)
 

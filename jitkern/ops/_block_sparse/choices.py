@@ -40,14 +40,14 @@ def from_map(plan: Plan, block_map: Tensor) -> Choices:
 
 
 def from_lists(lists: Tensor, counts: Tensor, key_blocks: int) -> Choices:
-    """Takes contiguous int32 tensors."""
+    """Choices from index lists and their counts, both contiguous int32."""
     sizes = {"list_length": lists.shape[-1], "key_blocks": key_blocks}
     arguments = {"lists": lists, "counts": counts, **sizes}
     return Choices(lists.shape, arguments, kernels.LISTS_TO_BITS, kernels.LISTS_TO_PIECES)
 
 
 def with_all_axes(block_map: Tensor) -> Tensor:
-    """A map may leave out its batch axis, or both batch and heads."""
+    """Give a map the batch axis, or batch and heads axes, that it may leave out."""
     is_short = isinstance(block_map, Tensor) and block_map.dim() in (2, 3)
     return block_map[(None,) * (4 - block_map.dim())] if is_short else block_map
 

@@ -137,7 +137,9 @@ def select_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int) -> tup
         v=v,
         coarse=coarse,
         scale=math.log2(math.e) / dim**0.5,
-        **{"heads_per_key": heads // k.shape[1], "query_blocks": query_blocks, **ranking},
+        heads_per_key=heads // k.shape[1],
+        query_blocks=query_blocks,
+        **ranking,
     )
     lists, top = plan.empty((*q.shape[:3], topk), torch.int32), kernels.TOP_BLOCKS.variant()
     plan.launch(top, len(ranks) if topk else 0, lists=lists, topk=topk, **ranking)

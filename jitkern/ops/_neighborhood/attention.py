@@ -111,7 +111,7 @@ def _plan_raster(
 def _plan(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple, scale: float = 1.0
 ) -> Tensor:
-    """For either layout."""
+    """Plan a call on either layout: the Hopper kernel if it can run, else the portable one."""
     out, is_raster = plan.empty(q.shape, q.dtype), q.dim() == len(RASTER)
     if not out.numel():
         return out

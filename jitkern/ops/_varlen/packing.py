@@ -88,9 +88,8 @@ def _in_units(
 
 def _check_pack(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> None:
     op = "fused_pack_qkv"
-    check_tensor(op, "q", q, BSHD, _DTYPES)
-    check_tensor(op, "k", k, BSHD, _DTYPES)
-    check_tensor(op, "v", v, BSHD, _DTYPES)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(op, name, tensor, BSHD, _DTYPES)
     check_tensor(op, "indices", indices, ("n",), _INDEX_DTYPES)
     check_gpu_inputs(op, q, k, v, indices)
     check_alike(op, "q, k and v", q, k, v)
@@ -115,7 +114,9 @@ def _plan_pack(plan: Plan, q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> 
         k_out=k_out,
         v_out=v_out,
         indices=plan.contiguous(indices),
-        **{"seqlen": seqlen or 1, "source_rows": batch * seqlen, **units},
+        seqlen=seqlen or 1,
+        source_rows=batch * seqlen,
+        **units,
     )
     return q_out, k_out, v_out
 

@@ -50,7 +50,7 @@ def _log_once(device: torch.device, op: str, reason: str) -> None:
 
 @device_cache(maxsize=256)
 def _record_once(device: torch.device, kernel: Kernel, arch: int) -> None:
-    """On another arch, the same program would want the kernel."""
+    """Record a kernel that cannot run here, so that warming for another arch builds it."""
     record_declared(kernel.variant(), arch)
 
 
@@ -60,14 +60,14 @@ def require(condition: object, reason: str) -> None:
 
 
 def nvidia_arch(device: torch.device) -> int | None:
-    """None unless it is an NVIDIA GPU. A ROCm build of torch calls its devices "cuda" too."""
+    """The arch of an NVIDIA GPU, else None. A ROCm torch calls its devices "cuda" too."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
     return device_info(device).arch
 
 
 def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
-    """What every fusion needs of its surroundings, its tensors and its kernel."""
+    """Decline unless torch's state, the tensors and the kernel all suit a fusion."""
     require(not is_traced(), "a tracer or a dispatch mode is active")
     require(not torch.is_grad_enabled(), "grad mode is on")
     # Whether autocast takes the norm to fp32 depends on the version of torch.
@@ -94,7 +94,7 @@ def is_float32(value: object, least: float = -_FLOAT32.max) -> bool:
 
 
 def require_known_norm(eps: float, *operands: Tensor) -> None:
-    """That `F.rms_norm` would take, for these, the path whose arithmetic the kernels follow."""
+    """Decline unless `F.rms_norm` would take the path whose arithmetic the kernels copy."""
     require(is_float32(eps, least=_FLOAT32.tiny), "eps is not a positive, normal float32")
     # It copies a strided operand, but gives a dense one that is misaligned to another kernel.
     misaligned = any(x.is_contiguous() and x.data_ptr() % 8 for x in operands)

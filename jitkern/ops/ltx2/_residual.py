@@ -62,7 +62,7 @@ def _require_one_shape(terms: Sequence[Tensor]) -> None:
 
 
 def _may_be_channels_last(x: Tensor) -> bool:
-    """Eager's sum would inherit that layout, for which `F.rms_norm` adds in another order."""
+    """Whether eager's sum may be channels-last, for which `F.rms_norm` adds in another order."""
     return x.dim() in (4, 5) and 0 < x.stride(1) <= x.stride(-1) and not x.is_contiguous()
 
 

@@ -80,7 +80,7 @@ def _resolve(device: torch.device) -> LTX2VAEOperatorSet | None:
 
 
 def _has_fna(device: torch.device, arch: int) -> bool:
-    """Any variant counts, since a cache may have been warmed for one window alone."""
+    """Whether any variant of `fna3d` is available. A cache may be warm for just one window."""
     for kernel in (neighborhood.HOPPER_TILED, neighborhood.PORTABLE_TILED):
         for variant in kernel.variants(arch):
             suits = variant.dtype == "bfloat16" and variant.constants["DIM"] == ltx2.HEAD_SIZE
