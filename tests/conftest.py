@@ -43,8 +43,12 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def _session_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("session-cache")
+def _session_cache(tmp_path_factory, pytestconfig):
+    """One for all of xdist's workers, whose folders lie in one that is new for each run."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if hasattr(pytestconfig, "workerinput") else base) / "session-cache"
+    cache.mkdir(exist_ok=True)
+    return cache
 
 
 @pytest.fixture

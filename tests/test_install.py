@@ -58,6 +58,10 @@ def test_an_install_warms_every_kernel_for_the_checkout_too(shared_cache, tmp_pa
     shutil.rmtree(checkout)
     listed = json.loads(run(command, "ops", "--json", cwd=tmp_path))
     assert all(row["source"].startswith(str(tmp_path / "env")) for row in listed)
-    counts = json.loads(run(command, "warm", "--arch", "sm_90", "--json", cwd=tmp_path))
+    warm = [command, "warm", "--arch", "sm_90", "--json"]
+    # Other tests may have filled the shared cache, so see that this install drives both compilers.
+    cold = run(*warm, "--op", "ltx2_swiglu", "--cache-dir", tmp_path / "cold", cwd=tmp_path)
+    assert json.loads(cold)["compiled"] == 2
+    counts = json.loads(run(*warm, cwd=tmp_path))
     assert counts["compiled"] + counts["cached"] == sum(len(row["variants"]) for row in listed)
     assert cli_json("warm", "--arch", "sm_90", "--check")["missing"] == 0
