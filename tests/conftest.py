@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jitkern._base.settings import current_settings
+from jitkern._cache.lookup import obtain
+from jitkern._cache.tiers import Tiers
+from jitkern._compilers.process import CompilerProcess
 from jitkern._cuda import driver as _driver
 from tests.support import stand_ins
 from tests.support.processes import finish
@@ -55,6 +59,18 @@ def _session_cache(tmp_path_factory, pytestconfig):
 def shared_cache(jitkern_cache, _session_cache, monkeypatch):
     """For tests of what kernels do, which need not each compile them again."""
     monkeypatch.setenv("JITKERN_CACHE_DIR", str(_session_cache))
+
+
+@pytest.fixture
+def shared_entry(jitkern_cache, _session_cache):
+    """Gives a variant's entry for an arch from the shared cache. The test keeps its own cache."""
+    tiers = Tiers(current_settings(_session_cache))
+    with CompilerProcess() as compiler:
+
+        def entry(variant, arch):
+            return obtain(tiers, variant.kernel._key(variant, arch), compiler.compile)[0]
+
+        yield entry
 
 
 def pytest_runtest_setup(item):

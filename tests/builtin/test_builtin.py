@@ -2,7 +2,6 @@ import pytest
 
 import jitkern._builtin
 from jitkern import Kernel
-from jitkern._compilers.process import CompilerProcess
 from jitkern._model.arch import KNOWN
 from tests.support.sass import disassemble
 
@@ -15,24 +14,22 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_built_in_kernel_compiles_for_each_of_its_archs(name):
+def test_each_built_in_kernel_compiles_for_each_of_its_archs(shared_entry, name):
     """One variant an arch, in turn. The install test builds every variant for sm_90."""
     kernel = KERNELS[name]
-    with CompilerProcess() as compiler:
-        for turn, arch in enumerate(KNOWN):
-            if variants := kernel.variants(arch):
-                entry = compiler.compile(kernel._key(variants[5 * turn % len(variants)], arch))
-                assert entry.cubin.startswith(b"\x7fELF")
-                # sm_86, sm_89 and sm_120 give a block only 99 KiB.
-                assert entry.launch.shared_bytes <= (227 if arch in (90, 100, 103) else 99) * 1024
+    for turn, arch in enumerate(KNOWN):
+        if variants := kernel.variants(arch):
+            entry = shared_entry(variants[5 * turn % len(variants)], arch)
+            assert entry.cubin.startswith(b"\x7fELF")
+            # sm_86, sm_89 and sm_120 give a block only 99 KiB.
+            assert entry.launch.shared_bytes <= (227 if arch in (90, 100, 103) else 99) * 1024
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if "HOPPER" in name])
-def test_hopper_products_stay_asynchronous(name, tmp_path):
+def test_hopper_products_stay_asynchronous(shared_entry, name, tmp_path):
     """Short of registers, ptxas waits after every product and gives only a remark."""
     kernel = KERNELS[name]
-    with CompilerProcess() as compiler:
-        for variant in kernel.variants(90):
-            if variant.dtype == "bfloat16":
-                sass = disassemble(compiler.compile(kernel._key(variant, 90)).cubin, tmp_path)
-                assert sass.count("HGMMA") >= 4 * sass.count("WARPGROUP.DEPBAR") > 0, variant
+    for variant in kernel.variants(90):
+        if variant.dtype == "bfloat16":
+            sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
+            assert sass.count("HGMMA") >= 4 * sass.count("WARPGROUP.DEPBAR") > 0, variant

@@ -50,8 +50,8 @@ def test_the_manuals_examples_compile_for_every_arch(compiler, tmp_path, arch):
 
 
 @pytest.mark.parametrize("kernel", declared.ALL, ids=repr)
-def test_every_kind_of_argument_compiles_to_a_whole_elf(compiler, kernel):
-    cubin = compiler.compile(kernel._key(kernel.variant(), 90)).cubin
+def test_every_kind_of_argument_compiles_to_a_whole_elf(shared_entry, kernel):
+    cubin = shared_entry(kernel.variant(), 90).cubin
     (programs,), (size, count) = (
         struct.unpack_from("<Q", cubin, 32),
         struct.unpack_from("<2H", cubin, 54),

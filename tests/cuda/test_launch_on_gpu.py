@@ -26,7 +26,7 @@ def test_the_manuals_examples_run(manual, dtype):
 
 
 @pytest.mark.parametrize("language", declared.ECHO)
-def test_every_scalar_type_arrives(language):
+def test_every_scalar_type_arrives(shared_cache, language):
     out, x = torch.zeros(6, dtype=torch.float64, device="cuda"), torch.ones(1, device="cuda")
     for values in ([True, -7, -(2**40), 0.5, 2**63], [False, 2**31 - 1, 4, -3, 1]) * 2:
         declared.ECHO[language].variant().launch(1, out, x, *values)
@@ -47,7 +47,7 @@ def test_cupy_arrays_on_cupys_stream(manual):
 
 
 @pytest.mark.gpu(arch=90)
-def test_clusters_with_large_shared_memory():
+def test_clusters_with_large_shared_memory(shared_cache):
     out = torch.zeros(3072, dtype=torch.int32, device="cuda")
     for _ in range(3):  # the third launch takes the fast path
         declared.SWAP_IN_CLUSTER.variant().launch(4, out.zero_())
@@ -58,7 +58,7 @@ def test_clusters_with_large_shared_memory():
 
 @pytest.mark.gpu(arch=90)
 @pytest.mark.parametrize("language", declared.BOX_COPY)
-def test_tensor_maps(language):
+def test_tensor_maps(shared_cache, language):
     for source in torch.randn(4, 20, 128, dtype=torch.bfloat16, device="cuda")[..., 64:]:
         out = source.new_full((16, 64), torch.nan)
         declared.BOX_COPY[language].variant().launch(1, source, out, 8)

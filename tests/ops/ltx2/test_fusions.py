@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from jitkern import Kernel, Variant
 from jitkern._builtin import ltx2 as kernels
 from jitkern._builtin.common import SOURCES
-from jitkern._compilers.process import CompilerProcess
 from jitkern.ops.ltx2 import _swiglu
 from tests.support import cuda_arithmetic
 from tests.support.ltx2 import ADD3, FUSIONS, NORM, QK, SWIGLU, assert_same, normal, outputs
@@ -143,11 +142,10 @@ def squares(x, out, WIDTH: tl.constexpr):
 """
 
 
-def test_the_compiled_passes_move_16_bytes_and_contract_only_squares(tmp_path):
-    with CompilerProcess() as compiler:
-        for kernel in (kernels.QK_NORM_ROPE, kernels.RESIDUAL_NORM):
-            sass = disassemble(compiler.compile(kernel._key(kernel.variant(), 90)).cubin, tmp_path)
-            assert sass.count("LDG.E.128") == sass.count("LDG") > 0
-            assert sass.count("STG.E.128") == sass.count("STG") > 0
-            assert "STS" not in sass
-            assert sass.count("FFMA") == 6 * sass.count("STG")  # three for each four elements
+def test_the_compiled_passes_move_16_bytes_and_contract_only_squares(shared_entry, tmp_path):
+    for kernel in (kernels.QK_NORM_ROPE, kernels.RESIDUAL_NORM):
+        sass = disassemble(shared_entry(kernel.variant(), 90).cubin, tmp_path)
+        assert sass.count("LDG.E.128") == sass.count("LDG") > 0
+        assert sass.count("STG.E.128") == sass.count("STG") > 0
+        assert "STS" not in sass
+        assert sass.count("FFMA") == 6 * sass.count("STG")  # three for each four elements

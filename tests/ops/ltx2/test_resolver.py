@@ -12,11 +12,13 @@ from jitkern._builtin.neighborhood import HOPPER_TILED
 from jitkern._compilers import toolchain
 from jitkern._cuda import torch_state
 from jitkern._declare import variant as _variant
+from jitkern._storage.store import Store
 from jitkern.ops import fna3d, ltx2
 from jitkern.ops._shared import checks
 from jitkern.ops.ltx2 import _guards, _resolver
 from tests.support.ltx2 import FUSIONS
 from tests.support.processes import python
+from tests.support.project import entries
 
 PROBE = SimpleNamespace(is_cuda=True, device=torch.device("cuda:0"))
 
@@ -88,24 +90,29 @@ def test_nothing_is_resolved_in_grad_mode_or_while_compiling(monkeypatch):
 
 
 @pytest.mark.parametrize("obstacle", ["no compiler", "strict mode"])
-def test_where_nothing_compiles_the_cache_decides(machine, monkeypatch, jitkern_cache, obstacle):
+def test_where_nothing_compiles_the_cache_decides(
+    machine, monkeypatch, jitkern_cache, shared_entry, obstacle
+):
     def after_warming(*variants):
         for variant in variants:
-            variant.compile(90)
+            Store(jitkern_cache.path).publish(shared_entry(variant, 90))
         jitkern_cache.clear_memory()
+        compiles = jitkern_cache.compiles
         with monkeypatch.context() as patch:
             if obstacle == "strict mode":
                 patch.setenv("JITKERN_STRICT", "1")
             else:
                 uninstall(patch, "triton", "nvrtc")
-            return eligibility()
+            eligible = eligibility()
+        assert jitkern_cache.compiles == compiles
+        return eligible
 
     *most, last = (kernel.variant() for kernel in _resolver._FUSION_KERNELS)
     assert after_warming(*most) == (False, False)
     assert after_warming(last) == (True, False)
     fna = HOPPER_TILED.variant("bf16", (7, 14), DIM=64, SQUARE_PATCH=True)
     assert after_warming(fna) == (True, True)
-    assert jitkern_cache.compiles == 5
+    assert len(entries(jitkern_cache.path)) == 5
 
 
 def test_missing_kernels_are_warned_of_once(machine, monkeypatch, warned):
