@@ -40,12 +40,15 @@ def check_both_layouts(q, k, v, window):
         (2, (13, 12, 17), (11, 11, 11)),
         (1, (6, 9, 10), (3, 7, 7)),
         (1, (6, 9, 10), (3, 5, 5)),
+        (2, (5, 9, 13), (1, 3, 3)),
         (2, (1, 1, 1), (1, 1, 1)),
         (1, (1, 19, 18), (1, 15, 15)),
         (1, (37, 1, 2), (15, 1, 1)),
     ],
 )
 def test_against_an_explicit_mask(device, batch, grid, window):
+    if device == "cpu" and window == (11, 11, 11):
+        batch = 1  # slow to interpret, and a small window tests the batch's offsets as well
     check_both_layouts(*make(device, batch, grid, heads=1 if device == "cpu" else 4), window)
 
 
