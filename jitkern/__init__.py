@@ -1,5 +1,6 @@
 """An in-process JIT cache for GPU kernels. The public API is the names in `__all__`."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -72,3 +73,7 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+if os.environ.get("JITKERN_ADOPT"):  # `jitkern.pth` imports this package for that at start-up
+    import_module("jitkern._adopt.startup").watch()

@@ -11,7 +11,14 @@ import pytest
 
 from tests.support.processes import REPO, cli_json, environment
 
-PACKAGE_FILES = ["jitkern", "kernels_src", "pyproject.toml", "README.md", ".gitignore"]
+PACKAGE_FILES = [
+    "jitkern",
+    "kernels_src",
+    "jitkern.pth",
+    "pyproject.toml",
+    "README.md",
+    ".gitignore",
+]
 
 
 def run(*command, cwd):
@@ -49,6 +56,20 @@ def install(requirement, folder):
     flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     run(python, "-m", "pip", "install", *flags, requirement, cwd=folder)
     return folder / "bin/jitkern"
+
+
+def test_an_install_adopts_in_every_process_only_when_asked(tmp_path, monkeypatch):
+    install(from_wheel(copy_checkout(tmp_path / "checkout")), tmp_path / "env")
+    code = """
+import sys
+print("jitkern" in sys.modules, "triton" in sys.modules)
+import triton
+print(isinstance(vars(triton.JITFunction).get("compile"), property))
+"""
+    worker = tmp_path / "env/bin/python", "-c", code
+    assert run(*worker, cwd=tmp_path).split() == ["False", "False", "False"]
+    monkeypatch.setenv("JITKERN_ADOPT", "triton")
+    assert run(*worker, cwd=tmp_path).split() == ["True", "False", "True"]
 
 
 @pytest.mark.parametrize("package", [from_wheel, from_git])

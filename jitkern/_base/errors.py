@@ -28,6 +28,12 @@ class OutOfDeviceMemory(DriverError):
     """The driver had no memory for a call, which may work later."""
 
 
+class TooLarge(DriverError):
+    """A kernel needs more of something than a block may have on this device."""
+
+    excess: tuple[int, int, str]  # what it needs, the limit, and of what
+
+
 class DamagedEntry(JitkernError):
     """A file is not the cache entry that it should be."""
 

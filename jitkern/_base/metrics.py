@@ -7,7 +7,7 @@ from jitkern._base.events import counts, hooks, warn_once
 
 _ALWAYS_REPORTED = (
     *("hits", "memory_hits", "layer_hits", "cache_hits", "remote_hits", "misses"),
-    *("compiles", "compile_seconds", "lock_waits", "lock_wait_seconds"),
+    *("compiles", "compile_seconds", "lock_waits", "lock_wait_seconds", "substitutions"),
     *("damaged", "repairs", "evictions", "fallbacks", "uncached", "remote_errors", "write_errors"),
 )
 

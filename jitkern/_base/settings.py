@@ -33,6 +33,8 @@ class Settings(NamedTuple):
     remote: str | None = None
     remote_timeout: float = 10.0
     compile_timeout: float = 900.0
+    exact: bool = False
+    background: bool = False
 
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -135,6 +137,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "remote": _or_off(_url, "a URL such as s3://bucket/kernels"),
     "remote_timeout": _seconds,
     "compile_timeout": _positive_seconds,
+    "exact": _switch,
+    "background": _switch,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 

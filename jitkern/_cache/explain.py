@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._base.memo import Memo
 from jitkern._base.settings import NO_HOME, Settings, log
-from jitkern._cache.nearest import Index, differences, facts
+from jitkern._cache.nearest import differences, facts, index_of
 from jitkern._compilers.toolchain import installed_version
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry
@@ -18,8 +17,6 @@ from jitkern._model.key import Key, canonical_json
 from jitkern._storage.store import local_stores
 
 _MOST_SHOWN = 8
-
-_indexes: Memo[tuple[object, ...], Index] = Memo()
 
 
 class Diagnosis(NamedTuple):
@@ -63,10 +60,8 @@ def warm_command(key: Key, settings: Settings, manifest: Path | None = None) -> 
 def diagnose(key: Key, settings: Settings) -> Diagnosis:
     stores = local_stores(settings)
     recipe, version = json.loads(canonical_json(key.recipe())), installed_version(key.compiler)
-    wanted, place = facts(recipe, version), (key.op, *(store.directory for store in stores))
-    with _indexes.lock(place):
-        index = _indexes.once(place, lambda: Index(stores, key.op))
-        index.refresh()
+    wanted = facts(recipe, version)
+    with index_of(key.op, stores) as index:
         for store in stores:
             try:
                 for path in store.versions(recipe):

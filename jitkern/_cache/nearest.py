@@ -3,14 +3,17 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
+from jitkern._base.memo import Memo
+from jitkern._base.settings import current_settings
 from jitkern._compilers.toolchain import TOOLCHAINS
+from jitkern._model.arch import arch_name
 from jitkern._model.dtypes import DTYPES
-from jitkern._storage.store import ROOT, Store
+from jitkern._storage.store import ROOT, Store, local_stores
 
 MOST_READ = 2000  # of one op on one arch
 
@@ -23,6 +26,7 @@ Facts = dict[str, str]
 class Cached(NamedTuple):
     path: Path
     facts: Facts
+    recipe: dict[str, Any]
 
 
 class Index:
@@ -71,7 +75,7 @@ class Index:
         bit = 1 << self._numbers.setdefault(path, len(self._entries))
         if bit >> len(self._entries):
             found = facts(entry.recipe, entry.compiler_version)
-            self._entries.append(Cached(path, found))
+            self._entries.append(Cached(path, found, entry.recipe))
             for name, value in found.items():
                 self._named[name] |= bit
                 self._valued[name, value] |= bit
@@ -79,6 +83,9 @@ class Index:
         self._binaries |= bit if entry.launch.symbol else 0
         known = self._folders[path.parents[1]]
         known[path.parent.name] = known.get(path.parent.name, 0) | bit
+
+    def recipes(self) -> list[dict[str, Any]]:
+        return [one.recipe for i, one in enumerate(self._entries) if self._present >> i & 1]
 
     def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
         """The entry that differs least, among the binaries or among the entries with none."""
@@ -97,6 +104,25 @@ class Index:
             candidates = candidates & ~digit or candidates
         same_arch = candidates & self._valued.get(("arch", wanted["arch"]), 0) or candidates
         return self._entries[(same_arch & -same_arch).bit_length() - 1] if candidates else None
+
+
+_indexes: Memo[tuple[object, ...], Index] = Memo()
+
+
+@contextmanager
+def index_of(op: str, stores: Sequence[Store]) -> Iterator[Index]:
+    """The op's index, up to date, for this thread alone."""
+    place = op, *(store.directory for store in stores)
+    with _indexes.lock(place):
+        index = _indexes.once(place, lambda: Index(stores, op))
+        index.refresh()
+        yield index
+
+
+def cached_recipes(op: str, arch: int, kind: str) -> list[dict[str, Any]]:
+    """The recipes of an op's entries of one kind, in the cache and its layers."""
+    with index_of(op, local_stores(current_settings())) as index:
+        return [r for r in index.recipes() if (r["arch"], r["compiler"]) == (arch_name(arch), kind)]
 
 
 def differences(wanted: Facts, cached: Facts) -> Iterator[str]:

@@ -1,10 +1,8 @@
 """`jitkern doctor`: what a worker on this machine would find, and what is wrong with it."""
 
 import os
-import shutil
 import stat
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Literal, NamedTuple
 import typer
 
 from jitkern import __version__
+from jitkern._adopt import startup
 from jitkern._base.errors import CompileError, DriverError, RemoteError
 from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings
 from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
@@ -61,13 +60,16 @@ def _examine() -> Iterator[Finding]:
     findings, machine = _devices()
     yield from findings
     try:
-        settings = current_settings()
+        settings, adopted = current_settings(), startup.chosen_names()
     except ValueError as error:
         yield Finding("problem", "settings", str(error))
         return
-    for name in sorted(os.environ.keys() - VARIABLES.values()):
+    if adopted:
+        yield Finding("ok", "adoption", ", ".join(adopted))
+    variables = [*VARIABLES.values(), startup.VARIABLE]
+    for name in sorted(os.environ.keys() - variables):
         if name.startswith("JITKERN_"):
-            known = ", ".join(VARIABLES.values())
+            known = ", ".join(variables)
             yield Finding("note", "settings", f"{name} has no effect; the settings are {known}")
     yield from _compilers(settings, machine)
     if settings.cache_dir is None:
@@ -110,10 +112,6 @@ def _compilers(settings: Settings, machine: _Machine) -> Iterator[Finding]:
                 yield Finding("note" if settings.strict else "problem", name, f"{version} {fault}")
             if not faults:
                 yield Finding("ok", name, version)
-    header = Path(sysconfig.get_paths()["include"], "Python.h")
-    if not (header.is_file() and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))):
-        needs = "only Triton kernels that use Triton's own launcher need them"
-        yield Finding("note", "C compiler", f"it or Python.h is absent; {needs}")
 
 
 def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> Iterator[str]:

@@ -45,7 +45,7 @@ def explain(
     store = open_store()
     with user_input():
         archs = select_archs(arch, store, tell) if arch else _likely_archs()
-        wanted, gaps, errors = select(archs, [op], dtype or [], module or [], manifest or [])
+        wanted, gaps, errors, *_ = select(archs, [op], dtype or [], module or [], manifest or [])
         if tile is not None:
             tiles = ", ".join(dict.fromkeys(one.key.tile for one in wanted))
             if not (wanted := [one for one in wanted if one.key.tile == tile.strip().lower()]):

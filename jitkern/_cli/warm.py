@@ -19,7 +19,7 @@ from jitkern._cli.common import (
 )
 from jitkern._warm.pool import Outcome
 from jitkern._warm.selection import select, select_archs
-from jitkern._warm.warming import MAX_JOBS, warm_selection
+from jitkern._warm.warming import COUNTS, MAX_JOBS, warm_selection
 
 
 def warm(
@@ -49,9 +49,7 @@ def warm(
         archs = select_archs(arch, store, tell)
         selection = select(archs, op or [], dtype or [], module or [], manifest or [])
     result = warm_selection(selection, current_settings(), jobs, check, tell, _with_progress)
-    print_counts(
-        {name: n for name, n in vars(result).items() if name != "problems"}, store, as_json
-    )
+    print_counts({name: getattr(result, name) for name in COUNTS}, store, as_json)
     if not result:
         raise typer.Exit(1)
 

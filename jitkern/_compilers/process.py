@@ -159,7 +159,8 @@ class CompilerProcess:
             import_path.insert(1, str(triton.home))
             environment |= triton.ptxas
         absolute = [os.path.abspath(path) for path in import_path]
-        with (folder / "log").open("ab") as log:
+        # A fork in another thread would inherit the pipe whose closing `Popen` waits for.
+        with (folder / "log").open("ab") as log, importing:
             self._child = subprocess.Popen(
                 [sys.executable, "-c", _START, str(os.getpid()), *absolute],
                 bufsize=0,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
-from jitkern._base.errors import DriverError
+from jitkern._base.errors import DriverError, TooLarge
 from jitkern._base.locking import importing
 from jitkern._cuda import driver
 from jitkern._cuda.arguments import MAX_GRID, Array
@@ -158,7 +158,11 @@ def _load(label: str, entry: Entry, ordinal: int) -> tuple[c_void_p, c_void_p]:
         (math.prod(launch.threads), most_threads, "threads"),
     ):
         if needed > most:
-            raise DriverError(f"{label} needs {needed} {unit} a block; {device.name} allows {most}")
+            refusal = TooLarge(
+                f"{label} needs {needed} {unit} a block; {device.name} allows {most}"
+            )
+            refusal.excess = needed, most, unit
+            raise refusal
     for attribute, value in (
         (driver.FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes),
         (driver.FUNC_LARGE_CLUSTERS, int(math.prod(launch.cluster) > _MAX_PORTABLE_CLUSTER)),

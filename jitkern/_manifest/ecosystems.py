@@ -43,10 +43,27 @@ class Gap(NamedTuple):
     message: str
 
 
+class Spare(NamedTuple):
+    """An entry for calls that were not recorded. It may fail to compile, and is not counted."""
+
+    key: Key
+    lack: str  # what to tell the user if it is not cached
+
+
+class Note(NamedTuple):
+    """A way in which a call that was not recorded can miss."""
+
+    op: str
+    message: str
+
+
+Finding = Wanted | Gap | Spare | Note
+
+
 class Ecosystem(Protocol):
     SECTIONS: dict[str, Section]
 
-    def wanted(self, manifest: "Manifest", arch: int) -> Iterator[Wanted | Gap]: ...
+    def wanted(self, manifest: "Manifest", arch: int) -> Iterator[Finding]: ...
 
 
 @cache

@@ -13,6 +13,8 @@ from pathlib import Path
 from jitkern._base.origins import module_file
 from jitkern._manifest.format import Source
 
+ORIGINAL = "_original_text"  # set in a source whose function had to be written otherwise
+
 
 def has_changed(source: Source, folders: Sequence[Path]) -> bool:
     """Whether the library has another text now. False where it is not installed."""
@@ -20,6 +22,8 @@ def has_changed(source: Source, folders: Sequence[Path]) -> bool:
         return False
     with suppress(SyntaxError, ValueError):  # the compiler reports a source that is no Python
         for node in ast.parse(source.text).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == ORIGINAL:
+                return not still_holds(file, ast.literal_eval(node.value))
             if isinstance(node, ast.FunctionDef):
                 lines = source.text.split("\n")[node.lineno - 1 :]
                 # A comment may end the function, and the statements after it start at the margin.

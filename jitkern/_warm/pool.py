@@ -5,7 +5,7 @@ import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-from jitkern._base.errors import JitkernError
+from jitkern._base.errors import CompileError, JitkernError
 from jitkern._cache.lookup import obtain
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
@@ -14,8 +14,13 @@ from jitkern._model.key import Key
 Outcome = tuple[str, str]  # which count it goes to, and the error if it failed
 
 
-def build_all(tiers: Tiers, keys: Sequence[Key], jobs: int) -> Generator[Outcome, None, None]:
-    """Build keys on `jobs` threads, each with its own compiler. A crash fails only one key."""
+def build_all(
+    tiers: Tiers, keys: Sequence[Key], jobs: int, refused: str = "failed"
+) -> Generator[Outcome, None, None]:
+    """Build keys on `jobs` threads, each with its own compiler. A crash fails only one key.
+
+    `refused` is the outcome of a key that does not compile.
+    """
     # Longer sources tend to compile slower, and starting those first evens out the finish.
     pending = sorted(keys, key=lambda key: sum(map(len, key.files.values())))
     outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
@@ -24,7 +29,7 @@ def build_all(tiers: Tiers, keys: Sequence[Key], jobs: int) -> Generator[Outcome
     def work(process: CompilerProcess) -> None:
         with process, suppress(IndexError):
             while key := pending.pop():
-                outcomes.put(_build(tiers, key, process))
+                outcomes.put(_build(tiers, key, process, refused))
 
     threads = [threading.Thread(target=work, args=[process], daemon=True) for process in processes]
     try:
@@ -40,11 +45,11 @@ def build_all(tiers: Tiers, keys: Sequence[Key], jobs: int) -> Generator[Outcome
             thread.join(timeout=1)
 
 
-def _build(tiers: Tiers, key: Key, process: CompilerProcess) -> Outcome:
+def _build(tiers: Tiers, key: Key, process: CompilerProcess, refused: str) -> Outcome:
     try:
         _, origin = obtain(tiers, key, process.compile)
     except JitkernError as error:
-        return "failed", str(error)
+        return refused if isinstance(error, CompileError) else "failed", str(error)
     except Exception as error:  # a thread that died here would leave the caller waiting
         return "failed", f"cannot compile {key}: {error!r}"
     return "compiled" if origin == "made" else "cached", ""

@@ -11,7 +11,7 @@ from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import discover
-from jitkern._manifest.ecosystems import Gap, Wanted, ecosystems
+from jitkern._manifest.ecosystems import Finding, Gap, Note, Spare, Wanted, ecosystems
 from jitkern._manifest.format import Manifest, read_manifest
 from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
 from jitkern._model.dtypes import parse_dtype
@@ -20,13 +20,15 @@ from jitkern._model.key import NO_DTYPE, Key, digest
 from jitkern._storage.store import Store
 from jitkern._warm.replay import Asked, declared_variants
 
-_Item = Asked | Wanted | Gap
+_Item = Asked | Finding
 
 
 class Selection(NamedTuple):
     wanted: list[Wanted]
     gaps: list[Gap]  # what was recorded and cannot be built
     errors: list[str]  # variants that have no key
+    spares: list[Spare]
+    notes: list[str]
 
 
 def select_archs(
@@ -97,7 +99,7 @@ def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
 def _op_and_dtype(item: _Item) -> tuple[str, str]:
     if isinstance(item, Asked):
         return item.variant.kernel.op, item.variant.dtype
-    return (item.op, NO_DTYPE) if isinstance(item, Gap) else (item.key.op, item.key.dtype)
+    return (item.op, NO_DTYPE) if isinstance(item, Gap | Note) else (item.key.op, item.key.dtype)
 
 
 def _with_keys(items: Sequence[_Item]) -> Selection:
@@ -113,7 +115,9 @@ def _with_keys(items: Sequence[_Item]) -> Selection:
                 errors.append(f"cannot compile {item.variant.kernel.op}: {error}")
     unique = {digest(one.key.recipe()): one for one in wanted}
     gaps = dict.fromkeys(item for item in items if isinstance(item, Gap))
-    return Selection(list(unique.values()), list(gaps), errors)
+    spares = [s for s in items if isinstance(s, Spare) and digest(s.key.recipe()) not in unique]
+    notes = [item.message for item in items if isinstance(item, Note)]
+    return Selection(list(unique.values()), list(gaps), errors, spares, notes)
 
 
 def _keys(asked: Asked) -> list[Key]:
@@ -128,7 +132,7 @@ def _keys(asked: Asked) -> list[Key]:
 
 def satisfies(entry: Entry | None, wanted: Wanted) -> bool:
     """Whether `entry` will do. An autotuning choice must be the one that was recorded."""
-    return entry is not None and wanted.metadata in (None, entry.metadata)
+    return entry is not None and (wanted.metadata or {}).items() <= entry.metadata.items()
 
 
 def _words(values: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Warming: build what the cache lacks, or check that it lacks nothing. Neither needs a GPU."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
 from jitkern._cuda.driver import can_load
 from jitkern._declare.kernel import listed
-from jitkern._manifest.ecosystems import Row, Wanted
+from jitkern._manifest.ecosystems import Row, Spare, Wanted
 from jitkern._model.entry import without_binary
-from jitkern._model.key import Key
+from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
 from jitkern._storage.store import cache_store
 from jitkern._warm.limits import default_jobs
@@ -22,6 +22,7 @@ from jitkern._warm.pool import Outcome, build_all
 from jitkern._warm.selection import Selection, satisfies, select, select_archs
 
 MAX_JOBS = 1024
+COUNTS = ("compiled", "cached", "failed", "missing")
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -35,6 +36,7 @@ class WarmResult:
     failed: int
     missing: int
     problems: tuple[str, ...]  # why, in words
+    notes: tuple[str, ...]  # how a call that a manifest does not hold could still miss
 
     def __bool__(self) -> bool:
         return not (self.failed or self.missing)
@@ -78,7 +80,7 @@ def warm_selection(
     track: Callable[[Iterator[Outcome], int], Iterator[Outcome]] = lambda outcomes, total: outcomes,
 ) -> WarmResult:
     """Build or check a selection. `tell` gets each problem, and `track` shows progress."""
-    counts = dict.fromkeys(("compiled", "cached", "failed", "missing"), 0)
+    counts = dict.fromkeys(COUNTS, 0)
     problems: dict[str, object] = {}
 
     def note(outcome: str, problem: str = "") -> None:
@@ -91,7 +93,13 @@ def warm_selection(
     for gap in selection.gaps:
         note("missing" if check else "failed", gap.message)
     store, tiers = cache_store(settings), Tiers(settings._replace(strict=False), warming=True)
-    lacking = []
+    spares, lacking = [] if settings.exact else selection.spares, []
+
+    def build(keys: Sequence[Key], refused: str) -> Iterator[Outcome]:
+        if keys:
+            with closing(build_all(tiers, keys, jobs or default_jobs(), refused)) as outcomes:
+                yield from track(outcomes, len(keys))
+
     for one in selection.wanted:
         if satisfies(would_serve(one.key, settings), one) if check else _is_stored(tiers, one):
             note("cached")
@@ -103,13 +111,25 @@ def warm_selection(
         for one in lacking:
             if one.metadata is not None:
                 note(*_copy_from_manifest(tiers, one, one.metadata))
-        if keys := [one.key for one in lacking if one.metadata is None]:
-            with closing(build_all(tiers, keys, jobs or default_jobs())) as outcomes:
-                for outcome in track(outcomes, len(keys)):
-                    note(*outcome)
+        for outcome in build([one.key for one in lacking if one.metadata is None], "failed"):
+            note(*outcome)
+        for result, error in build([] if check else _absent(tiers, spares), "refused"):
+            if result == "failed":
+                note(result, error)
+            elif error:
+                log.info("%s", error)
     if not check:
         store.sweep()
-    return WarmResult(**counts, problems=tuple(problems))
+    lacks = (spare.lack for spare in spares if not would_serve(spare.key, settings))
+    notes = tuple(dict.fromkeys(filter(None, (*selection.notes, *lacks))))
+    for line in notes:
+        tell(line)
+    return WarmResult(**counts, problems=tuple(problems), notes=notes)
+
+
+def _absent(tiers: Tiers, spares: Sequence[Spare]) -> list[Key]:
+    unique = {digest(spare.key.recipe()): spare.key for spare in spares}
+    return [key for key in unique.values() if not tiers.find_local(key)]
 
 
 def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:

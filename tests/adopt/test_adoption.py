@@ -2,48 +2,15 @@
 
 import json
 import shutil
-import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from tests.support.processes import REPO, cli, cli_json, finish, python, start
+from jitkern._model.entry import decode
+from tests.support.adoption import START, Workers
+from tests.support.processes import REPO, cli, cli_json, finish, start
 from tests.support.project import entries, write
 from tests.support.stock import contents, stock
-
-START = """
-import hashlib, json, pytest
-from tests.support.stand_ins import Tensor, become_gpu_machine
-driver = become_gpu_machine()
-import jitkern
-{adopt}
-import triton, triton.language as tl
-from tests.kernels.library import helpers, kernels
-
-triton.set_allocator(lambda size, alignment, stream: Tensor(0x100000 + size))
-seen = {{}}
-
-def note(name, kernel):
-    seen[name] = {{**driver.last_launch(), "cubin": hashlib.sha256(kernel.kernel).hexdigest(),
-                  "name": kernel.name, "registers": [kernel.n_regs, kernel.n_spills]}}
-
-def mixed(out=Tensor(0x1000, "bfloat16"), n=48, factor=0.5, grid=(3, 2)):
-    driver.expect(*"Qiq?fQiiQQ")
-    pair = kernels.Pair(Tensor(0x2004), 7)
-    return kernels.mixed[grid](
-        out, None, n, 1, 1 << 40, True, factor, pair, (1, 32), helpers.square, tl.bfloat16,
-        "Doubled", num_warps=2,
-    )
-
-def fill(value=2.0, **options):
-    driver.expect(*"QiQQ")
-    return kernels.make_fill(value)[(2,)](Tensor(), 17, BLOCK=32, **options)
-
-def tuned(n=256):
-    driver.expect(*"QiQQ")
-    return kernels.tuned[(1,)](Tensor(), n)
-"""
 
 PROGRAM = """
 note("mixed", mixed())
@@ -60,27 +27,17 @@ print(json.dumps({"seen": seen, "benchmarks": len(kernels.benchmarked), **jitker
 @pytest.fixture(scope="module")
 def story(gpu_machine, tmp_path_factory):
     """One program: run by Triton alone, then recorded, then warmed with no driver."""
-    folder = tmp_path_factory.mktemp("adoption")
-    manifest, cache = folder / "kernels.json", folder / "warmed"
+    story = Workers(gpu_machine, tmp_path_factory.mktemp("adoption"))
+    story.alone = json.loads(story.run(PROGRAM, adopt="").stdout)
+    story.recorded = json.loads(story.record(PROGRAM).stdout)
+    story.warmed = story.warm(JITKERN_EXACT=1)
+    return story
 
-    def run(code, adopt="jitkern.adopt_triton()", **env):
-        defaults = {
-            **gpu_machine,
-            "JITKERN_CACHE_DIR": cache,
-            "TRITON_CACHE_DIR": folder / "triton",
-            "TRITON_DISABLE_LINE_INFO": 1,
-        }
-        return python(START.format(adopt=adopt) + textwrap.dedent(code), **{**defaults, **env})
 
-    def serve(code, **env):
-        bare = {"PATH": "", "CC": "/absent", "TRITON_CACHE_DIR": "/dev/null/unusable"}
-        return run(code, JITKERN_STRICT=1, **{**bare, **env})
-
-    alone = json.loads(run(PROGRAM, adopt="").stdout)
-    recording = run(PROGRAM, JITKERN_RECORD=manifest, JITKERN_CACHE_DIR=folder / "recorded")
-    assert "cannot be recorded" not in recording.stderr
-    warmed = cli_json("warm", "--arch", "90", "--manifest", manifest, "--cache-dir", cache)
-    return SimpleNamespace(**locals(), recorded=json.loads(recording.stdout))
+@pytest.fixture(autouse=True)
+def exact(jitkern_cache, monkeypatch):
+    """General forms have tests of their own."""
+    monkeypatch.setenv("JITKERN_EXACT", "1")
 
 
 pytestmark = pytest.mark.xdist_group("adoption")
@@ -100,7 +57,9 @@ def test_a_warm_worker_needs_no_compiler_and_benchmarks_nothing(story):
     assert (served["compiles"], served["benchmarks"], served["cache_hits"]) == (0, 0, 5)
     for path in entries(story.cache):
         twin = story.folder / "recorded" / path.relative_to(story.cache)
-        assert path.read_bytes() == twin.read_bytes()
+        made = decode(twin.read_bytes())
+        made.metadata.pop("timings", None)  # a manifest holds no measurement
+        assert path.read_bytes() == made.encode()
 
 
 def test_only_the_winner_is_recorded_and_recording_again_changes_nothing(story, tmp_path):
@@ -186,7 +145,7 @@ def test_launch_attributes_need_no_launcher_of_tritons(story, tmp_path):
 def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
     code = """
     driver.expect(*"QQQ")
-    kernels.levelled[(1,)](Tensor(), kernels.Level.HIGH)
+    kernels.levelled[(1,)](Tensor(), kernels.Level())
     signature = {"out": "*fp32", "LEVEL": "constexpr"}
     triton.compile(triton.compiler.ASTSource(kernels.levelled, signature, {"LEVEL": 2}))
     fill()
@@ -194,7 +153,7 @@ def test_what_cannot_be_replayed_runs_and_is_named(story, tmp_path):
 
     jitkern.configure(strict=True)
     with pytest.raises(jitkern.CacheMiss, match="levelled, and it cannot be cached: .* Level"):
-        kernels.levelled[(1,)](Tensor(dtype="int32"), kernels.Level.HIGH)
+        kernels.levelled[(1,)](Tensor(dtype="int32"), kernels.Level())
     helpers.square.__globals__["tl"].arange = helpers.square
     with pytest.raises(jitkern.CacheMiss, match="has replaced triton.language.arange"):
         fill(3.0)

@@ -7,7 +7,7 @@
 
 // What a test may set.
 int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64], model;
-int most_threads = 1024;
+int most_threads = 1024, fingerprint_maps;
 // What a test may read.
 int maps, large_clusters, pdl, cooperative;
 int loads, unloads, launches, load_device, load_was_relaxed, dynamic_shared_limit, launch_context;
@@ -136,12 +136,40 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return CUDA_SUCCESS;
 }
 
+// With `fingerprint_maps`, a map holds a hash of all that it was made from, and no pattern.
+static unsigned long mixed(unsigned long hash, const void *data, size_t bytes) {
+  for (size_t i = 0; i < bytes; ++i) hash = hash * 1099511628211UL + ((const char *)data)[i] + 1;
+  return hash;
+}
+
+static CUresult fingerprint(CUtensorMap *map, unsigned long hash, const long settings[7],
+                            const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *steps) {
+  long rank = settings[0];
+  hash = mixed(mixed(hash, settings, 7 * 8), shape, 8 * rank);
+  memset(map, 0, sizeof *map);
+  *(unsigned long *)map = mixed(mixed(hash, strides, 8 * (rank - 1)), steps, 4 * rank);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeIm2col(
+    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+    const cuuint64_t *shape, const cuuint64_t *strides, const int *lower, const int *upper,
+    cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+    CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+    CUtensorMapFloatOOBfill fill) {
+  long settings[] = {rank, type, (long)address, interleave, swizzle, promotion, fill};
+  unsigned long hash = mixed(mixed(1000 * channels + pixels, lower, 4 * (rank - 2)), upper, 4 * (rank - 2));
+  return fingerprint(map, hash, settings, shape, strides, steps);
+}
+
 CUresult cuTensorMapEncodeTiled(
     CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
     const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
     const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
     CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
   if (!stack[depth]) return CUDA_ERROR_INVALID_CONTEXT;
+  long settings[] = {rank, type, (long)address, interleave, swizzle, promotion, fill};
+  if (fingerprint_maps) return fingerprint(map, mixed(0, box, 4 * rank), settings, shape, strides, steps);
   if ((long)map % 64 || (long)address % 16 || rank < 1 || rank > 5 ||
       interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
     return CUDA_ERROR_INVALID_VALUE;

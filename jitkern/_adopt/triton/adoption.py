@@ -2,8 +2,7 @@
 
 Triton's own hooks cannot do it all. `jit_cache_hook` can cancel a launch but not supply its binary,
 and merely setting it breaks kernels whose constants are not JSON; a cache manager sees only hashes;
-and before 3.9 nothing reports what the autotuner chose. So three attributes are replaced, none of
-which a launch of a loaded kernel calls.
+and before 3.8 nothing reports what the autotuner chose. So attributes of its classes are replaced.
 """
 
 import gc
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from jitkern._adopt.startup import after_import, pass_on
 from jitkern._base.locking import importing
 from jitkern._base.memo import on_forget
 from jitkern._base.origins import declaring_module
@@ -23,24 +23,33 @@ _compiled_before: list[object] = []
 def adopt_triton() -> None:
     """From now on, this process's `@triton.jit` launches and autotuning go through the cache.
 
-    They are then recorded, warmed, counted and bound by strict mode like declared kernels. Call it
-    before importing the libraries that hold them. It does not initialise CUDA, and may be repeated.
+    They are then recorded, warmed, counted and bound by strict mode like declared kernels, here and
+    in the processes that this one starts. Call it before importing the libraries that hold them. It
+    does not initialise CUDA, and may be repeated.
     """
-    with importing:
-        import triton
-        from triton.runtime.autotuner import Autotuner
-        from triton.runtime.jit import JITFunction
+    adopt(declaring_module(sys._getframe(1)))
 
-        from jitkern._adopt.triton import compiling, driver, tuning
+
+def adopt(owner: str | None) -> None:
+    """`owner` is the module that asks. The pytest fixture undoes an adoption that has none."""
+    import triton
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.jit import JITFunction
+
+    with importing:
+        from jitkern._adopt.triton import compiling, dispatch, driver, torch_bmm, tuning
 
         if isinstance(vars(JITFunction).get("compile"), property):
             return
+        stop_passing_on = pass_on("triton")
         check_disk_cache = Autotuner.check_disk_cache
         JITFunction.compile = _fixed("compile", compiling.compile_cached)
         Autotuner.cache_results = _fixed("cache_results", not triton.knobs.runtime.interpret)
         Autotuner.check_disk_cache = tuning.choose
+        restore_runs = dispatch.install()
         listener = compiling.listen()
         driver.register()
+        after_import(torch_bmm.MODULE, torch_bmm.patch)
         if triton.runtime.driver._active is not None:
             # What has already run would otherwise be missing from the manifest, with no word said.
             everything = gc.get_objects()
@@ -57,11 +66,13 @@ def adopt_triton() -> None:
         on_forget.remove(forget)
         del JITFunction.compile, Autotuner.cache_results
         Autotuner.check_disk_cache = check_disk_cache
+        restore_runs()
+        stop_passing_on()
         triton.knobs.compilation.listener = listener
         driver.unregister()
 
     on_forget.append(forget)
-    adoptions.append((declaring_module(sys._getframe(1)), undo))
+    adoptions.append((owner, undo))
 
 
 def _fixed(name: str, value: object) -> property:

@@ -1,25 +1,48 @@
 """Stands where `JITFunction` calls Triton's compiler, and asks the cache instead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import triton
+from triton.runtime.errors import OutOfResources
 
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable
+from jitkern._adopt.triton.forms import general_forms
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
 from jitkern._adopt.triton.keys import triton_key
-from jitkern._adopt.triton.recipe import describe
-from jitkern._base.errors import CacheMiss, CompileError
+from jitkern._adopt.triton.recipe import Spelling, describe
+from jitkern._adopt.triton.substitution import (
+    find_substitute,
+    may_substitute,
+    note_substitution,
+    untyped_of,
+)
+from jitkern._base.errors import CacheMiss, CompileError, DriverError
 from jitkern._base.events import count, warn_once
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
-from jitkern._cache.lookup import compile_key, get
+from jitkern._cache.lookup import compile_key, get, look_up
 from jitkern._manifest.ecosystems import Row
+from jitkern._model.entry import Entry
+from jitkern._model.key import Key
 
 _left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
+_trying: ContextVar[bool] = ContextVar("trying", default=False)
 functions: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a kernel
+
+
+@contextmanager
+def trying() -> Iterator[None]:
+    """Inside, a kernel with no cached binary is a bare `CacheMiss`, in any mode, and unrecorded."""
+    token = _trying.set(True)
+    try:
+        yield
+    finally:
+        _trying.reset(token)
 
 
 def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
@@ -27,21 +50,12 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     source.hash()
     functions[id(source.fn)] = source.fn
     try:
-        row, extraction = describe(source, target, options)
+        return _from_cache(source, describe(source, target, options), target.arch, options)
     except Unreplayable as obstacle:
         forbid_if_strict(source.fn, obstacle)
         reason = str(obstacle)
-    else:
-        key = triton_key(row, extraction.files, target.arch)
-        try:
-            entry = get(key, benchmarking.get() or compile_key)
-        except CacheMiss:
-            record_row("triton", row, extraction)
-            raise
-        except CompileError as error:
-            reason = f"it does not compile apart from its library: {_gist(error)}"
-        else:
-            return CachedKernel(source, key, entry, lambda: record_row("triton", row, extraction))
+    except CompileError as error:
+        reason = f"it does not compile apart from its library: {_gist(error)}"
     # If the kernel is at fault, this raises the error that its library and the autotuner expect.
     token = _left_to_triton.set(True)
     try:
@@ -50,6 +64,70 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
         _left_to_triton.reset(token)
     name_unrecorded(source.fn, reason)
     return kernel
+
+
+def _from_cache(
+    source: Any, spellings: Sequence[Spelling], arch: int, options: dict[str, Any]
+) -> CachedKernel:
+    settings, candidate = current_settings(), benchmarking.get()
+    keys = [triton_key(row, extraction.files, arch) for row, extraction in spellings]
+    is_flexible = may_substitute(settings) and not candidate
+    is_lazy = may_substitute(settings) and not settings.strict
+    entry = next(filter(None, map(look_up, keys)), None) if is_flexible or keys[1:] else None
+    if not entry and is_flexible and (found := find_substitute(source, spellings, arch)):
+        note_substitution(keys[0], f"a binary that takes {found.difference}")
+        record_row("triton", *spellings[0])
+        general = CachedKernel(found.source, found.key, found.entry, options)
+        if is_lazy:
+            _replace_later(
+                general, keys[0], partial(CachedKernel, source, keys[0], options=options)
+            )
+        return general
+    if not entry and _trying.get():
+        raise CacheMiss(keys[0])
+    try:
+        kernel = CachedKernel(
+            source, keys[0], entry or get(keys[0], candidate or compile_key), options
+        )
+    except CacheMiss:
+        record_row("triton", *spellings[0])
+        raise
+
+    def unless_candidate() -> None:
+        """Of the autotuner's candidates, only one that is launched afterwards counts."""
+        if not benchmarking.get():
+            kernel.on_use = None
+            record_row("triton", *spellings[0])
+            if is_lazy and not entry:
+                _prepare_for_other_sizes(source.fn, spellings[0], arch)
+
+    kernel.on_use = unless_candidate
+    unless_candidate()
+    return kernel
+
+
+def _prepare_for_other_sizes(function: Any, spelling: Spelling, arch: int) -> None:
+    with importing:
+        from jitkern._cache.background import compile_later
+
+    for form, _ in general_forms([spelling.row], untyped_of(function)):
+        compile_later(triton_key(form, spelling.extraction.files, arch))
+
+
+def _replace_later(kernel: CachedKernel, key: Key, exact: Callable[[Entry], CachedKernel]) -> None:
+    """Compile `key` in the background. The next launch after that loads it, on its own thread."""
+    with importing:
+        from jitkern._cache.background import compile_later, resume
+
+    def replace(entry: Entry) -> None:
+        kernel.on_use = None
+        try:
+            kernel.become(exact(entry))
+        except (DriverError, OutOfResources) as error:
+            warn_once((str(key), "load"), f"keeping a general binary for {key}: {error}")
+
+    kernel.on_use = resume
+    compile_later(key, lambda entry: setattr(kernel, "on_use", partial(replace, entry)))
 
 
 def _gist(error: Exception) -> str:

@@ -7,29 +7,28 @@ text is part of the key: a change in how they are written makes every warmed cac
 
 import ast
 import dataclasses
+import enum
 import math
-import os
 import pkgutil
 import re
 import symtable
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, cast
 
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
-from jitkern._base.origins import module_file
-from jitkern._base.settings import current_settings
+from jitkern._adopt.triton.homes import is_lasting, origin_of
 from jitkern._compilers.modules import module_name
 from jitkern._manifest.format import Source
-from jitkern._manifest.freshness import still_holds
+from jitkern._manifest.freshness import ORIGINAL
 from jitkern._model.key import Constant, Snapshot, is_op_name
 
 _HEADER = "from __future__ import annotations\nfrom pkgutil import resolve_name as _named"
+_COMPUTING = (ast.Attribute, ast.BinOp, ast.Call, ast.Subscript, ast.UnaryOp)
 _DTYPE_NAMES = {value.name: name for name, value in vars(tl).items() if type(value) is tl.dtype}
 
 
@@ -51,16 +50,27 @@ def surprises_as_unreplayable() -> Iterator[None]:
 class Extraction:
     """A kernel as source files: its own first, then one for each function that it uses."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, literal: bool = False) -> None:
+        """`literal` keeps every module's name in the files' names, as release 0.1.0 did."""
         self.files: Snapshot = {}
-        self._functions: dict[int, tuple[str, Any]] = {}
+        self.drops_a_name = False
+        self._literal = literal
+        self._written: dict[int, tuple[str, Any]] = {}  # functions and enums, and their files
         self.op = _definition(kernel).name
         if not is_op_name(self.op):
             raise Unreplayable("its name is not 1 to 100 ASCII characters")
-        self._function(kernel)
+        self._file(kernel, self.op, self._write)
 
     def sources(self) -> list[Source]:
-        return [Source(f, self.files[f], _origin(fn)) for f, fn in self._functions.values()]
+        return [Source(f, self.files[f], origin_of(owner)) for f, owner in self._written.values()]
+
+    def label(self, value: Any) -> str:
+        """Text that only has to tell values apart, as for an autotuning key."""
+        if isinstance(value, tuple) and not hasattr(value, "_fields"):
+            return f"({', '.join(map(self.label, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, enum.Enum) or _is_from(value, "torch", "dtype", "device"):
+            return ascii(repr(value))
+        return self.expression(value.item() if _is_numpy_number(value) else value)
 
     def constant(self, value: Any) -> Constant:
         """A number or a bool as itself, and anything else as an expression."""
@@ -73,7 +83,7 @@ class Extraction:
             return f"_named('builtins:float')('{value}')"
         if value is None or kind in (bool, int, float, str, bytes):
             return ascii(value)
-        if kind in (tuple, list):
+        if kind in (tuple, list) or _is_from(value, "torch", "Size"):
             items = ", ".join(map(self.expression, value))
             return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
         if kind is tl.constexpr:
@@ -87,7 +97,15 @@ class Extraction:
         if name := _public_name(value):
             return f"_named({name!r})"
         if isinstance(value, JITCallable):
-            return f"_named('{module_name(self._function(value))}:{_definition(value).name}')"
+            return self._reference(value, _definition(value).name, self._write)
+        if isinstance(value, enum.Enum):
+            return f"{self.expression(kind)}({self.expression(value.value)})"
+        if isinstance(value, enum.EnumType) and _is_plain_enum(value):
+            return self._reference(value, value.__name__, self._write_enum)
+        if _is_numpy_number(value):  # its arithmetic is not that of Python's numbers
+            return f"_named('numpy:{kind.__name__}')({self.expression(value.item())})"
+        if _is_from(value, "torch", "dtype"):  # a kernel can only compare it with another
+            return ascii(str(value).encode())
         if _is_plain_named_tuple(value):
             return f"_named('collections:namedtuple')({value.__name__!r}, {value._fields!r})"
         if _is_plain_named_tuple(kind):
@@ -96,26 +114,44 @@ class Extraction:
             names = [field.name for field in dataclasses.fields(kind) if field.init]
             fields = ", ".join(f"{n}={self.expression(getattr(value, n))}" for n in names)
             return f"{self.expression(kind)}({fields})"
+        if name := _name_in_triton(value):
+            return f"_named({name!r})"
         named = getattr(value, "__qualname__", None)
         what = f"{named}, which is plain Python" if named else f"a {kind.__qualname__} object"
         raise Unreplayable(f"it uses {what} and cannot be written into a manifest")
 
-    def _function(self, function: Any) -> str:
-        if id(function) not in self._functions:
+    def _reference(self, owner: Any, name: str, write: Callable[[Any], str]) -> str:
+        return f"_named('{module_name(self._file(owner, name, write))}:{name}')"
+
+    def _file(self, owner: Any, name: str, write: Callable[[Any], str]) -> str:
+        if id(owner) not in self._written:
             # Under `spawn`, a script's children know it by another name.
-            home = function.__module__.replace("__mp_main__", "__main__")
-            stem = re.sub(r"[^\w.]", "_", f"{home}.{_definition(function).name}", flags=re.ASCII)
+            home = str(owner.__module__).replace("__mp_main__", "__main__")
+            if not (self._literal or is_lasting(home)):
+                home, self.drops_a_name = "_", True
+            stem = re.sub(r"[^\w.]", "_", f"{home}.{name}", flags=re.ASCII)
             while module_name(f"{stem}.py") in map(module_name, self.files):
                 stem += "_"
-            self._functions[id(function)] = f"{stem}.py", function
+            self._written[id(owner)] = f"{stem}.py", owner
             self.files[f"{stem}.py"] = ""  # takes its place before the functions that it calls
-            self.files[f"{stem}.py"] = self._write(function)
-        return self._functions[id(function)][0]
+            self.files[f"{stem}.py"] = write(owner)
+        return self._written[id(owner)][0]
+
+    def _write_enum(self, kind: Any) -> str:
+        base = next(base for base in kind.__mro__ if base.__module__ == "enum")
+        members = self.expression([(name, one.value) for name, one in kind.__members__.items()])
+        name, mixin = kind.__name__, kind._member_type_
+        mixed = "" if issubclass(base, mixin) else f", type={self.expression(mixin)}"
+        return f"{_HEADER}\n{name} = {self.expression(base)}({name!a}, {members}{mixed})"
 
     def _write(self, function: Any) -> str:
         definition = _definition(function)
-        name = definition.name
-        lines = [_HEADER, *self._bindings(function, definition), "", function.src.rstrip(), ""]
+        name, bindings = definition.name, list(self._bindings(function, definition))
+        lost = {line.removesuffix(" = None") for line in bindings if line.endswith(" = None")}
+        text = _without_defaults(function.src, definition, lost)
+        if text != function.src:
+            bindings.append(f"{ORIGINAL} = {function.src!a}")
+        lines = [_HEADER, *bindings, "", text.rstrip(), ""]
         # A default was fixed when the function was defined, whatever its name means by now.
         if defaults := function.fn.__defaults__:
             lines.append(f"{name}.__defaults__ = {self.expression(defaults)}")
@@ -170,6 +206,22 @@ def _definition(function: Any) -> ast.FunctionDef:
     return node
 
 
+def _without_defaults(text: str, definition: ast.FunctionDef, lost: set[str]) -> str:
+    """Put `None` for each default that computes with a name which the file cannot have."""
+    lines = [line.encode() for line in text.splitlines(keepends=True)]
+    defaults = filter(None, (*definition.args.defaults, *definition.args.kw_defaults))
+    for default in reversed(list(defaults)):
+        computes = any(isinstance(node, _COMPUTING) for node in ast.walk(default))
+        used = {".".join(chain[: n + 1]) for chain in _chains(default) for n in range(len(chain))}
+        if computes and used & lost:
+            first, last = default.lineno - 1, cast(int, default.end_lineno) - 1
+            line = (
+                lines[first][: default.col_offset] + b"None" + lines[last][default.end_col_offset :]
+            )
+            lines[first : last + 1] = [line]
+    return b"".join(lines).decode()
+
+
 def _decorated(function: Any, name: str) -> str:
     if isinstance(function, ConstexprFunction):
         return f"_named('triton.runtime.jit:constexpr_function')({name})"
@@ -215,6 +267,33 @@ def _public_name(value: Any) -> str | None:
     return None
 
 
+def _name_in_triton(value: Any) -> str | None:
+    """The name of something that Triton exports, but not under the name that it gives itself."""
+    if callable(value) and str(getattr(value, "__module__", "")).startswith("triton."):
+        modules = [name for name in sys.modules.copy() if name.startswith("triton.")]
+        for module in sorted(modules, key=lambda name: (name.count("."), name)):
+            for name, exported in vars(sys.modules[module]).items():
+                if exported is value:
+                    return f"{module}:{name}"
+    return None
+
+
+def _is_from(value: Any, library: str, *types: str) -> bool:
+    return type(value).__module__ == library and type(value).__name__ in types
+
+
+def _is_numpy_number(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.number | numpy.bool_)
+
+
+def _is_plain_enum(kind: Any) -> bool:
+    """Whether its members behave as those of a copy would. A missing method fails the compile."""
+    bases = [base for base in kind.__mro__ if not _is_everywhere(base.__module__)]
+    special = [value for base in bases for name, value in vars(base).items() if name[0] == "_"]
+    return all(_is_everywhere(f.__module__) for f in special if isinstance(f, FunctionType))
+
+
 def _refuse_if_patched(value: Any, path: tuple[str, ...]) -> None:
     """Refuse a monkey-patched attribute, since the compiler's process sees the original."""
     for name in path:
@@ -231,16 +310,3 @@ def _is_plain_named_tuple(kind: Any) -> bool:
         return False
     added = {name for name in vars(kind) if not name.startswith("_")} - set(kind._fields)
     return not added and not kind._field_defaults  # type: ignore[attr-defined]
-
-
-def _origin(function: Any) -> str | None:
-    """The module whose file holds this very text. A script is named from the manifest's folder."""
-    module: str = function.__module__
-    if module in ("__main__", "__mp_main__"):
-        file: Path | None = Path(function.fn.__code__.co_filename).resolve()
-        if not (file and file.suffix == ".py" and (manifest := current_settings().record)):
-            return None
-        module = os.path.relpath(file, manifest.parent.resolve())
-    else:
-        file = module_file(module)
-    return module if file and still_holds(file, function.src) else None

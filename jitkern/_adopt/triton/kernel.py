@@ -11,7 +11,7 @@ from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
 from jitkern._adopt.triton.launch import Unsupported, for_triton, launch_flags, parameters
-from jitkern._base.errors import DriverError
+from jitkern._base.errors import TooLarge
 from jitkern._base.events import warn_once
 from jitkern._cache.lookup import Make
 from jitkern._cuda import driver
@@ -22,7 +22,7 @@ from jitkern._model.key import Key, digest
 # Set while the autotuner tries candidates, which are not recorded, to what compiles them all.
 benchmarking: ContextVar[Make | None] = ContextVar("benchmarking", default=None)
 
-_TENSOR_MEMORY_COLUMNS = 512
+_TENSOR_MEMORY_COLUMNS = {107: 576}  # by arch, where there are not 512
 
 
 class CachedKernel(CompiledKernel):  # type: ignore[misc]
@@ -31,9 +31,12 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
     _run: Any = None
     _module_pid = None  # tells Triton that the module is not its own to unload
 
-    def __init__(self, source: Any, key: Key, entry: Entry, record: Callable[[], None]) -> None:
+    def __init__(self, source: Any, key: Key, entry: Entry, options: dict[str, Any]) -> None:
         self.src, self.hash, self.name = source, digest(entry.recipe), entry.launch.symbol
-        fields = {**entry.metadata["triton"], "hash": self.hash}
+        libraries = list(map(list, options["extern_libs"]))
+        fields = {**entry.metadata["triton"], "hash": self.hash, "extern_libs": libraries}
+        if not triton.knobs.compilation.disable_line_info:  # only our compiler's process set it
+            fields.pop("TRITON_DISABLE_LINE_INFO", None)
         fields["target"] = GPUTarget(**fields["target"])
         self.metadata: Any = namedtuple("KernelMetadata", sorted(fields))(**fields)
         self.packed_metadata = make_backend(fields["target"]).pack_metadata(self.metadata)
@@ -41,18 +44,17 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         self.asm = AsmDict(cubin=entry.cubin)
         self.metadata_group: dict[str, str] = {}
         self._label, self._entry = str(key), entry
-        self._record: Callable[[], None] | None = record
-        self._record_unless_candidate()
+        self.on_use: Callable[[], None] | None = None  # runs before each launch, while it is set
 
-    def _record_unless_candidate(self) -> None:
-        if (record := self._record) and not benchmarking.get():
-            self._record = None
-            record()
+    def become(self, exact: "CachedKernel") -> None:
+        """Load `exact`, and run it from now on. The old module stays, for captured graphs."""
+        exact._init_handles()
+        self.__dict__.update(vars(exact), _successor=exact)  # in one step, for other threads
 
     @property
     def run(self) -> Any:
-        if self._record:
-            self._record_unless_candidate()
+        if on_use := self.on_use:
+            on_use()
         if self._run is None:
             self._init_handles()
         return self._run
@@ -63,31 +65,30 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         ordinal = triton.runtime.driver.active.get_current_device()
         if self.metadata.shared > (most := driver.device_facts(ordinal).max_shared_bytes):
             raise OutOfResources(self.metadata.shared, most, "shared memory")
+        columns = getattr(self.metadata, "tmem_size", 0) or 0
+        if columns > (most := _TENSOR_MEMORY_COLUMNS.get(self.metadata.target.arch, 512)):
+            raise OutOfResources(columns, most, "tensor memory")
         try:
             self._load(ordinal)
+        except TooLarge as refusal:
+            raise OutOfResources(*refusal.excess) from None
         except Unsupported as cause:
             needs = "Triton's own launcher, which it builds with a C compiler and Python.h"
             warn_once((self.name, "launcher"), f"{self.name} {cause}, so it needs {needs}")
             super()._init_handles()
-        except DriverError:
-            if not benchmarking.get():
-                raise
-            super()._init_handles()  # raises the error by which the autotuner passes over it
 
     def _load(self, ordinal: int) -> None:
-        if (getattr(self.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
-            raise Unsupported(f"takes over {_TENSOR_MEMORY_COLUMNS} columns of tensor memory")
-        leaves = parameters(self.src.signature, self.metadata, self._entry)
+        leaves, entry = parameters(self.src.signature, self.metadata, self._entry)
         self._tell(triton.knobs.runtime.kernel_load_start_hook)
         flags = launch_flags(self.metadata)
-        launcher = Launcher(self._label, self._entry, list(leaves.values()), ordinal, flags)
+        launcher = Launcher(self._label, entry, [arg for _, arg in leaves], ordinal, flags)
         asked = driver.FUNC_REGISTERS, driver.FUNC_LOCAL_BYTES, driver.FUNC_MAX_THREADS
         with driver.entered(driver.primary_context(ordinal)):
             self.n_regs, local_bytes, self.n_max_threads = (
                 driver.query("cuFuncGetAttribute", number, launcher.function) for number in asked
             )
         self.n_spills = local_bytes // 4
-        self._run = for_triton(len(self.src.signature), list(leaves), self.metadata, launcher)
+        self._run = for_triton(len(self.src.signature), leaves, self.metadata, launcher)
         self.function, self.module = launcher.function.value, launcher.module.value
         self._tell(triton.knobs.runtime.kernel_load_end_hook)
 

@@ -2,11 +2,12 @@
 
 import ctypes
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from triton.runtime import _allocation
 
+from jitkern._adopt.triton import descriptors
 from jitkern._base.errors import DriverError
 from jitkern._cuda import driver
 from jitkern._cuda.devices import cuda_ordinal
@@ -20,33 +21,53 @@ from jitkern._model.signature import Arg
 _SCALARS = {d.triton: name for name, d in DTYPES.items() if d.pack} | {"u1": "bool"}
 
 
+_SCRATCH_POINTERS = 2  # the kernel's own, and the profiler's
+_HALVES = {"fp16": "float16_bits", "bf16": "bfloat16_bits"}
+_WRAPPING: dict[str, Any] = {  # like C, these wrap or give infinity where `struct` would raise
+    "float32": ctypes.c_float,
+    **{name: getattr(ctypes, f"c_{name}") for name in DTYPES if "int" in name and "64" not in name},
+}
+
+Leaves = list[tuple[str, Arg]]  # each run-time value, after the expression that finds it in a call
+
+
 class Unsupported(Exception):
     """This launcher cannot run the kernel. The message says why."""
 
 
-def parameters(signature: Mapping[str, Any], metadata: Any, entry: Entry) -> dict[str, Arg]:
-    """Each run-time argument, under the expression that finds it among a launch's arguments."""
+def parameters(signature: Mapping[str, Any], metadata: Any, entry: Entry) -> tuple[Leaves, Entry]:
+    """The values that a launch passes, and the entry with the right count of hidden ones."""
     if metadata.profile_scratch_size:
         raise Unsupported("is profiled")
-    leaves: dict[str, Arg] = {}
+    leaves: Leaves = []
+
+    def add(place: str, name: str, kind: Any) -> None:
+        if isinstance(kind, tuple):
+            for index, item in enumerate(kind):
+                add(f"{place}[{index}]", name, item)
+        elif kind.startswith("*"):
+            leaves.append((place, Arg(name, "pointer", "uint8")))
+        elif kind in _SCALARS:
+            leaves.append((place, Arg(name, "scalar", _SCALARS[kind])))
+        elif kind in _HALVES:
+            leaves.append((f"{_HALVES[kind]}({place})", Arg(name, "scalar", "uint16")))
+        elif kind.startswith("tensordesc") and entry.launch.tensor_maps:
+            number = sum(arg.kind == "tensor_map" for _, arg in leaves)
+            arg = Arg(name, "tensor_map", "uint8", box=(1,) * descriptors.rank_of(kind))
+            leaves.append((f"encoders[{number}]({place})", arg))
+        elif kind.startswith("tensordesc"):
+            leaves.extend(descriptors.without_tma(place, name, kind))
+        elif kind != "constexpr":
+            raise Unsupported(f"takes {name} as {kind}")
+
     for index, (name, kind) in enumerate(signature.items()):
-        leaves.update(_leaves(f"a{index}", name, kind))
-    sizes = [struct.calcsize(f"={c}") for c in parameter_codes(list(leaves.values()), entry.launch)]
-    if sizes != entry.metadata["parameter_bytes"]:
+        add(f"a{index}", name, kind)
+    # An entry counts a descriptor as one parameter, and the rest of it among the hidden ones.
+    launch = entry.launch._replace(hidden_pointers=_SCRATCH_POINTERS)
+    codes = parameter_codes([arg for _, arg in leaves], launch)
+    if [struct.calcsize(f"={code}") for code in codes] != entry.metadata["parameter_bytes"]:
         raise Unsupported("lays its parameters out in an unknown way")
-    return leaves
-
-
-def _leaves(place: str, name: str, kind: Any) -> Iterator[tuple[str, Arg]]:
-    if isinstance(kind, tuple):
-        for index, item in enumerate(kind):
-            yield from _leaves(f"{place}[{index}]", name, item)
-    elif kind.startswith("*"):
-        yield place, Arg(name, "pointer", "uint8")
-    elif kind in _SCALARS:
-        yield place, Arg(name, "scalar", _SCALARS[kind])
-    elif kind != "constexpr":
-        raise Unsupported(f"takes {name} as {kind}")
+    return leaves, entry._replace(launch=launch)
 
 
 def launch_flags(metadata: Any) -> list[int]:
@@ -54,7 +75,7 @@ def launch_flags(metadata: Any) -> list[int]:
     return [driver.LAUNCH_PDL] * bool(pdl) + [driver.LAUNCH_COOPERATIVE] * bool(cooperative)
 
 
-def for_triton(count: int, places: Sequence[str], metadata: Any, launcher: Launcher) -> Any:
+def for_triton(count: int, leaves: Leaves, metadata: Any, launcher: Launcher) -> Any:
     """The function that Triton's runtime calls, with its hooks and then `count` arguments."""
     launch = launcher.launch
 
@@ -71,27 +92,43 @@ def for_triton(count: int, places: Sequence[str], metadata: Any, launcher: Launc
             launcher.send(x, y, z, stream, values)
 
     names = ", ".join(f"a{index}" for index in range(count))
+    maps = zip(getattr(metadata, "tensordesc_meta", None) or (), launch.tensor_maps, strict=True)
+    encoders = [descriptors.encoder(one, swizzle, launcher.ordinal) for one, (_, swizzle) in maps]
+    scope = {"launcher": launcher, "allocate": allocate, "carefully": carefully}
+    halves = {"float16_bits": _float16_bits, "bfloat16_bits": _bfloat16_bits}
     return generate(
         launch,
-        {"launcher": launcher, "allocate": allocate, "carefully": carefully},
+        {**scope, **halves, "encoders": encoders},
         parameters=f"x, y, z, stream, function, packed_metadata, about, enter, leave, {names}",
         begin="if enter is not None: enter(about)",
         prepare=["stream = stream or 0", "if not (x > 0 and y > 0 and z > 0): raise ValueError"],
         values=[
             f"{place}.data_ptr() if {place}.is_cuda else None" if arg.kind == "pointer" else place
-            for place, arg in zip(places, launcher.args, strict=True)
+            for place, arg in leaves
         ],
         allocate="allocate(size, stream)",
-        otherwise=f"carefully(x, y, z, stream, {', '.join(places)})",
+        otherwise=f"carefully(x, y, z, stream, {', '.join(place for place, _ in leaves)})",
         end="if leave is not None: leave(about)",
     )
+
+
+def _float16_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<e", value), "little")
+
+
+def _bfloat16_bits(value: float) -> int:
+    """Truncated, as Triton's launcher does it."""
+    return int.from_bytes(bytes(ctypes.c_float(value))[2:], "little")
 
 
 def _raw_value(arg: Arg, value: Any) -> Any:
     if arg.kind == "pointer":
         return _address(value, arg.name)
-    # Like C, this gives infinity where `struct` would overflow.
-    return ctypes.c_float(value).value if arg.dtype == "float32" else value
+    return (
+        _WRAPPING[arg.dtype](value).value
+        if arg.kind == "scalar" and arg.dtype in _WRAPPING
+        else value
+    )
 
 
 def _address(array: Any, name: str) -> int:

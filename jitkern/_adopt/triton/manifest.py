@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from jitkern._adopt.triton.forms import general_forms, untyped_parameters, varying_constants
 from jitkern._adopt.triton.keys import triton_key, tuning_key
 from jitkern._declare.languages import TRITON_OPTIONS
-from jitkern._manifest.ecosystems import Gap, Row, Section, Wanted
+from jitkern._manifest.ecosystems import Finding, Gap, Note, Row, Section, Spare, Wanted
 from jitkern._manifest.format import Manifest
 from jitkern._manifest.freshness import has_changed
 from jitkern._model.arch import arch_name
@@ -41,7 +43,7 @@ SECTIONS = {
 }
 
 
-def wanted(manifest: Manifest, arch: int) -> Iterator[Wanted | Gap]:
+def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
     name = arch_name(arch)
     folders = manifest.path.absolute().parent, Path.cwd()
     changed = {source for source in manifest.sources.values() if has_changed(source, folders)}
@@ -49,6 +51,7 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Wanted | Gap]:
     tuned_here = [row for row in manifest.rows["autotuned"] if row["arch"] == name]
     problems_here = {(row["op"], row["key"]) for row in tuned_here}
     ops_here = {row["op"] for row in tuned_here}
+    kernels: dict[str, list[Row]] = defaultdict(list)
     for row in manifest.rows["triton"] + manifest.rows["autotuned"]:
         op, sources = row["op"], manifest.sources_of(row)
         files = {source.file: source.text for source in sources}
@@ -59,6 +62,7 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Wanted | Gap]:
             yield Gap(op, f"cannot build {op}: {what}. Record again, into a new manifest.")
         elif "config" not in row:
             yield Wanted(triton_key(row, files, arch), manifest.path)
+            kernels[row["sources"][0]].append(row)
         elif row["arch"] == name:
             yield Wanted(tuning_key(row, files), manifest.path, {"config": row["config"]})
             if not built.has(row):
@@ -68,6 +72,24 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Wanted | Gap]:
         if (row["op"], row["key"]) not in problems_here:
             what = f"{row['op']} was autotuned for {row['key']} on {row['gpu']}"
             yield Gap(row["op"], f"{what}, but on no {name} GPU. Record on one too.")
+    for rows in kernels.values():
+        with suppress(SyntaxError, ValueError):  # the compiler reports a row that was mistyped
+            yield from _for_other_sizes(manifest, rows, arch)
+
+
+def _for_other_sizes(manifest: Manifest, rows: Sequence[Row], arch: int) -> Iterator[Finding]:
+    """The general forms of one kernel's rows, and what no such form can make up for."""
+    op, first = rows[0]["op"], rows[0]["sources"][0]
+    untyped = untyped_parameters(manifest.sources[first].text, op)
+    for form, calls in general_forms(rows, untyped):
+        files = {source.file: source.text for source in manifest.sources_of(form)}
+        lack = calls and f"{op} has no general form for {calls}, which would miss"
+        yield Spare(triton_key(form, files, arch), lack)
+    choices = [row for row in manifest.rows["autotuned"] if row["sources"][0] == first]
+    tuned = {n for row in choices for n in row["config"] if n not in row.get("heuristics", ())}
+    if names := ", ".join(sorted(varying_constants(rows, untyped) - tuned)):
+        what = "these constants varied in the recording, and a new value would miss"
+        yield Note(op, f"{op}: {what}: {names}")
 
 
 class _Configurations:

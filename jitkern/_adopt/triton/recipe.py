@@ -1,8 +1,10 @@
 """What Triton is about to compile, as a row of a manifest."""
 
 from collections import namedtuple
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
@@ -14,7 +16,7 @@ from jitkern._model.arch import OLDEST, arch_name
 
 # Their defaults vary with Triton's version or its environment, or people look for them.
 _ALWAYS_STATED = ("num_warps", "num_stages", "enable_fp_fusion", "ptx_options")
-_ALIGNED = [["tt.divisibility", 16]]
+ALIGNED = [["tt.divisibility", 16]]
 
 _Specialization = namedtuple("_Specialization", ["constants", "signature"])
 
@@ -25,27 +27,44 @@ def target_arch(target: Any) -> int:
     return int(target.arch)
 
 
-@surprises_as_unreplayable()
-def describe(source: Any, target: Any, options: dict[str, Any]) -> tuple[Row, Extraction]:
-    arch, function = target_arch(target), source.fn
+class Spelling(NamedTuple):
+    row: Row
+    extraction: Extraction
+
+
+def spellings_of(function: Any, make_row: Callable[[Extraction], Row]) -> list[Spelling]:
+    """The row to record, and then the one that release 0.1.0 stored, if that is another."""
     extraction = Extraction(function)
-    constants = {
-        ".".join([function.arg_names[path[0]], *map(str, path[1:])]): extraction.constant(value)
-        for path, value in source.constants.items()
-    }
+    found = [Spelling(make_row(extraction), extraction)]
+    if extraction.drops_a_name:
+        found.append(Spelling(make_row(literal := Extraction(function, literal=True)), literal))
+    return found
+
+
+@surprises_as_unreplayable()
+def describe(source: Any, target: Any, options: dict[str, Any]) -> list[Spelling]:
+    return spellings_of(source.fn, partial(_row, source, target, options))
+
+
+def _row(source: Any, target: Any, options: dict[str, Any], extraction: Extraction) -> Row:
+    arch, function, constants = target_arch(target), source.fn, {}
+    for path, value in source.constants.items():
+        if isinstance(value, int) and value == 1 and not function.params[path[0]].is_constexpr:
+            value = 1  # an enum too, which for any other value would be a plain integer
+        place = ".".join([function.arg_names[path[0]], *map(str, path[1:])])
+        constants[place] = extraction.constant(value)
     args = {}
     for index, name in enumerate(function.arg_names):
         kind = _marked(source.signature[name], (index,), source.attrs)
         if kind != "constexpr":
             args[name] = kind if isinstance(kind, str) else extraction.expression(kind)
-    row = {
+    return {
         "op": extraction.op,
         "arch": arch_name(arch),
         "constants": constants,
         "options": _options(target, options) | _symbol(source, extraction.op) | _environment(),
         "args": args,
     }
-    return row, extraction
 
 
 def _marked(kind: Any, path: tuple[int, ...], attributes: dict[tuple[int, ...], Any]) -> Any:
@@ -55,7 +74,7 @@ def _marked(kind: Any, path: tuple[int, ...], attributes: dict[tuple[int, ...], 
         return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
     if kind == "constexpr" or not attributes.get(path):
         return kind
-    if attributes[path] != _ALIGNED:
+    if attributes[path] != ALIGNED:
         raise Unreplayable(f"an argument has the attributes {attributes[path]}")
     return f"{kind}:16"
 

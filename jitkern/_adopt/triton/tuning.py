@@ -1,129 +1,150 @@
 """Keeps what `@triton.autotune` chose, for each GPU model, as an entry with no binary."""
 
-from collections.abc import Callable, Sequence
+import json
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-import triton
-from triton.runtime.autotuner import Heuristics
-from triton.runtime.jit import JITFunction
-
-from jitkern._adopt.triton.compiling import forbid_if_strict, name_unrecorded, record_row
-from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
+from jitkern._adopt.triton.borrowing import borrow
+from jitkern._adopt.triton.compiling import forbid_if_strict, name_unrecorded
+from jitkern._adopt.triton.extraction import Unreplayable
 from jitkern._adopt.triton.kernel import benchmarking
-from jitkern._adopt.triton.keys import Choice, tuning_key
-from jitkern._adopt.triton.recipe import target_arch
+from jitkern._adopt.triton.keys import Choice
+from jitkern._adopt.triton.problem import Call, Problem, jit_function
+from jitkern._adopt.triton.substitution import may_substitute
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import get
 from jitkern._compilers.toolchain import installed_version
-from jitkern._cuda.driver import device_facts
 from jitkern._manifest.ecosystems import Row
-from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry, without_binary
-from jitkern._model.key import Key, canonical_json, digest
+from jitkern._model.key import Key
 
 tuners: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a choice
 
 
-def choose(
-    tuner: Any, key: tuple[Any, ...], configs: Sequence[Any], bench: Callable[[], None]
-) -> bool:
-    """`Autotuner.check_disk_cache`: fills `tuner.cache[key]`, and is false if it had to `bench`."""
-    if len(configs) == 1:
-        tuner.cache[key] = configs[0]
-        return True
-    function, computed = tuner.fn, set[str]()
-    while not isinstance(function, JITFunction):
-        computed.update(function.values if isinstance(function, Heuristics) else ())
-        function = function.fn
-    try:
-        problem, candidates, extraction = _describe(function, key, configs, computed)
-    except Unreplayable as obstacle:
-        forbid_if_strict(function, obstacle)
-        name_unrecorded(function, str(obstacle))
-        bench()
-        return False
+class _NoWinner(Exception):
+    """Every candidate failed. Triton then takes the first, which is no choice to keep."""
 
-    benchmarked = False
-    spellings = list(map(canonical_json, candidates))  # which tell 1 from 1.0 and True
+
+def choose(tuner: Any, key: tuple[Any, ...], pruned: Iterable[Any], bench: Any) -> bool:
+    """`Autotuner.check_disk_cache`: fills `tuner.cache[key]`, and is false if it had to `bench`."""
+    # Triton passes on the call's arguments only inside that function.
+    cells = dict(zip(bench.__code__.co_freevars, bench.__closure__ or (), strict=True))
+    configs = list(pruned)
+    if "pruned_configs" in cells:  # it may have been an iterator
+        cells["pruned_configs"].cell_contents = configs
+    given = [cells[name].cell_contents for name in ("args", "kwargs") if name in cells]
+    call = Call(*given) if len(given) == 2 else None
     tuners[id(tuner)] = tuner
+    if len(configs) == 1:
+        tuner.cache[key], tuner.configs_timings = configs[0], {}
+    else:
+        try:
+            if _decide(Problem(tuner, key, configs), call, bench):
+                return False
+        except _NoWinner:
+            return False
+        except Unreplayable as obstacle:
+            forbid_if_strict(jit_function(tuner), obstacle)
+            name_unrecorded(jit_function(tuner), str(obstacle))
+            bench()
+            return False
+    _as_after_tuning(tuner, key, call)
+    return True
+
+
+def _as_after_tuning(tuner: Any, key: tuple[Any, ...], call: Call | None) -> None:
+    """Leave the arguments and the tuner as a benchmark does. Callers rely on `reset_to_zero`."""
+    config = tuner.cache[key]
+    tuner.configs_timings.setdefault(config, [math.nan] * 3)
+    named = {**tuner.nargs, **(call.kwargs if call else {}), **config.all_kwargs()}
+    tuner.pre_hook(named, reset_only=True)
+
+
+def _decide(problem: Problem, call: Call | None, bench: Callable[[], None]) -> bool:
+    """Fill the tuner's cache, and say whether that took a benchmark."""
+    tuner, settings, benchmarked = problem.tuner, current_settings(), False
 
     def benchmark() -> Row:
         nonlocal benchmarked
         benchmarked = True
-        with importing:
-            from jitkern._compilers.process import CompilerProcess
+        return _benchmark(problem, bench)
 
-        with CompilerProcess() as process:
-            token = benchmarking.set(process.compile)
-            try:
-                bench()
-            finally:
-                benchmarking.reset(token)
-        return next(
-            c for c, one in zip(candidates, configs, strict=True) if one is tuner.cache[key]
-        )
+    def make(key: Key) -> Entry:
+        earlier = problem.recorded_choice()
+        outcome = {"config": earlier} if earlier and problem.config(earlier) else benchmark()
+        return without_binary(key, str(installed_version(Choice.name)), outcome)
 
-    def decide(cache_key: Key) -> Entry:
-        earlier = _recorded_choice(problem, extraction)
-        config = earlier if earlier and canonical_json(earlier) in spellings else benchmark()
-        return without_binary(cache_key, str(installed_version(Choice.name)), {"config": config})
-
-    cache_key = tuning_key(problem, extraction.files)
-    config = get(cache_key, decide).metadata["config"]
-    if canonical_json(config) not in spellings:
+    may_borrow = may_substitute(settings)
+    entry = problem.stored() if may_borrow or len(problem.keys) > 1 else None
+    if not entry and may_borrow and (borrowed := borrow(problem, call)):
+        tuner.cache[problem.key], tuner.configs_timings = problem.config(borrowed), {}
+        problem.record_if_new(borrowed)
+        return False
+    outcome = (entry or get(problem.keys[0], make)).metadata
+    if problem.config(outcome["config"]) is None:
         fault = (
-            f"the cached choice for {cache_key} is {config}, which is none of its configurations. "
-            f"Correct the manifest and warm again."
+            f"the cached choice for {problem.keys[0]} is {outcome['config']}, which is none of "
+            f"its configurations. Correct the manifest and warm again."
         )
-        if current_settings().strict:
+        if settings.strict:
             raise CacheMiss(fault)
-        warn_once(str(cache_key), fault)
-        config = benchmark()
-    tuner.cache[key] = configs[spellings.index(canonical_json(config))]
-    record_row("autotuned", _with_choice(problem, config), extraction)
+        warn_once(str(problem.keys[0]), fault)
+        outcome = benchmark()
+    tuner.cache[problem.key] = problem.config(outcome["config"])
+    problem.record(outcome["config"])
     if not benchmarked:
-        tuner.configs_timings = {}  # Triton hands these to its listener
-    return not benchmarked
+        timings = {problem.config(choice): times for choice, times in outcome.get("timings", ())}
+        tuner.configs_timings = {config: times for config, times in timings.items() if config}
+    return benchmarked
 
 
-@surprises_as_unreplayable()
-def _describe(
-    function: Any, key: tuple[Any, ...], configs: Sequence[Any], computed: set[str]
-) -> tuple[Row, list[Row], Extraction]:
-    """The tuning problem and its candidates. `computed` are set by `@triton.heuristics`."""
-    driver = triton.runtime.driver.active
-    arch, extraction = target_arch(driver.get_current_target()), Extraction(function)
-    candidates = [
-        {name: extraction.constant(value) for name, value in config.all_kwargs().items()}
-        for config in configs
-    ]
-    problem: Row = {
-        "op": extraction.op,
-        "gpu": device_facts(driver.get_current_device()).name,
-        "arch": arch_name(arch),
-        "key": extraction.expression(key),
-        # In any order, since some libraries list them from a set.
-        "candidates": digest({"configs": sorted(map(digest, candidates))})[:12],
-    }
-    if replaced := sorted(computed & {name for candidate in candidates for name in candidate}):
-        problem["heuristics"] = replaced
-    return problem, candidates, extraction
-
-
-def _with_choice(problem: Row, config: Row) -> Row:
-    """The problem's row with its choice, sorted like one that was read from the cache."""
-    return problem | {"config": dict(sorted(config.items()))}
-
-
-def _recorded_choice(problem: Row, extraction: Extraction) -> Row | None:
-    if not current_settings().record:
-        return None
+def _benchmark(problem: Problem, bench: Callable[[], None]) -> Row:
+    """Run Triton's benchmark, and give its outcome as an entry holds it."""
     with importing:
-        from jitkern._manifest.recording import recorded_choice
+        from jitkern._compilers.process import CompilerProcess
 
-    sources = [source.name for source in extraction.sources()]
-    return recorded_choice("autotuned", problem | {"sources": sources})
+    with CompilerProcess() as process:
+        token = benchmarking.set(process.compile)
+        try:
+            bench()
+        finally:
+            benchmarking.reset(token)
+    timings, winner = problem.tuner.configs_timings, problem.tuner.cache[problem.key]
+    if timings[winner] == [math.inf] * 3:
+        raise _NoWinner
+    outcome: Row = {"config": problem.choice(winner)}
+    with suppress(TypeError, ValueError):  # a library's own `do_bench` may return anything
+        rows = [[problem.choice(config), times] for config, times in timings.items()]
+        outcome["timings"] = json.loads(json.dumps(rows))
+    return outcome
+
+
+def before_pruned_call(tuner: Any, key: tuple[Any, ...], call: Call) -> None:
+    """Make the choice for a key the same, whichever of its calls comes first.
+
+    Triton keeps the first call's choice for the later ones, however those are pruned. So a
+    recording notes that choice for each list of configurations, and a worker looks for it even
+    where pruning leaves a single one.
+    """
+    if key in tuner.cache and not current_settings().record:
+        return
+    tuner.nargs = dict(zip(tuner.arg_names, call.args, strict=False))
+    configs = list(tuner.prune_configs(call.kwargs))
+    with suppress(Unreplayable):  # `choose` reports it
+        if key in tuner.cache:
+            if configs != [tuner.cache[key]]:
+                problem = Problem(tuner, key, configs)
+                if choice := problem.choice(tuner.cache[key]):
+                    problem.record_if_new(choice)
+        elif len(configs) == 1:
+            problem = Problem(tuner, key, configs)
+            if (entry := problem.stored()) and (config := problem.config(entry.metadata["config"])):
+                problem.record(entry.metadata["config"])
+                tuner.cache[key], tuner.configs_timings, tuners[id(tuner)] = config, {}, tuner
+                _as_after_tuning(tuner, key, call)

@@ -1,4 +1,3 @@
-import enum
 from typing import NamedTuple
 
 import torch
@@ -92,8 +91,8 @@ def retuned(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), 1.0)
 
 
-class Level(enum.IntEnum):
-    HIGH = 2
+class Level:
+    """A value that only its library can make."""
 
 
 @triton.jit

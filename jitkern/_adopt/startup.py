@@ -1,0 +1,96 @@
+"""`JITKERN_ADOPT`: adopts each library that it names, as soon as that library is imported.
+
+`jitkern.pth` brings every Python process here at start-up if the variable is set, so this module
+imports little, and never the libraries themselves.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+VARIABLE = "JITKERN_ADOPT"
+
+_NOTHING = {"0", "false", "no", "none", "off"}
+
+
+def known_names() -> list[str]:
+    """The folders of this package. Each names its `LIBRARY`, and has `adoption.adopt`."""
+    folders = os.scandir(os.path.dirname(__file__))
+    return sorted(f.name for f in folders if f.is_dir() and not f.name.startswith("_"))
+
+
+def chosen_names() -> list[str]:
+    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").replace(";", " ").split()
+    known = known_names()
+    if unknown := [word for word in words if word not in {*known, "all", *_NOTHING}]:
+        choices = ", ".join([*known, "all"])
+        raise ValueError(f"{VARIABLE} names {unknown[0]!r:.80}; choose from {choices}")
+    return [name for name in known if name in words or "all" in words]
+
+
+def pass_on(name: str) -> Callable[[], None]:
+    """Make the processes that this one starts adopt `name` too. Returns the way to undo that."""
+    before, chosen = os.environ.get(VARIABLE), chosen_names()
+    if name not in chosen:
+        os.environ[VARIABLE] = ",".join([*chosen, name])
+
+    def undo() -> None:
+        os.environ.pop(VARIABLE, None)
+        os.environ.update({} if before is None else {VARIABLE: before})
+
+    return undo
+
+
+def watch() -> None:
+    try:
+        names = chosen_names()
+    except ValueError as error:
+        # Raising here would stop pip and every other script. Importing a library raises instead,
+        # so that no worker goes on unadopted.
+        print(f"jitkern: {error}", file=sys.stderr)
+        names = known_names()
+    for name in names:
+        library = import_module(f"{__package__}.{name}").LIBRARY
+        after_import(library, partial(_adopt, name))
+
+
+def _adopt(name: str, library: ModuleType) -> None:
+    import_module(f"{__package__}.{name}.adoption").adopt(owner=__name__)
+
+
+def after_import(module: str, action: Callable[[ModuleType], None]) -> None:
+    """Call `action` with a module as soon as it has been imported, which may be now."""
+    if loaded := sys.modules.get(module):
+        action(loaded)
+    else:
+        sys.meta_path.insert(0, _Watcher(module, action))
+
+
+class _Watcher:
+    """An import hook that leaves finding a module to the others, and acts once it has run."""
+
+    def __init__(self, module: str, action: Callable[[ModuleType], None]) -> None:
+        self._module, self._action = module, action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._module:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_act(module: ModuleType) -> None:
+                chosen_names()  # before the module runs, since a library may not survive a retry
+                run(module)
+                self._action(module)
+
+            vars(spec.loader)["exec_module"] = run_and_act
+        return spec

@@ -1,0 +1,142 @@
+"""What a specialisation assumes of its arguments, and the general forms that assume less.
+
+Triton assumes that an integer is 1, or a multiple of 16, or fits 32 bits, and that a pointer is
+aligned to 16 bytes. This module reads and writes those assumptions in a row, and needs no Triton.
+"""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.key import canonical_json
+
+ONE = "1"  # the kind of an integer that Triton has made a constant
+
+# The kind of each run-time value, such as `i32:16`, by its place, such as `n` or `sizes.0`.
+Kinds = dict[str, str]
+
+_TYPED = r"constexpr|\b(u?int\d*|[iu]\d+)(_t)?\b"
+
+
+def untyped_parameters(text: str, function: str) -> set[str]:
+    """The parameters whose type Triton takes from each call's value, read from a source file."""
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            return {
+                one.arg
+                for one in ast.walk(node.args)
+                if isinstance(one, ast.arg)
+                if not (one.annotation and re.search(_TYPED, ast.unparse(one.annotation)))
+            }
+    return set()
+
+
+def _leaves(node: ast.AST, place: str) -> Iterator[tuple[str, ast.Constant]]:
+    """The types inside the expression of a tuple, or of a named tuple."""
+    if isinstance(node, ast.Constant):
+        yield place, node
+    elif isinstance(node, ast.Tuple | ast.Call):
+        for index, item in enumerate(node.elts if isinstance(node, ast.Tuple) else node.args):
+            yield from _leaves(item, f"{place}.{index}")
+
+
+def _inside(name: str, text: str) -> list[tuple[str, ast.Constant]] | None:
+    is_tuple = text.startswith(("(", "_named("))
+    return list(_leaves(ast.parse(text, mode="eval").body, name)) if is_tuple else None
+
+
+def kinds_of(args: Mapping[str, str], constants: Row, untyped: Collection[str]) -> Kinds:
+    kinds: Kinds = {}
+    for name, text in args.items():
+        leaves = _inside(name, text)
+        kinds |= {name: text} if leaves is None else {p: str(leaf.value) for p, leaf in leaves}
+    for place, value in constants.items():
+        if type(value) is int and value == 1 and _parameter(place) in untyped:
+            kinds[place] = ONE
+    return kinds
+
+
+def with_kinds(row: Row, kinds: Kinds) -> Row:
+    """The row of the same kernel, under other assumptions."""
+    args = {place: kind for place, kind in kinds.items() if "." not in place and kind != ONE}
+    for name, text in row["args"].items():
+        if (leaves := _inside(name, text)) is not None:
+            for place, leaf in reversed(leaves):
+                kind = "constexpr" if kinds[place] == ONE else kinds[place]
+                text = f"{text[: leaf.col_offset]}{kind!a}{text[leaf.end_col_offset :]}"
+            args[name] = text
+    constants = {
+        p: value
+        for p, value in row["constants"].items()
+        if kinds.get(p, "constexpr") == "constexpr"
+    }
+    ones = {place: 1 for place, kind in kinds.items() if kind == ONE}
+    return {**row, "args": args, "constants": constants | ones}
+
+
+def _parameter(place: str) -> str:
+    return place.partition(".")[0]
+
+
+def _plain(kind: str) -> str:
+    return "i32" if kind == ONE else kind.removesuffix(":16")
+
+
+def _plain_kinds(kinds: Kinds, untyped: Collection[str] = (), width: str = "") -> Kinds:
+    """With no assumption but the types, and with the untyped integers all of one `width`."""
+    plain = {place: _plain(kind) for place, kind in kinds.items()}
+    integers = (p for p, kind in plain.items() if kind in ("i32", "i64", "u64"))
+    return plain | {place: width for place in integers if _parameter(place) in untyped}
+
+
+def holds(assumed: Kinds, actual: Kinds, untyped: Collection[str]) -> bool:
+    """Whether a binary built for `assumed` may run a call whose own specialisation is `actual`."""
+    # Each mix of widths cannot have a binary, so a call that needs 64 bits may get them for more.
+    may_widen = any(_plain(k) == "i64" for p, k in actual.items() if _parameter(p) in untyped)
+
+    def fits(place: str) -> bool:
+        ours, theirs = assumed[place], actual[place]
+        if ours == ONE or (ours.endswith(":16") and not theirs.endswith(":16")):
+            return ours == theirs
+        widens = (_plain(theirs), _plain(ours)) == ("i32", "i64") and _parameter(place) in untyped
+        return _plain(ours) == _plain(theirs) or (widens and may_widen)
+
+    return assumed.keys() == actual.keys() and all(map(fits, actual))
+
+
+def generality(assumed: Kinds, actual: Kinds) -> tuple[int, int]:
+    """Orders the binaries that hold for a call: the fewest widened, then the most assumptions."""
+    widened = sum(_plain(kind) != _plain(actual[place]) for place, kind in assumed.items())
+    return widened, sum(kind != actual[place] for place, kind in assumed.items())
+
+
+def general_forms(rows: Iterable[Row], untyped: Collection[str]) -> Iterator[tuple[Row, str]]:
+    """For rows of one kernel: each general form, and the calls that would miss without it."""
+    groups: dict[str, list[tuple[Row, Kinds]]] = defaultdict(list)
+    for row in rows:
+        kinds = kinds_of(row["args"], row["constants"], untyped)
+        groups[canonical_json(with_kinds(row, _plain_kinds(kinds)))].append((row, kinds))
+    for (row, kinds), *others in groups.values():
+        # Strides and addresses seldom change with a request's size, and vector loads rest on them.
+        steady = {
+            place: kind
+            for place, kind in kinds.items()
+            if kind.startswith("*") or "stride" in place.lower()
+            if all(other[place] == kind for _, other in others)
+        }
+        yield with_kinds(row, _plain_kinds(kinds) | steady), ""
+        yield with_kinds(row, _plain_kinds(kinds)), "a new size"
+        yield with_kinds(row, _plain_kinds(kinds, untyped, "i32")), "a new size"
+        yield with_kinds(row, _plain_kinds(kinds, untyped, "i64")), "an integer of 64 bits"
+
+
+def varying_constants(rows: Iterable[Row], untyped: Collection[str]) -> set[str]:
+    """The constants and options that have more than one value among rows of one kernel."""
+    values = []
+    for row in rows:
+        plain = with_kinds(row, _plain_kinds(kinds_of(row["args"], row["constants"], untyped)))
+        values.append(row["options"] | plain["constants"])
+    names = {name for one in values for name in one}
+    return {name for name in names if len({canonical_json(v.get(name)) for v in values}) > 1}
