@@ -17,6 +17,7 @@ from timing import host_us, print_machine, verdict
 
 ROWS, WIDTH = 64, 128
 OPS = {"neighbourhood": 1.5, "block-sparse": 3, "video sparse": 6}  # targets, in PyTorch's calls
+ADOPTED = ["triton", "triton, autotuned", "triton, two maps"]
 Launch = Callable[[], object]
 
 
@@ -59,6 +60,15 @@ def with_triton(source, out, indices) -> Launch:
     from gather import gather
 
     return lambda: gather[(ROWS,)](source, out, indices, WIDTH, WIDTH, WIDTH, BLOCK=WIDTH)
+
+
+def with_autotuner(source, out, indices) -> Launch:
+    import triton
+    from gather import gather
+
+    configs = [triton.Config({"BLOCK": WIDTH}, num_warps=warps) for warps in (2, 4)]
+    tuned = triton.autotune(configs, key=["width"])(gather)
+    return lambda: tuned[(ROWS,)](source, out, indices, WIDTH, WIDTH, WIDTH)
 
 
 def with_tritons_maps(source, out, indices) -> Launch:
@@ -111,6 +121,7 @@ MORE_GATHERS = {
     "named arguments": with_names,
     "two tensor maps": partial(with_jitkern, mapped=True),
     "triton, two maps": with_tritons_maps,
+    "triton, autotuned": with_autotuner,
 }
 PACKS = {"fused_pack_qkv": with_pack, "3 index_select": with_index_selects}
 
@@ -156,6 +167,22 @@ def attention_calls() -> dict[str, Launch]:
     return calls
 
 
+def adopted_us(names: list[str], rounds: int = 7) -> dict[str, float]:
+    """Host times of Triton's contenders with and without adoption, in turn."""
+    from jitkern import adopt_triton
+    from jitkern._declare.registry import temporary_declarations
+
+    times: dict[str, list[float]] = {}
+    for adopts in (False, True) * rounds:
+        with temporary_declarations():  # which ends the adoption
+            if adopts:
+                adopt_triton()
+            calls = {name: first_call(name)[0] for name in names}
+            for name, us in host_us(calls, rounds=3, calls=500).items():
+                times.setdefault(f"{name}, adopted" if adopts else name, []).append(us)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
 def planning_us(calls: dict[str, Launch]) -> dict[str, float]:
     """Host times when no plan is kept, as for a shape that the op has not seen."""
     from jitkern._base.memo import forget
@@ -194,6 +221,7 @@ def main(folder: str) -> None:
     host = host_us(calls, rounds=21, calls=500)
     planning = planning_us({name: calls[name] for name in (*OPS, "fused_pack_qkv")})
     warm = first_results_ms([*GATHERS, "fused_pack_qkv"], repeats=3)
+    adoption = adopted_us(ADOPTED)
 
     columns = {
         "call, us": host,
@@ -205,6 +233,10 @@ def main(folder: str) -> None:
     for name in host:
         cells = (f"{times[name]:.2f}" if name in times else "" for times in columns.values())
         print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells))
+    for name in ADOPTED:
+        ours, theirs = adoption[f"{name}, adopted"], adoption[name]
+        outcome = f"{ours / theirs:.3f} (target 0.65, {verdict(ours / theirs <= 0.65)})"
+        print(f"call, {name}: {ours:.2f} us adopted / {theirs:.2f} alone: {outcome}")
     for times, ours, peer, target in (
         (host, "jitkern", "triton", 0.45),
         (host, "two tensor maps", "triton", 0.6),
