@@ -86,6 +86,8 @@ def test_descriptors_halves_and_wrapping_integers_reach_the_kernel_as_from_trito
         described = TensorDescriptor(base, shape, [32, 1], [16, 16], *options)
         note(f"{shape} {options}", kernels.copy_described[(1,)](described, Tensor()))
     """
+    if triton.__version__.startswith("3.6."):  # its own launcher refuses what later ones wrap
+        code = code.replace("0x9E3779B9", "0x9E3779B9 - 2**32")
     seen = assert_served_as_triton_runs(workers, code)
     assert seen["wrapped"]["values"][1:3] == [0x9E3779B9 - 2**32, 3]
     older = code.replace('"128s", *"iiqqQQQ"', '*"Qqqqq?", *"?" * rounds, *"iiqqQQQ"')
