@@ -227,6 +227,10 @@ REPEATED = """
     seen["grids"], seen["keys"] = grids, list(tuner.cache)
     tuner.cache[17, "torch.float32"] = tuner.configs[0]
     note("edited", tuner[(1, 2, 3)](Tensor(), 17, width=16))
+    tuner.configs[0].num_warps = 4
+    note("edited option", tuner[(1, 2, 3)](Tensor(), 17, width=16))
+    tuner.configs[0].kwargs["BLOCK"] = 64
+    note("edited constant", tuner[(1, 2, 3)](Tensor(), 17, width=16))
     launch = lambda: unusual.clear[(1,)](Tensor(), 17, 16, BLOCK=32)
     first = launch()
     unusual.clear.device_caches[0][0].clear()

@@ -41,19 +41,51 @@ _KNOWN_NAMES = frozenset(
 )
 
 _FACTS = (
-    "({a}.dtype, {a}.data_ptr() % 16) if type({a}) is Tensor else "
+    "{a}.dtype if type({a}) is Tensor else None, {a}.data_ptr() % 16 if type({a}) is Tensor else "
     "(16 if {a} == 1 else {a} % 16 == 0) if type({a}) is int and -2**31 <= {a} < 2**31 else "
     "specialize({a}, False, True, True)"
 )
 _TEMPLATE = """
-def launch(function, grid, /, {0}**options):
-    try:
-        call = ({1}function.debug)
-        if options:
-            call += tuple(options.items())
-    except Exception:  # Triton words the error
-        call = None
-    return dispatch(function, grid, call, ({0}), options)
+def launch(function, grid, /, {values}**options):
+    call = kernel = None
+    runtime, driver = knobs.runtime, drivers._active or drivers.active
+    get_device = driver.get_current_device
+    device = raw_device() if get_device is torch_device else get_device()
+    kernels, keys, _, _, _ = function.device_caches[device]
+    if not (
+        runtime.debug
+        or runtime.add_stages_inspection_hook
+        or knobs.compilation.instrumentation_mode
+    ):
+        try:
+            call = ({facts}function.debug)
+            if options:
+                call += tuple(options.items())
+            kernel = kernels[keys[call]]
+        except Exception:  # a new kind of call, or an error for Triton to word
+            pass
+    if function.used_global_vals and globals_changed(function):
+        kernel = None
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    if (
+        type(kernel) is not CachedKernel
+        or function.pre_run_hooks
+        or getattr(enter, "calls", enter)
+        or getattr(leave, "calls", leave)
+    ):
+        result = tritons(function, {values}grid=grid, warmup=False, **options)
+        if call and not kernel:
+            remember_kernel(kernels, keys, call, result)
+        return result
+    if type(grid) is not tuple and callable(grid):
+        grid = grid(dict(zip(function.arg_names, ({values}))))
+    axes = len(grid)
+    (kernel.run if kernel.on_use else kernel._run or kernel.run)(
+        grid[0], grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1,
+        driver.get_current_stream(device), kernel.function, kernel.packed_metadata,
+        None, None, None, {values}
+    )
+    return kernel
 """
 _DTYPE, _NONE = repeat("dtype"), repeat(None)
 
@@ -64,12 +96,13 @@ def install() -> Callable[[], None]:
     if _is_known(JITFunction.run):
         JITFunction.run, JITFunction.__getitem__ = _for_functions(JITFunction.run)
     if _is_known(Autotuner.run) and not knobs.runtime.interpret:
-        Autotuner.run = _tuner_run(Autotuner.run)
+        Autotuner.run, Autotuner.__getitem__ = _for_tuners(Autotuner.run)
 
     def undo() -> None:
         JITFunction.run, Autotuner.run = originals
-        if "__getitem__" in vars(JITFunction):
-            del JITFunction.__getitem__
+        for kind in (JITFunction, Autotuner):
+            if "__getitem__" in vars(kind):
+                del kind.__getitem__
 
     return undo
 
@@ -81,10 +114,9 @@ def _is_known(run: Run) -> bool:
 
 def _for_functions(tritons: Run) -> tuple[Run, Run]:
     """Replacements for `JITFunction.run` and `JITFunction.__getitem__`."""
-    drivers = triton.runtime.driver
 
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        launch = self.__dict__.get("_jitkern_launch") or _generate(self, dispatch)
+        launch = self.__dict__.get("_jitkern_launch") or _generate(self, tritons)
         if warmup or self.pre_run_hooks or not launch:
             return tritons(self, *args, grid=grid, warmup=warmup, **kwargs)
         return launch(self, grid, *args, **kwargs)
@@ -95,46 +127,11 @@ def _for_functions(tritons: Run) -> tuple[Run, Run]:
             return partial(launch, self, grid)
         return partial(self.run, grid=grid, warmup=False)
 
-    def dispatch(function: Any, grid: Any, call: Any, values: Any, options: Any) -> Any:
-        runtime, driver = knobs.runtime, drivers.active
-        device = driver.get_current_device()
-        kernels, keys, _, _, _ = function.device_caches[device]
-        try:
-            kernel = kernels[keys[call]]
-        except (KeyError, TypeError):
-            kernel = None
-        for (name, _), (value, scope) in function.used_global_vals.items():
-            if scope.get(name, scope) != value:
-                kernel = None
-        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-        is_unusual = (
-            runtime.debug
-            or runtime.add_stages_inspection_hook
-            or knobs.compilation.instrumentation_mode
-        )
-        if (
-            kernel is None
-            or is_unusual
-            or function.pre_run_hooks
-            or getattr(enter, "calls", enter)
-            or getattr(leave, "calls", leave)
-        ):
-            result = tritons(function, *values, grid=grid, warmup=False, **options)
-            if call and not (kernel or is_unusual) and isinstance(result, CachedKernel):
-                _remember(keys, call, [key for key, one in kernels.copy().items() if one is result])
-            return result
-        if callable(grid):
-            grid = grid(dict(zip(function.arg_names, values, strict=True)))
-        x, y, z = grid[0], grid[1] if len(grid) > 1 else 1, grid[2] if len(grid) > 2 else 1
-        stream, packed = driver.get_current_stream(device), kernel.packed_metadata
-        kernel.run(x, y, z, stream, kernel.function, packed, None, None, None, *values)
-        return kernel
-
     return run, with_grid
 
 
-def _generate(function: Any, dispatch: Run) -> Run | None:
-    """Give a kernel a function with its own parameters, which sorts a call and passes it on.
+def _generate(function: Any, tritons: Run) -> Run | None:
+    """Give a kernel a function with its own parameters, which sorts a call and launches it.
 
     Calls that sort alike have one specialisation. Tensors and 32-bit integers are told apart here,
     and everything else by Triton.
@@ -147,20 +144,44 @@ def _generate(function: Any, dispatch: Run) -> Run | None:
         name if parameter.is_constexpr else _FACTS.format(a=name)
         for name, parameter in zip(names, function.params, strict=True)
     )
+    torch = sys.modules.get("torch")
     scope: dict[str, Any] = {
-        "Tensor": getattr(sys.modules.get("torch"), "Tensor", None),
+        "Tensor": torch and torch.Tensor,
+        # torch's function, unless it is patched, only wraps the raw one.
+        "torch_device": torch
+        and torch.cuda.current_device.__module__ == "torch.cuda"
+        and torch.cuda.current_device,
+        "raw_device": torch and getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
         "specialize": partial(native_specialize_impl, BaseBackend),
-        "dispatch": dispatch,
+        "CachedKernel": CachedKernel,
+        "knobs": knobs,
+        "drivers": triton.runtime.driver,
+        "tritons": tritons,
+        "globals_changed": _globals_changed,
+        "remember_kernel": _remember_kernel,
     }
-    pieces = ("".join(f"{piece}, " for piece in some) for some in (names, facts))
-    exec(compile(_TEMPLATE.format(*pieces), "<jitkern launch>", "exec"), scope)
+    values, sorting = ("".join(f"{piece}, " for piece in some) for some in (names, facts))
+    exec(compile(_TEMPLATE.format(values=values, facts=sorting), "<jitkern launch>", "exec"), scope)
     launch = scope["launch"]
     # With the kernel's names on its parameters, Python itself matches keywords to them.
-    renamed = ("<function>", "<grid>", *function.arg_names, "<options>", "<call>")
-    launch.__code__ = launch.__code__.replace(co_varnames=renamed)
+    renamed = [f"<{name}>" for name in launch.__code__.co_varnames]
+    renamed[2 : 2 + len(names)] = function.arg_names
+    launch.__code__ = launch.__code__.replace(co_varnames=tuple(renamed))
     launch.__defaults__ = tuple(one.default for one in parameters if one.default is not one.empty)
     launch.__qualname__, function._jitkern_launch = function.__name__, launch
     return cast(Run, launch)
+
+
+def _globals_changed(function: Any) -> bool:
+    for (name, _), (value, scope) in function.used_global_vals.items():
+        if scope.get(name, scope) != value:
+            return True
+    return False
+
+
+def _remember_kernel(kernels: Any, keys: Any, call: tuple[Any, ...], kernel: Any) -> None:
+    if isinstance(kernel, CachedKernel):
+        _remember(keys, call, [key for key, one in kernels.copy().items() if one is kernel])
 
 
 def _remember(keys: dict[Any, Any], call: tuple[Any, ...], found: list[Any]) -> None:
@@ -170,30 +191,42 @@ def _remember(keys: dict[Any, Any], call: tuple[Any, ...], found: list[Any]) -> 
         return
 
 
-def _tuner_run(tritons: Run) -> Run:
-    """A replacement for `Autotuner.run`."""
+def _for_tuners(tritons: Run) -> tuple[Run, Run]:
+    """Replacements for `Autotuner.run` and `Autotuner.__getitem__`."""
+
+    def known_config(tuner: Any, args: Any, kwargs: Any) -> Any:
+        if len(tuner.configs) == 1:
+            return tuner.configs[0]
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            key_values, keys = tuner._jitkern_calls[len(args), *kwargs]
+            return tuner.cache[keys[key_values(values), *map(getattr, values, _DTYPE, _NONE)]]
+        except (AttributeError, KeyError, TypeError):
+            return None
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(self.configs) == 1:
-            config = self.configs[0]
-        else:
-            values = *args, *kwargs.values()
-            try:
-                key_values, keys = self._jitkern_calls[len(args), *kwargs]
-                call = key_values(values), *map(getattr, values, _DTYPE, _NONE)
-                config = self.cache[keys[call]]
-            except (AttributeError, KeyError, TypeError):
-                config = None
-            if config is None:
-                return first_run(self, args, kwargs)
+        if (config := known_config(self, args, kwargs)) is None:
+            return first_run(self, args, kwargs)
         if config.pre_hook:
             return tritons(self, *args, **kwargs)
         self.best_config = config
-        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+        return self.fn.run(*args, **kwargs, **_all_kwargs(self, config))
+
+    def with_grid(self: Any, grid: Any) -> Run:
+        if type(self).run is run and "run" not in self.__dict__:
+            return partial(launch, self, grid)
+        return partial(self.run, grid=grid, warmup=False)
+
+    def launch(tuner: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        config = known_config(tuner, args, kwargs)
+        if config is None or config.pre_hook or type(tuner.fn) is not JITFunction:
+            return run(tuner, *args, grid=grid, warmup=False, **kwargs)
+        tuner.best_config = config
+        return tuner.fn[grid](*args, **kwargs, **_all_kwargs(tuner, config))
 
     def first_run(tuner: Any, args: Any, kwargs: Any) -> Any:
         names, values = [*tuner.arg_names[: len(args)], *kwargs], (*args, *kwargs.values())
-        places = [names.index(n) for n in tuner.keys if n in names and n in tuner.arg_names]
+        places = _key_places(tuner, names)
         dtypes = [
             str(value.dtype)
             for name, value in zip(names, values, strict=False)
@@ -206,10 +239,33 @@ def _tuner_run(tritons: Run) -> Run:
         result = tritons(tuner, *args, **kwargs)
         # A recording has to see how each call is pruned.
         if not (prunes and current_settings().record):
-            calls = vars(tuner).setdefault("_jitkern_calls", {})
-            new: Any = itemgetter(*places) if places else len, {}
-            key_values, keys = calls.setdefault((len(args), *kwargs), new)
-            _remember(keys, (key_values(values), *map(getattr, values, _DTYPE, _NONE)), [key])
+            given = {name: x for name, x in kwargs.items() if name not in ("grid", "warmup")}
+            for named in (kwargs, given):  # as `run` gets them, and as `launch` does
+                _remember_key(tuner, args, named, key)
         return result
 
-    return run
+    return run, with_grid
+
+
+def _key_places(tuner: Any, names: list[str]) -> list[int]:
+    return [names.index(name) for name in tuner.keys if name in names and name in tuner.arg_names]
+
+
+def _remember_key(tuner: Any, args: Any, kwargs: Any, key: tuple[Any, ...]) -> None:
+    places = _key_places(tuner, [*tuner.arg_names[: len(args)], *kwargs])
+    calls, values = vars(tuner).setdefault("_jitkern_calls", {}), (*args, *kwargs.values())
+    new: Any = itemgetter(*places) if places else len, {}
+    key_values, keys = calls.setdefault((len(args), *kwargs), new)
+    _remember(keys, (key_values(values), *map(getattr, values, _DTYPE, _NONE)), [key])
+
+
+def _all_kwargs(tuner: Any, config: Any) -> dict[str, Any]:
+    """`config.all_kwargs()`, worked out again only if the configuration has been edited."""
+    try:
+        fields, merged = tuner._jitkern_kwargs[id(config)]
+    except (AttributeError, KeyError):
+        fields = None
+    if fields != config.__dict__:
+        fields, merged = {**vars(config), "kwargs": dict(config.kwargs)}, config.all_kwargs()
+        vars(tuner).setdefault("_jitkern_kwargs", {})[id(config)] = fields, merged
+    return merged  # type: ignore[no-any-return]
