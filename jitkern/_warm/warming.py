@@ -36,7 +36,7 @@ class WarmResult:
     failed: int
     missing: int
     problems: tuple[str, ...]  # why, in words
-    notes: tuple[str, ...]  # how a call that a manifest does not hold could still miss
+    notes: tuple[str, ...] = ()  # how a call that a manifest does not hold could still miss
 
     def __bool__(self) -> bool:
         return not (self.failed or self.missing)
