@@ -82,6 +82,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {count} CUDA device(s)")
         if arch and torch.cuda.get_device_capability() != divmod(arch, 10):
             pytest.skip(f"needs sm_{arch}")
+        if mark.kwargs.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("needs FP8")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Block-sparse and video sparse attention. One op name covers all: a call needs several."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
@@ -11,11 +12,16 @@ _FOLDER = SOURCES / "block_sparse"
 
 OP = "block_sparse_attn"
 COARSE_TILE = 64
+SURVEY_ROWS = 128
+SAMPLE_CHANNELS = 16
+STATISTICS = 4  # rows of them for each head, as block_quantise.py lists
+OLDEST_WITH_FP8 = 89
 TOKEN_AXES = ("batch", "head", "token")
 
-families[OP] = Family(traits=["DIM"])
+families[OP] = Family(traits=["DIM"], revision=2)
 
-_HOPPER_SHARED_BYTES = 226 * 1024
+_HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the queue
+_WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
 
 
 def _strides(*tensors: str) -> dict[str, str]:
@@ -31,7 +37,7 @@ _ATTENTION = {
     **dict.fromkeys(("lse", "coarse"), "*f32:16"),
     "tokens": "*i32",
     **_ints("has_lse", "has_coarse", "has_gate", "has_tokens"),
-    **_ints("heads", "heads_per_key", "query_rows", "block_size"),
+    **_ints("heads", "key_heads", "query_rows", "block_size"),
     "scale": "f32",
     **_strides("q", "gate", "out"),
 }
@@ -43,47 +49,83 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     return {"num_warps": values["QUERIES"] // 16, "num_stages": 3 if roomy else 2}
 
 
-PORTABLE = Kernel(
-    OP,
-    source=_FOLDER / "block_sparse.py",
-    entry="block_sparse_attention",
-    args={
-        **_ATTENTION,
-        **dict.fromkeys("kv", "*T:16"),
-        **_strides("k", "v"),
-        **dict.fromkeys(("pieces", "piece_counts"), "*i32"),
-        **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
-        "capacity": "i32",
-    },
-    dtypes=ATTENTION_DTYPES,
-    tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
-    constants={"DIM": DIMS},
-    options=_portable_options,
-)
+_BYTES = {"k": "*i8:16", "v": "*fp8e4nv:16"}
+_SCALES = dict.fromkeys(("key_scales", "statistics"), "*f32:16")
 
-HOPPER = Kernel(
-    OP,
-    source=_FOLDER / "block_sparse.cu",
-    entry="block_sparse::block_sparse_attention",
-    args={
-        **_ATTENTION,
-        **{
-            f"{x}_{name}": TensorMap("T", (1, 1, 1, rows, 64), swizzle=128)
-            for x in "kv"
-            for name, rows in (("tall", 64), ("short", 16))
+
+def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
+    return Kernel(
+        OP,
+        source=_FOLDER / "block_sparse.py",
+        entry="block_sparse_attention",
+        args={
+            **_ATTENTION,
+            **keys,
+            **dict.fromkeys(_strides("k", "v"), f"i64:{128 // bits}"),
+            **_SCALES,
+            **dict.fromkeys(("pieces", "piece_counts"), "*i32"),
+            **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
+            "capacity": "i32",
         },
-        "chosen": "*i32",
-        **dict.fromkeys(("chosen_batch", "chosen_head"), "i64"),
-        "sizes": "*i32",
-        **_ints("key_blocks", "batch_size"),
-        "jobs_drawn": "*i32",
+        dtypes=ATTENTION_DTYPES,
+        tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
+        constants={"DIM": DIMS, "BITS": [bits]},
+        archs=archs,
+        options=_portable_options,
+    )
+
+
+PORTABLE = _portable(16, dict.fromkeys("kv", "*T:16"), "sm_80+")
+PORTABLE_8BIT = _portable(8, _BYTES, _WITH_FP8)
+
+
+def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
+    return Kernel(
+        OP,
+        source=_FOLDER / file,
+        entry="block_sparse::block_sparse_attention",
+        args={
+            **_ATTENTION,
+            **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes"), "*i32"),
+            **_ints("choices_batch", "choices_head", "has_order"),
+            "sizes": "*i32",
+            **_ints("key_blocks", "batch_size"),
+            **dict.fromkeys(("jobs_drawn", "visits"), "*i32"),
+            "berths": "*f32:16",
+            "band": "i32",
+            **keys,
+        },
+        dtypes=ATTENTION_DTYPES,
+        tiles=[{"KEYS": 128}],
+        constants={"DIM": DIMS},
+        archs="sm_90",
+        include_dirs=[HOPPER_HEADERS],
+        options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
+    )
+
+
+HOPPER = _hopper(
+    "block_sparse.cu",
+    {
+        f"{x}_{name}": TensorMap("T", (1, 1, 1, rows, 64), swizzle=128)
+        for x in "kv"
+        for name, rows in (("tall", 64), ("short", 16))
     },
-    dtypes=ATTENTION_DTYPES,
-    tiles=[{"KEYS": 128}],
-    constants={"DIM": DIMS},
+)
+HOPPER_8BIT = _hopper("block_sparse_8bit.cu", _BYTES | _SCALES)
+
+SURVEY = Kernel(
+    OP,
+    source=_FOLDER / "block_survey.py",
+    entry="survey_choices",
+    args={
+        **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes", "sizes"), "*i32"),
+        **_ints("has_order", "query_blocks", "key_blocks", "block_size"),
+        **_ints("whole_keys", "paced_keys", "part_keys", "least_keys", "most_parts"),
+    },
+    tiles=[{"ROWS": SURVEY_ROWS}],
     archs="sm_90",
-    include_dirs=[HOPPER_HEADERS],
-    options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
+    options={"num_warps": 8},
 )
 
 
@@ -123,23 +165,52 @@ TOP_BLOCKS = _by_rows(
     width=512,
 )
 
-POOL = Kernel(
+
+def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
+    return Kernel(
+        OP,
+        source=_FOLDER / "video_sparse.py",
+        entry="pool_blocks",
+        args={
+            "x": "*T:16",
+            "means": "*MEAN:16",
+            **dict.fromkeys(("sizes", "tokens"), "*i32"),
+            "tiled": tiled,
+            **_SCALES,
+            **_ints("has_tokens", "has_tiled", "is_second_try", "heads", "blocks", "block_size"),
+            **_strides("x"),
+        },
+        dtypes=ATTENTION_DTYPES,
+        tiles=[{"ROWS": 64}],
+        constants={"DIM": DIMS},
+        types={"MEAN": [*ATTENTION_DTYPES, *means]},
+        where=lambda values: values["MEAN"] in (values["dtype"], *means),
+        archs=archs,
+        # Alike for all, so that all add in one order and both precisions choose the same blocks.
+        options={"num_warps": 2},
+    )
+
+
+POOL = _pool("*T:16", "sm_80+", ["float32"])
+# With only 8 bytes promised, a thread stores the 8 channels that it loaded, and exchanges nothing.
+POOL_KEYS = _pool("*i8:8", _WITH_FP8, [])
+POOL_VALUES = _pool("*fp8e4nv:16", _WITH_FP8, [])
+
+SAMPLE = Kernel(
     OP,
-    source=_FOLDER / "video_sparse.py",
-    entry="pool_blocks",
+    source=_FOLDER / "block_quantise.py",
+    entry="sample_statistics",
     args={
-        "x": "*T:16",
-        "means": "*MEAN:16",
+        **dict.fromkeys("kv", "*T:16"),
+        "statistics": "*f32:16",
         **dict.fromkeys(("sizes", "tokens"), "*i32"),
-        "tiled": "*T:16",
-        **_ints("has_tokens", "has_tiled", "heads", "blocks", "block_size"),
-        **_strides("x"),
+        **_ints("has_tokens", "heads", "blocks", "block_size"),
+        **_strides("k", "v"),
     },
     dtypes=ATTENTION_DTYPES,
-    tiles=[{"ROWS": 64}],
+    tiles=[{"SAMPLES": 256, "CHANNELS": SAMPLE_CHANNELS}],
     constants={"DIM": DIMS},
-    types={"MEAN": [*ATTENTION_DTYPES, "float32"]},
-    where=lambda values: values["MEAN"] in (values["dtype"], "float32"),
+    archs=_WITH_FP8,
     options={"num_warps": 4},
 )
 

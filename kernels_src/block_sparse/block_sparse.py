@@ -2,7 +2,7 @@
 
 A program takes QUERIES rows of one query block, and walks that block's pieces (block_choices.py)
 with an online softmax: the tall ones with no mask, then the short ones in twos. Padded rows are
-never read.
+never read. With BITS = 8, K and V are those of block_quantise.py.
 
 Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
 `tokens[i]`, or none if that is negative.
@@ -10,6 +10,7 @@ Tensors have strides for batch, head and token. With `has_tokens`, the query in 
 
 import triton
 import triton.language as tl
+from block_quantise import KEY_CENTRE, STATISTICS, VALUE_CENTRE, VALUE_SCALE, add_slots, to_int8
 
 # Past this logit, rounding the maximum moves it by enough to ruin the weights. Such a row is scaled
 # by a power of two instead, which rounds nothing. That stretches the gaps between its logits, which
@@ -38,16 +39,16 @@ def add_keys(scores, values, scale, most, total, mixed):
 @triton.jit
 def block_sparse_attention(
     q, gate, out, lse, coarse, tokens, has_lse, has_coarse, has_gate, has_tokens,
-    heads, heads_per_key, query_rows, block_size, scale,
+    heads, key_heads, query_rows, block_size, scale,
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
-    k, v, k_batch, k_head, k_token, v_batch, v_head, v_token,
+    k, v, k_batch, k_head, k_token, v_batch, v_head, v_token, key_scales, statistics,
     pieces, piece_counts, pieces_batch, pieces_head, capacity,
-    QUERIES: tl.constexpr, DIM: tl.constexpr,
+    QUERIES: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
     slices = query_rows // QUERIES
     sequence = (tl.program_id(0) // slices).to(tl.int64)
     first_row = tl.program_id(0) % slices * QUERIES
-    batch, head = sequence // heads, sequence % heads
+    batch, head, heads_per_key = sequence // heads, sequence % heads, heads // key_heads
     channels = tl.arange(0, DIM)[None, :]
     rows = first_row + tl.arange(0, QUERIES)
     token = (tl.load(tokens + rows) if has_tokens else rows).to(tl.int64)[:, None]
@@ -56,11 +57,20 @@ def block_sparse_attention(
     queries = (queries * tl.where(scale < 0, -1.0, 1.0)).to(queries.dtype)
     scale = tl.maximum(tl.abs(scale), 1e-37)
 
-    k += batch * k_batch + head // heads_per_key * k_head
+    key_offset = batch * k_batch + head // heads_per_key * k_head
+    k += key_offset
     v += batch * v_batch + head // heads_per_key * v_head
     choice = batch * pieces_batch + head * pieces_head + first_row // block_size
     pieces += choice * capacity
     keys = tl.arange(0, 64)
+    if BITS == 8:
+        key_scales += key_offset // DIM
+        statistics += sequence // heads_per_key * STATISTICS * DIM + channels
+        centre_score = tl.sum(queries.to(tl.float32) * tl.load(statistics + KEY_CENTRE * DIM), 1)
+        peak = tl.maximum(tl.max(tl.abs(queries.to(tl.float32)), 1), 1e-30)
+        queries = to_int8(queries.to(tl.float32), peak[:, None])
+        # Integers would hide a NaN in Q, so it travels in the scale.
+        row_scale = tl.maximum(peak * scale / 127, 1e-37) + 0 * centre_score
 
     most = tl.full([QUERIES], -1e38, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
@@ -71,10 +81,16 @@ def block_sparse_attention(
         # Read a step ahead, or Triton would spend a stage of its pipeline on this load.
         start = upcoming.to(tl.int64)
         upcoming = tl.load(pieces + piece + 1, piece + 1 < talls)
-        at_keys = k + start * k_token + (keys[:, None] * k_token + channels)
-        at_values = v + start * v_token + (keys[:, None] * v_token + channels)
-        scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
-        most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
+        if BITS == 8:
+            slots = start + keys // 16 * 16
+            most, total, mixed = add_slots(
+                queries, row_scale, k, v, key_scales, slots, None, most, total, mixed
+            )
+        else:
+            at_keys = k + start * k_token + (keys[:, None] * k_token + channels)
+            at_values = v + start * v_token + (keys[:, None] * v_token + channels)
+            scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
+            most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
 
     shorts = tl.load(piece_counts + 2 * choice + 1)
     for first in range(0, shorts, 2):
@@ -82,15 +98,27 @@ def block_sparse_attention(
         lower = tl.load(pieces + capacity - 2 - first, first + 1 < shorts, 0)
         short = tl.where(keys < 32, upper, lower)
         real = keys % 32 < (short & 63)
-        key_rows = ((short >> 6) * 32 + keys % 32).to(tl.int64)[:, None]
-        loaded = tl.load(k + key_rows * k_token + channels, real[:, None], 0.0)
-        scores = tl.where(real[None, :], tl.dot(queries, tl.trans(loaded)), float("-inf"))
-        values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
-        most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
+        if BITS == 8:
+            slots = ((short >> 6) * 32 + keys // 16 % 2 * 16).to(tl.int64)
+            most, total, mixed = add_slots(
+                queries, row_scale, k, v, key_scales, slots, real, most, total, mixed
+            )
+        else:
+            key_rows = ((short >> 6) * 32 + keys % 32).to(tl.int64)[:, None]
+            loaded = tl.load(k + key_rows * k_token + channels, real[:, None], 0.0)
+            scores = tl.where(real[None, :], tl.dot(queries, tl.trans(loaded)), float("-inf"))
+            values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
+            most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
 
     result = mixed / tl.where(total == 0, 1.0, total)[:, None]
-    if has_lse:
+    if BITS == 8:
+        result *= tl.load(statistics + VALUE_SCALE * DIM)
+        result += tl.load(statistics + VALUE_CENTRE * DIM)
+        result = tl.where(total[:, None] == 0, 0.0, result)
+        most = most * row_scale + centre_score * scale
+    else:
         most *= tl.where(tl.abs(most) > HUGE_LOGIT, scale / next_power_of_two(scale), 1.0)
+    if has_lse:
         tl.store(lse + sequence * query_rows + rows, (most + tl.log2(total)) * 0.6931471805599453)
     if has_coarse:
         term = tl.load(coarse + (sequence * query_rows + first_row) // block_size * DIM + channels)

@@ -1,94 +1,18 @@
 // Turns the key blocks that two slices of queries chose into a queue of dense slabs of real keys.
 //
-// A block's real rows are cut into tall pieces of 64 and, for what is left, short pieces of 16. The
-// cut starts from the block's last real row, so that the odd piece hangs over its first row, where
-// TMA reads zeros. Padding is thus never read, and costs at most 15 rows a block.
+// A block's real rows are cut into tall pieces of 64 and, for what is left, short pieces of 16. For
+// keys that are read in place, the cut starts from the block's last real row, so that the odd piece
+// hangs over its first row, where TMA reads zeros. Padding is thus never read, and costs at most 15
+// rows a block.
 //
 // Blocks that both slices chose come first, and are loaded once. Then the slices take turns.
 #pragma once
 
-#include "hopper_async.cuh"
+#include "block_sparse_queue.cuh"
 
 namespace block_sparse {
 
-using namespace hopper;
-using i64 = long long;
-
-constexpr int SLICE = 64;  // the queries of one warpgroup
-constexpr int GROUPS = 2;
-constexpr int TALL = 64, SHORT = 16;
-constexpr int SLOTS = KEYS / SHORT;
-
-struct Problem {
-  int batch_size, heads, heads_per_key, slices, key_blocks, block_size;
-  const int* sizes;
-  const u32* chosen;  // a row of bits for each query block
-  i64 chosen_batch, chosen_head;
-
-  __device__ int pairs() const { return (slices + 1) / GROUPS; }
-  // A slice past the end, which fills up the last pair, counts as the last.
-  __device__ int query_block(int slice) const {
-    return min(slice, slices - 1) * SLICE >> __ffs(block_size) - 1;
-  }
-  __device__ int words() const { return (key_blocks + 31) / 32; }
-};
-
-// Two neighbouring slices of one head.
-struct Job {
-  int batch, head, first_slice;
-};
-
-struct alignas(8) Piece {
-  int block, row;
-};
-
-struct Step {
-  static constexpr u32 MASKED = 16, STOP = 32;
-  __device__ static constexpr u32 for_group(int group) { return 1 << group; }
-  __device__ static constexpr u32 ends_group(int group) { return 4 << group; }
-
-  enum Event { PLANNED, KEYS_LANDED, VALUES_LANDED, KEYS_USED, VALUES_USED, EVENTS };
-
-  u64 barriers[EVENTS];
-  u32 flags;
-  int tall_slots;
-  Job job;
-  int key_head;
-  Piece pieces[8];  // for each slot of 16 rows, where they start
-};
-
-// Barriers belong to steps rather than to buffers, and each passes one phase for each use of its
-// step. So a group can skip the other's slabs without waiting for them to land. A step is free once
-// its values are used.
-struct Queue {
-  static constexpr int DEPTH = 16;
-  Step* steps;
-
-  __device__ Step& operator[](u32 position) const { return steps[position % DEPTH]; }
-
-  __device__ Barrier barrier(u32 position, int event) const {
-    return {u32(__cvta_generic_to_shared(&(*this)[position].barriers[event]))};
-  }
-
-  __device__ void wait(u32 position, int event) const {
-    barrier(position, event).wait(position / DEPTH & 1);
-  }
-
-  __device__ void init() const {
-    if (const int event = threadIdx.x / DEPTH; event < Step::EVENTS) {
-      barrier(threadIdx.x, event).init(event < Step::KEYS_USED ? 1 : 4 * GROUPS);
-    }
-  }
-};
-
-__device__ inline int running_sum(int value) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(ALL_LANES, value, step);
-    if (threadIdx.x % 32 >= step) value += below;
-  }
-  return value;
-}
+enum class Cut { FROM_FIRST_ROW, FROM_LAST_ROW };
 
 // The place of the set bit that has `rank` others before it, where each lane holds one word and
 // `ends` is the running count of set bits.
@@ -107,16 +31,17 @@ __device__ inline int find_set_bit(u32 word, int ends, int rank) {
   return 32 * lane + bit;
 }
 
-// A warp's walk over the blocks whose bit is set in `ours` and, as `shared` says, set or clear in
-// `theirs`: once for the tall pieces, then for the short ones. It takes 32 words and 32 blocks at a
-// time, one to a lane. Block by block, it would be slower than the tensor cores.
-class Pieces {
+// A warp's walk over the blocks that a group chose and, as `shared` says, the other did or did not:
+// once for the tall pieces, then for the short ones. It takes 32 words and 32 blocks at a time, one
+// to a lane. Block by block, it would be slower than the tensor cores.
+template <Cut CUT> class Pieces {
   const Problem& p;
-  const u32 *ours, *theirs;
+  const Span& span;
+  int group;
   bool shared;
   int height = TALL;
 
-  int first_word = -32, blocks = 0, blocks_taken = 0;
+  int first_word = span.first_word - 32, blocks = 0, blocks_taken = 0;
   u32 word = 0;
   int block_ends = 0;
 
@@ -126,7 +51,8 @@ class Pieces {
 
   __device__ void take_words() {
     const int i = first_word + threadIdx.x % 32;
-    word = i < p.words() ? __ldg(ours + i) & (__ldg(theirs + i) ^ (shared ? 0 : ~0u)) : 0;
+    const u32 *ours = span.rows[group], *theirs = span.rows[1 - group];
+    word = i < span.end_word ? __ldg(ours + i) & (__ldg(theirs + i) ^ (shared ? 0 : ~0u)) : 0;
     block_ends = running_sum(__popc(word));
     blocks = __shfl_sync(ALL_LANES, block_ends, 31);
     blocks_taken = 0;
@@ -138,7 +64,11 @@ class Pieces {
     const u32 rows = rank < blocks ? min(max(__ldg(p.sizes + block), 0), p.block_size) : 0;
     const int rest = rows % TALL, short_slots = (rest + SHORT - 1) / SHORT;
     const int slots = height == TALL ? (rows - rest) / SHORT : short_slots;
-    first = {block, height == TALL ? rest : rest - short_slots * SHORT};
+    if constexpr (CUT == Cut::FROM_LAST_ROW) {
+      first = {block, height == TALL ? rest : rest - short_slots * SHORT};
+    } else {
+      first = {block, height == TALL ? 0 : int(rows) - rest};
+    }
     end = running_sum(slots);
     start = end - slots;
     slots_left = __shfl_sync(ALL_LANES, end, 31);
@@ -149,97 +79,113 @@ class Pieces {
     while (slots_left == 0 && !done()) {
       if (blocks_taken < blocks) {
         take_blocks();
-      } else if ((first_word += 32) < p.words()) {
+      } else if ((first_word += 32) < span.end_word) {
         take_words();
       } else {
         height = height == TALL ? SHORT : 0;
-        first_word = -32;
+        first_word = span.first_word - 32;
       }
     }
   }
 
+  template <int Stride> __device__ void take(Piece* pieces, int slots) {
+    const u32 owned = (1u << min(max(end, 0), slots)) - (1u << min(max(start, 0), slots));
+    const int row = first.row - start * SHORT;
+#pragma unroll
+    for (int i = 0; i < SLOTS; i += Stride) {
+      if (owned >> i & 1) pieces[i] = {first.block, row + i * SHORT};
+    }
+    slots_left -= slots, start -= slots, end -= slots;
+  }
+
  public:
-  __device__ Pieces(const Problem& p, const u32* ours, const u32* theirs, bool shared)
-      : p(p), ours(ours), theirs(theirs), shared(shared) {
+  __device__ Pieces(const Problem& p, const Span& span, int group, bool shared)
+      : p(p), span(span), group(group), shared(shared) {
     seek();
   }
 
   __device__ bool done() const { return height == 0; }
 
-  __device__ void fill(Step& step) {
+  // Returns how many of the slots hold tall pieces. If all do, only the first of each is written.
+  __device__ int fill(Step& step) {
+    if (height == TALL && slots_left > SLOTS) {
+      take<TALL / SHORT>(step.pieces, SLOTS);
+      return SLOTS;
+    }
     int filled = 0, tall_slots = 0;
 #pragma unroll 1
     for (; filled < SLOTS && !done(); seek()) {
-#pragma unroll
-      for (int i = 0; i < SLOTS; ++i) {
-        if (start <= i && i < min(end, SLOTS - filled)) {
-          step.pieces[filled + i] = {first.block, first.row + (i - start) * SHORT};
-        }
-      }
       const int taken = min(slots_left, SLOTS - filled);
-      filled += taken, slots_left -= taken, start -= taken, end -= taken;
+      take<1>(step.pieces + filled, taken);
+      filled += taken;
       if (height == TALL) tall_slots = filled;
     }
     // A slot with nothing to hold lies wholly outside its block.
     const int lane = threadIdx.x % 32;
     if (filled <= lane && lane < SLOTS) step.pieces[lane] = {0, -SHORT};
-    if (lane == 0) step.tall_slots = tall_slots;
+    return tall_slots;
   }
 };
 
-class Planner {
+template <class Format> class Planner {
+  static constexpr Cut CUT = Format::CUT;
+
   const Problem& p;
   Queue queue;
-  u32 position = 0;
+  u32 position = 0, turns_given[GROUPS] = {};
   Job job = {};
-  int key_head = 0;
+  u32 job_flags = 0;
 
   __device__ Step& free_step() const {
     if (position >= Queue::DEPTH) queue.wait(position - Queue::DEPTH, Step::VALUES_USED);
     return queue[position];
   }
 
-  __device__ void publish(u32 flags) {
-    if (threadIdx.x % 32 == 0) {
-      Step& step = queue[position];
-      step.flags = flags | (step.tall_slots < SLOTS ? Step::MASKED : 0);
-      step.job = job;
-      step.key_head = key_head;
-    }
+  __device__ void announce(u32 at, int event) const {
     __syncwarp();
-    queue.barrier(position++, Step::PLANNED).arrive_for_warp();
+    queue.barrier(at, event).arrive_for_warp();
   }
 
-  __device__ const u32* chosen_by(int slice) const {
-    return p.chosen + job.batch * p.chosen_batch + job.head * p.chosen_head +
-           i64(p.query_block(slice)) * p.words();
+  __device__ void fill_step(Pieces<CUT>& pieces) {
+    Step& step = free_step();
+    const int tall_slots = pieces.fill(step);
+    if (threadIdx.x % 32 == 0) step.tall_slots = tall_slots, step.job = job;
+    job_flags = job_flags & ~Turn::MASKED | (tall_slots < SLOTS ? Turn::MASKED : 0);
+    announce(position++, Step::PLANNED);
   }
 
-  __device__ static u32 end_if(const Pieces& pieces, int group) {
-    return pieces.done() ? Step::ends_group(group) : 0;
+  // For the step that was filled last.
+  __device__ void give_turn(int group, u32 flags) {
+    const u32 at = position - 1;
+    const Turn turn = Turn::of(flags | job_flags, at, at % Rings<Format>::KEY_BUFFERS,
+                               at % Rings<Format>::VALUE_BUFFERS);
+    if (threadIdx.x % 32 == 0) queue[turns_given[group]].turns[group] = turn;
+    announce(turns_given[group]++, Step::TURN_GIVEN + group);
   }
 
   // Each group gets at least one slab, if only an empty one. Until its last, at most one of the
   // other's lies between two of its own, so that it never waits for keys behind its own values.
-  __device__ void plan_job() {
-    constexpr u32 BOTH = Step::for_group(0) | Step::for_group(1);
-    const u32 *first = chosen_by(job.first_slice), *second = chosen_by(job.first_slice + 1);
-    Pieces shared(p, first, second, true);
+  __device__ void plan_job(const Span& span) {
+    Pieces<CUT> shared(p, span, 0, true);
     const bool any_shared = !shared.done();
     while (!shared.done()) {
-      shared.fill(free_step());
-      if (!shared.done()) publish(BOTH);
+      fill_step(shared);
+      if (!shared.done()) give_turn(0, Turn::SHARED), give_turn(1, Turn::SHARED);
     }
 
-    Pieces own[GROUPS] = {{p, first, second, false}, {p, second, first, false}};
-    if (any_shared) publish(BOTH | end_if(own[0], 0) | end_if(own[1], 1));
+    Pieces<CUT> own[GROUPS] = {{p, span, 0, false}, {p, span, 1, false}};
+    const auto end_flag = [&](int group) { return own[group].done() ? Turn::ENDS_JOB : 0; };
+    if (any_shared) {
+      give_turn(0, Turn::SHARED | end_flag(0));
+      give_turn(1, Turn::SHARED | end_flag(1));
+    }
     bool open[GROUPS] = {!(any_shared && own[0].done()), !(any_shared && own[1].done())};
     while (open[0] || open[1]) {
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
         if (!open[group]) continue;
-        own[group].fill(free_step());
-        publish(Step::for_group(group) | end_if(own[group], group));
+        fill_step(own[group]);
+        give_turn(group, end_flag(group));
         open[group] = !own[group].done();
       }
     }
@@ -248,19 +194,15 @@ class Planner {
  public:
   __device__ Planner(const Problem& p, Queue queue) : p(p), queue(queue) {}
 
-  // Jobs are drawn from a counter, since rows differ in length and blocks in their share of L2.
-  __device__ void plan_all(u32* jobs_drawn) {
-    const u32 jobs = p.batch_size * p.heads * p.pairs();
-    for (u32 index = blockIdx.x; index < jobs;) {
-      const int sequence = index / p.pairs();
-      job = {sequence / p.heads, sequence % p.heads, int(index % p.pairs()) * GROUPS};
-      key_head = job.head / p.heads_per_key;
-      plan_job();
-      if (threadIdx.x % 32 == 0) index = gridDim.x + atomicAdd(jobs_drawn, 1);
-      index = __shfl_sync(ALL_LANES, index, 0);
+  __device__ void plan_all() {
+    Jobs jobs(p);
+    for (Span span; jobs.draw(job, span);) {
+      job_flags = (span.is_first ? 0 : Turn::RESUMES) | (span.is_last ? 0 : Turn::SUSPENDS);
+      plan_job(span);
     }
-    free_step();
-    publish(Step::STOP);
+    free_step().tall_slots = Step::NO_MORE;
+    announce(position, Step::PLANNED);
+    give_turn(0, Turn::STOP), give_turn(1, Turn::STOP);
   }
 };
 

@@ -3,37 +3,53 @@
 import triton
 import triton.language as tl
 from block_choices import append
+from block_quantise import STATISTICS, has_raised_scales, store_keys, store_values
 from block_sparse import add_keys
 
 
 @triton.jit
 def pool_blocks(
-    x, means, sizes, tokens, tiled, has_tokens, has_tiled, heads, blocks, block_size,
-    x_batch, x_head, x_token,
+    x, means, sizes, tokens, tiled, key_scales, statistics, has_tokens, has_tiled, is_second_try,
+    heads, blocks, block_size, x_batch, x_head, x_token,
     ROWS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """A program averages one block of one head, into [batch, heads, blocks, DIM].
 
-    With `has_tokens`, row i is token `tokens[i]`. With `has_tiled`, the real rows are also copied
-    to [batch, heads, rows, DIM].
+    With `has_tokens`, row i is token `tokens[i]`. With `has_tiled`, the rows are also written to
+    [batch, heads, rows, DIM]: as they are, or as keys or values in 8 bits (block_quantise.py).
     """
     program = tl.program_id(0).to(tl.int64)
-    block, sequence = program % blocks, program // blocks
-    channels = tl.arange(0, DIM)
-    x += sequence // heads * x_batch + sequence % heads * x_head + channels[None, :]
-    tiled += sequence * blocks * block_size * DIM + channels[None, :]
+    block, sequence = (tl.program_id(0) % blocks).to(tl.int64), tl.program_id(0) // blocks
+    channels = tl.arange(0, DIM)[None, :]
+    statistics += sequence.to(tl.int64) * STATISTICS * DIM + channels
+    if tiled.dtype.element_ty == tl.float8e4nv:  # noqa: SIM102 (this one is settled when compiling)
+        if is_second_try:  # noqa: SIM102 (so that a first try loads no scales)
+            if not has_raised_scales(statistics, DIM):
+                return
+    x += (
+        (sequence // heads).to(tl.int64) * x_batch
+        + (sequence % heads).to(tl.int64) * x_head
+        + channels
+    )
     size = tl.minimum(tl.load(sizes + block), block_size)
     total = tl.zeros([DIM], tl.float32)
-    for first in range(0, size, ROWS):
+    # An empty block still has its first run written, which attention may load to fill a gap.
+    for first in tl.range(0, tl.maximum(size, 1), ROWS, disable_licm=True):
         real = first + tl.arange(0, ROWS) < size
         rows = block * block_size + first + tl.arange(0, ROWS)
         token = tl.load(tokens + rows, real).to(tl.int64) if has_tokens else rows
         values = tl.load(x + token[:, None] * x_token, real[:, None], 0.0)
-        if has_tiled:
-            tl.store(tiled + rows[:, None] * DIM, values, real[:, None])
-        total += tl.sum(values.to(tl.float32), 0)
+        start, wide = program * block_size + first, values.to(tl.float32)
+        total += tl.sum(wide, 0)
+        if tiled.dtype.element_ty == tl.int8:
+            store_keys(wide, real, tiled + start * DIM, key_scales + start, statistics)
+        elif tiled.dtype.element_ty == tl.float8e4nv:
+            store_values(wide, real, tiled + start * DIM, statistics, is_second_try != 0)
+        elif has_tiled:
+            places = tl.arange(0, ROWS)[:, None] * DIM + channels
+            tl.store(tiled + start * DIM + places, values, real[:, None])
     count = tl.full([DIM], 1.0, tl.float32) * tl.maximum(size, 1)
-    tl.store(means + program * DIM + channels, tl.div_rn(total, count))
+    tl.store(means + program * DIM + tl.arange(0, DIM), tl.div_rn(total, count))
 
 
 @triton.jit

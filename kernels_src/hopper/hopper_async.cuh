@@ -22,6 +22,14 @@ __device__ inline u32 swizzled(int row, int chunk) {
 // Through a shuffle, so that the compiler knows it is the same in every lane.
 __device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
+// True in one lane. Behind this test, the compiler issues a copy with no loop over the lanes.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // Read anew at each call, so that what derives from it holds no register across a main loop.
 __device__ inline u32 fresh_lane() {
   u32 lane;
@@ -31,6 +39,37 @@ __device__ inline u32 fresh_lane() {
 
 __device__ inline void sync_group(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(GROUP_THREADS) : "memory");
+}
+
+__device__ inline bool any_in_group(int group, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred vote; setp.ne.u32 vote, %1, 0;\n"
+      "bar.red.or.pred vote, %2, %3, vote; selp.u32 %0, 1, 0, vote; }"
+      : "=r"(any)
+      : "r"(u32(vote)), "r"(group + 1), "n"(GROUP_THREADS)
+      : "memory");
+  return __any_sync(ALL_LANES, any);  // so that the compiler knows it is the same in every lane
+}
+
+// A counter in global memory, through which one block's writes reach another.
+__device__ inline void count_for_warp(u32* count, u32 added) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xFFFFFFFF;\n"
+      "@chosen red.release.gpu.global.add.u32 [%0], %1; }" ::"l"(count),
+      "r"(added)
+      : "memory");
+}
+
+__device__ inline void wait_for_count(const u32* count, u32 wanted) {
+  asm volatile(
+      "{ .reg .pred early; .reg .u32 seen;\n"
+      "again: ld.acquire.gpu.global.u32 seen, [%0]; setp.ne.u32 early, seen, %1;\n"
+      "@early bra again; }" ::"l"(count),
+      "r"(wanted)
+      : "memory");
 }
 
 template <int Registers> __device__ inline void shrink_registers() {
@@ -54,11 +93,12 @@ struct Barrier {
                  : "memory");
   }
 
-  __device__ void arrive_for_warp() const {
+  __device__ void arrive_for_warp(u32 count = 1) const {
     asm volatile(
         "{ .reg .pred chosen;\n"
         "elect.sync _|chosen, 0xFFFFFFFF;\n"
-        "@chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address)
+        "@chosen mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(address),
+        "r"(count)
         : "memory");
   }
 
@@ -116,6 +156,14 @@ __device__ inline void load_box(u32 to, const jitkern::TensorMap& map, Barrier l
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
       "l"(&map), "r"(landed.address), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4)
+      : "memory");
+}
+
+__device__ inline void load_bytes(u32 to, const void* from, int bytes, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(landed.address)
       : "memory");
 }
 

@@ -13,6 +13,17 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+// The largest of the values that the four lanes of a row hold, and their sum.
+__device__ inline float max_in_quad(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+__device__ inline float sum_in_quad(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
 // Throughout, `scale` is positive and includes log2(e).
 template <int Dim> struct Softmax {
   // How far, in powers of two, a score may pass the reference before the sums are rescaled.
@@ -31,14 +42,25 @@ template <int Dim> struct Softmax {
 
   __device__ static constexpr int row_of(int score) { return score / 2 % 2; }
 
-  // Whether any row of the warp needs a higher reference. `top` gets this thread's largest scores.
-  template <int N>
-  __device__ bool outgrown(const float (&scores)[N], float scale, PerRow& top) const {
+  template <int N> __device__ static void find_tops(const float (&scores)[N], PerRow& top) {
     float most[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
-    top[0] = fmaxf(most[0], most[1]) * scale;
-    top[1] = fmaxf(most[2], most[3]) * scale;
+    top[0] = fmaxf(most[0], most[1]), top[1] = fmaxf(most[2], most[3]);
+  }
+
+  template <int N> __device__ static void add_rows(const float (&weights)[N], PerRow& added) {
+    float sums[4] = {weights[0], weights[1], weights[2], weights[3]};
+#pragma unroll
+    for (int i = 4; i < N; ++i) sums[i % 4] += weights[i];
+    added[0] = sums[0] + sums[1], added[1] = sums[2] + sums[3];
+  }
+
+  // Whether any row of the warp needs a higher reference. `top` gets this thread's largest scores.
+  template <int N>
+  __device__ bool outgrown(const float (&scores)[N], float scale, PerRow& top) const {
+    find_tops(scores, top);
+    top[0] *= scale, top[1] *= scale;
     // A huge score that is anywhere near the reference counts as above it.
     const auto excess = [&](int row) {
       return fmaf(fabsf(top[row]), HEADROOM / HUGE_LOGIT, top[row] - reference[row]);
@@ -61,9 +83,7 @@ template <int Dim> struct Softmax {
   __device__ void raise_reference(const PerRow& top, PerRow& shrink) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float raised = fmaxf(reference[row], top[row]);
-      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 1));
-      raised = fmaxf(raised, __shfl_xor_sync(ALL_LANES, raised, 2));
+      const float raised = max_in_quad(fmaxf(reference[row], top[row]));
       shrink[row] = fast_exp2(reference[row] - raised);
       reference[row] = raised;
       sum[row] *= shrink[row];
@@ -83,10 +103,7 @@ template <int Dim> struct Softmax {
     return {low, high};
   }
 
-  __device__ float total(int row) const {
-    const float half = sum[row] + __shfl_xor_sync(ALL_LANES, sum[row], 1);
-    return half + __shfl_xor_sync(ALL_LANES, half, 2);
-  }
+  __device__ float total(int row) const { return sum_in_quad(sum[row]); }
 };
 
 }  // namespace hopper

@@ -1,4 +1,4 @@
-// Warpgroup matrix products on 64 rows, with bf16 or fp16 operands and fp32 results.
+// Warpgroup matrix products on 64 rows, with 16-bit or 8-bit operands and 32-bit results.
 //
 // Warp i of the group holds rows 16i to 16i + 15. Of each 8 columns j, lane l holds columns
 // 2(l % 4) and the next: in d[4j] and d[4j + 1] for row l / 4, and in the next two for 8 rows down.
@@ -36,6 +36,26 @@ template <class Element> __device__ inline float2 unpack(u32 pair) {
   }
 }
 
+// The first value goes to the lowest byte.
+__device__ inline u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
+// The same for counts of BYTE_STEP, fp16's least value, up to 255. A negative count gives 0.
+constexpr float BYTE_STEP = 0x1p-24f;
+
+__device__ inline u32 pack_bytes(float a, float b, float c, float d) {
+  u32 low, high;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(b), "f"(a));
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(d), "f"(c));
+  return __byte_perm(low, high, 0x6420);
+}
+
 // Describes swizzled rows in shared memory, whose groups of 8 lie 1024 bytes apart. Where a
 // product's columns run along the rows, each further 64 of them lie `panel_bytes` on.
 struct Operand {
@@ -48,6 +68,17 @@ struct Operand {
   __device__ u64 bits() const { return u64(1u << 30 | 64) << 32 | low; }
 };
 
+// Describes rows with no swizzle, in cores of 8 rows by 16 bytes. The next core along the rows lies
+// `Along` bytes on, and that of the next 8 rows `Down` bytes on.
+template <u32 Along, u32 Down> struct Cores {
+  u32 low;
+
+  __device__ static Cores at(u32 address) { return {Operand::at(address, Along).low}; }
+  __device__ u64 bits(int along, int down) const {
+    return u64(Down >> 4) << 32 | low + (along * Along + down * Down >> 4);
+  }
+};
+
 // Keeps the compiler from moving reads or writes of these registers across a product's ends.
 template <int N> __device__ inline void pin(float (&d)[N]) {
 #pragma unroll
@@ -57,6 +88,24 @@ template <int N> __device__ inline void pin(float (&d)[N]) {
 template <int N> __device__ inline void pin(u32 (&a)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
+// Before a product that overwrites these registers, so that they are free until then.
+template <int N> __device__ inline void forget(float (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "=f"(d[i]));
+}
+
+template <int N> __device__ inline void forget(u32 (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "=r"(d[i]));
+}
+
+template <class Element, int N>
+__device__ inline void pack_all(const float (&wide)[2 * N], u32 (&pairs)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pairs[i] = pack<Element>(wide[2 * i], wide[2 * i + 1]);
+  pin(pairs);
 }
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -82,7 +131,8 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define BIND(i) "+f"(d[i])
+#define BIND_4(i) BIND(i), BIND(i + 1), BIND(i + 2), BIND(i + 3)
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
 #define BIND_32 BIND_16(0), BIND_16(16)
 #define BIND_52 BIND_32, BIND_16(32), BIND_4(48)
@@ -127,10 +177,32 @@ __device__ inline void multiply(float* d, const u32* a, Operand b) {
 #undef OPERANDS
 }
 
+// d = a b^T, or d += a b^T, over 32 bytes of each row. Lane l holds bytes 4(l % 4) to 4(l % 4) + 3
+// of each 16 of a: in a[0] and a[2] for row l / 4, and in a[1] and a[3] for 8 rows down.
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Add))
+template <bool Add> __device__ inline void multiply_e4m3(float (&d)[32], const u32* a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+               "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1;" : BIND_32 : OPERANDS);
+}
+
+template <bool Add> __device__ inline void multiply_e4m3(float (&d)[4], const u32* a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, %9, 1, 1;" : BIND_4(0) : OPERANDS);
+}
+
+#undef BIND
+#define BIND(i) "+r"(d[i])
+template <bool Add> __device__ inline void multiply_int8(u32 (&d)[64], const u32* a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
+               "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69;" : BIND_64 : OPERANDS);
+}
+
+#undef OPERANDS
 #undef SLOTS_32
 #undef SLOTS_52
 #undef SLOTS_64
 #undef SLOTS_128
+#undef BIND
 #undef BIND_4
 #undef BIND_16
 #undef BIND_32

@@ -29,7 +29,8 @@ def test_each_built_in_kernel_compiles_for_each_of_its_archs(shared_entry, name)
 def test_hopper_products_stay_asynchronous(shared_entry, name, tmp_path):
     """Short of registers, ptxas waits after every product and gives only a remark."""
     kernel = KERNELS[name]
+    per_wait = 3 if "8BIT" in name else 4  # an 8-bit product covers twice as many channels
     for variant in kernel.variants(90):
         if variant.dtype == "bfloat16":
             sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
-            assert sass.count("HGMMA") >= 4 * sass.count("WARPGROUP.DEPBAR") > 0, variant
+            assert sass.count("GMMA") >= per_wait * sass.count("WARPGROUP.DEPBAR") > 0, variant

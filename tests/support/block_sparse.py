@@ -1,6 +1,15 @@
 """Block-sparse and video sparse attention in plain fp32 PyTorch."""
 
+from collections import namedtuple
+
 import torch
+
+from jitkern.ops import block_sparse_attn
+from tests.support.devices import half
+
+# Relative L2 errors of the whole output and of its worst row, and the absolute error of `lse`.
+Bounds = namedtuple("Bounds", "whole row lse")
+BOUNDS = {"16bit": Bounds(0.005, 0.02, 1e-3), "8bit": Bounds(0.04, 0.1, 0.06)}
 
 
 def real_rows(sizes, block):
@@ -66,8 +75,25 @@ def sample(out, q, k, v, block_map, sizes):
     return torch.stack(results), torch.stack(references)
 
 
-def assert_accurate(out, reference):
+def make(device, sizes, rows=2, batch=1, heads=1, dim=128, block=64, density=0.6, **options):
+    """The arguments of `block_sparse_attn`."""
+    sizes = torch.tensor(sizes, device=device)
+    dtype = half(device, options.pop("dtype", torch.bfloat16))
+    tensors = inputs(device, dtype, batch, heads, rows, dim, sizes, block, **options)
+    return *tensors, torch.rand(batch, heads, rows, len(sizes), device=device) < density, sizes
+
+
+def check(*problem, scale=None, precision="16bit"):
+    out, lse = block_sparse_attn(*problem, scale=scale, precision=precision)
+    reference, reference_lse = masked_attention(*problem, scale)
+    assert (out.dtype, out.is_contiguous()) == (problem[0].dtype, True)
+    assert_accurate(out, reference, precision)
+    torch.testing.assert_close(lse, reference_lse, atol=BOUNDS[precision].lse, rtol=1e-4)
+    return out, lse
+
+
+def assert_accurate(out, reference, precision="16bit"):
     assert out.isfinite().all()
-    errors = (out.float() - reference).norm(dim=-1)
-    assert errors.norm() <= 0.005 * reference.norm()
-    assert (errors <= 0.02 * reference.norm(dim=-1)).all(), "no single row may be far off"
+    errors, bounds = (out.float() - reference).norm(dim=-1), BOUNDS[precision]
+    assert errors.norm() <= bounds.whole * reference.norm()
+    assert (errors <= bounds.row * reference.norm(dim=-1)).all(), "no single row may be far off"

@@ -2,7 +2,7 @@
 //
 // Each thread is a fibre. Warps advance at random rates, a TMA box is poisoned at once and lands
 // later, and a product reads its operands as early or as late as PTX allows. So a missing wait or
-// an early release gives a wrong result, and a deadlock is reported. Memory fences are not modelled.
+// an early release gives a wrong result, and a deadlock is reported. Fences are not modelled.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -14,6 +14,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -27,7 +28,10 @@
 using std::max, std::min;
 struct __nv_bfloat16 { unsigned short bits; };
 struct __half { unsigned short bits; };
+struct __nv_fp8_e4m3 { unsigned char bits; };
 struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 struct { unsigned x; } threadIdx, blockIdx, gridDim;
 extern "C" { alignas(1024) char shared_memory[228 << 10]; }
@@ -41,9 +45,12 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+enum Kind { BF16, F16, S8, E4M3 };
+
 struct Product {
   int columns;
-  bool bf16, add, b_by_rows;
+  Kind kind;
+  bool add, b_by_rows;
   float* d;
   const u32* a;  // or null, for a_shared
   u64 a_shared, b;
@@ -58,7 +65,7 @@ struct Thread {
   std::deque<Product> products;
 };
 
-struct Meeting { u32 arrived = 0, round = 0; };
+struct Meeting { u32 arrived = 0, round = 0; bool votes = false, outcome = false; };
 struct Warp { Meeting meeting; std::array<u32, 32> values[2]; std::deque<int> commits; };
 struct Barrier { int expected, pending, bytes = 0, phase = 0; };
 
@@ -89,7 +96,13 @@ void meet(Meeting& meeting, u32 count, std::function<void()> by_the_last = [] {}
     return wait_until([&meeting, round = meeting.round] { return meeting.round != round; });
   }
   by_the_last();
-  meeting = {0, meeting.round + 1};
+  meeting = {0, meeting.round + 1, false, meeting.votes};
+}
+
+bool any_among(Meeting& meeting, u32 count, bool vote) {
+  meeting.votes |= vote;
+  meet(meeting, count);
+  return meeting.outcome;
 }
 
 const std::array<u32, 32>& gather(u32 value) {
@@ -130,6 +143,14 @@ void load_box(u32 to, const jitkern::TensorMap* map, u32 barrier, std::array<int
   });
 }
 
+void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
+  memset(shared_memory + to, 0xFF, bytes);
+  block->copies.push_back([=] {
+    memcpy(shared_memory + to, from, bytes);
+    arrive(barrier, 0, -bytes);
+  });
+}
+
 void store_matrices(u32 to, std::array<u32, 4> words) {
   const auto rows = gather(to);
   for (int i = 0; i < 4; ++i) {
@@ -148,6 +169,25 @@ u32 narrow(float value, bool bf16) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+float from_e4m3(u32 bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+  if (exponent == 15 && mantissa == 7) return NAN;
+  return ldexpf(mantissa + (exponent ? 8 : 0), max(exponent, 1) - 10) * (bits & 128 ? -1 : 1);
+}
+
+u32 to_e4m3(std::array<float, 4> values) {
+  u32 bytes = 0;
+  for (int i = 0; i < 4; ++i) {
+    const float size = min(fabsf(values[i]), 448.f);
+    const int exponent = size == size ? max(ilogbf(size), -6) : 0;
+    const u32 bits = size == size ? (exponent + 6) * 8 + lrintf(ldexpf(size, 3 - exponent)) : 127;
+    bytes |= (bits | std::signbit(values[i]) << 7) << 8 * i;
+  }
+  return bytes;
+}
+
+float relu(float value) { return value < 0 ? 0 : value; }
+
 u32 multiply_pairs(u32 a, u32 b) {
   const auto half = [&](int shift) {
     return narrow(widen(a >> shift, true) * widen(b >> shift, true), true) << shift;
@@ -163,35 +203,50 @@ float reciprocal(float x) {
   return std::bit_cast<float>(bits << 9 ? bits + u32(dice() % 3) - 1 : bits);
 }
 
-float operand(u64 descriptor, int row, int along, bool bf16) {
+float element(u32 bits, Kind kind) {
+  if (kind == S8) return (signed char)bits;
+  return kind == E4M3 ? from_e4m3(bits) : widen(bits, kind == BF16);
+}
+
+// `along` counts bytes.
+float operand(u64 descriptor, int row, int along, Kind kind) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3FFF) << 4; };
+  const bool is_swizzled = descriptor >> 62;
+  const int width = is_swizzled ? 128 : 16;
   const u32 address =
-      field(0) + row / 8 * field(32) + row % 8 * 128 + along / 64 * field(16) + along % 64 * 2;
-  return widen(*(unsigned short*)swizzled(address), bf16);
+      field(0) + row / 8 * field(32) + row % 8 * width + along / width * field(16) + along % width;
+  const auto at = is_swizzled ? swizzled(address) : shared_memory + address;
+  return element(*(unsigned short*)at, kind);
 }
 
 // The warp's 16 rows of its oldest product.
 void multiply() {
   Thread* lanes = &self() - lane();
   const Product p = lanes[0].products.front();
-  float b[16][256] = {};
-  for (int k = 0; k < 16; ++k) {
+  const int size = p.kind == BF16 || p.kind == F16 ? 2 : 1;
+  float b[32][256];
+  for (int k = 0; k < 32 / size; ++k) {
     for (int n = 0; n < p.columns; ++n) {
-      b[k][n] = p.b_by_rows ? operand(p.b, k, n, p.bf16) : operand(p.b, n, k, p.bf16);
+      b[k][n] = p.b_by_rows ? operand(p.b, k, n * size, p.kind) : operand(p.b, n, k * size, p.kind);
     }
   }
   for (int row = 0; row < 16; ++row) {
-    const auto quad = [&](int column) { return lanes[row % 8 * 4 + column % 8 / 2].products[0]; };
+    const auto quad = [&](int lane) { return lanes[row % 8 * 4 + lane].products[0]; };
     float sums[256] = {};
-    for (int k = 0; k < 16; ++k) {
-      const float a = p.a ? widen(quad(k).a[k / 8 * 2 + row / 8] >> k % 2 * 16, p.bf16)
-                          : operand(p.a_shared, threadIdx.x / 32 % 4 * 16 + row, k, p.bf16);
-      for (int n = 0; n < p.columns; ++n) sums[n] += a * b[k][n];
+    for (int at = 0; at < 32; at += size) {
+      const float a =
+          p.a ? element(quad(at % 16 / 4).a[at / 16 * 2 + row / 8] >> at % 4 * 8, p.kind)
+              : operand(p.a_shared, threadIdx.x / 32 % 4 * 16 + row, at, p.kind);
+      for (int n = 0; n < p.columns; ++n) sums[n] += a * b[at / size][n];
     }
-    float* const owners[4] = {quad(0).d, quad(2).d, quad(4).d, quad(6).d};
+    float* const owners[4] = {quad(0).d, quad(1).d, quad(2).d, quad(3).d};
     for (int n = 0; n < p.columns; ++n) {
       float& d = owners[n % 8 / 2][n / 8 * 4 + row / 8 * 2 + n % 2];
-      d = sums[n] + (p.add ? d : 0);
+      if (p.kind == S8) {
+        reinterpret_cast<int&>(d) = int(sums[n]) + (p.add ? reinterpret_cast<int&>(d) : 0);
+      } else {
+        d = sums[n] + (p.add ? d : 0);
+      }
     }
   }
   for (int i = 0; i < 32; ++i) lanes[i].products.pop_front();
@@ -290,6 +345,26 @@ float __fmul_rn(float a, float b) {
 bool __any_sync(unsigned, bool vote) {
   return std::ranges::count(emulator::gather(vote), 1) > 0;
 }
+unsigned __ballot_sync(unsigned, bool vote) {
+  const auto& bits = emulator::gather(unsigned(vote) << emulator::lane());
+  return std::accumulate(bits.begin(), bits.end(), 0u);
+}
+int __reduce_add_sync(unsigned, int value) {
+  const auto& values = emulator::gather(value);
+  return std::accumulate(values.begin(), values.end(), 0u);
+}
+unsigned __reduce_or_sync(unsigned, unsigned value) {
+  const auto& values = emulator::gather(value);
+  return std::accumulate(values.begin(), values.end(), 0u, std::bit_or());
+}
+int __vimax3_s32(int a, int b, int c) { return max({a, b, c}); }
+unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned bytes = 0;
+  for (int i = 0; i < 4; ++i, picks >>= 4) {
+    bytes |= ((picks & 4 ? high : low) >> picks % 4 * 8 & 255) << 8 * i;
+  }
+  return bytes;
+}
 void __syncwarp() { emulator::gather(0); }
 void __syncthreads() { emulator::meet(emulator::block->named[0], emulator::block->threads.size()); }
 unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - shared_memory; }
@@ -298,7 +373,14 @@ template <class V> V __ldg(const V* at) { return *at; }
 template <class V> V __ldcs(const V* at) { return *at; }
 template <class V> void __stcs(V* at, V value) { *at = value; }
 float __int_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 float __fdividef(float a, float b) { return a / b; }
+unsigned ticks() {
+  static unsigned now;
+  return ++now;
+}
+void __nanosleep(unsigned) {}
+#define clock ticks
 #define __log2f std::log2
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs

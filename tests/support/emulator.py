@@ -18,18 +18,25 @@ INSTRUCTIONS = {
     r"%%laneid": "$0 = lane()",
     r"^mov\.b32 %0, 0": "$0 = 0",
     r"^bar\.sync": "meet(block->named[$0], $1)",
+    r"bar\.red\.or": "$0 = any_among(block->named[$2], $3, $1)",
+    r"red\.release.*add": "if (lane() == 0) *$0 += $1",
+    r"ld\.acquire.*setp\.ne": "wait_until([&] { return *$0 == $1; })",
+    r"elect\.sync.*selp": "$0 = lane() == 0",
     r"mbarrier\.init": "block->barriers[$0] = {$1, $1}",
-    r"elect\.sync.*mbarrier\.arrive": "__syncwarp(); if (lane() == 0) arrive($0)",
+    r"elect\.sync.*mbarrier\.arrive": "__syncwarp(); if (lane() == 0) arrive($0, $1)",
     r"mbarrier\.arrive\.expect_tx": "arrive($0, 1, $1)",
     r"cp\.async\.mbarrier\.arrive": "arrive($0)",
     r"mbarrier\.try_wait": "wait_barrier($0, $1)",
     r"cp\.async\.bulk\.tensor\.5d": "load_box($0, $1, $2, {$3, $4, $5, $6, $7})",
+    r"cp\.async\.bulk\.shared": "load_bytes($0, $1, $2, $3)",
     r"cp\.async\.cg": "memcpy(shared_memory + $0, $1, 16)",
     r"ld\.shared\.v4": "memcpy(&$0, shared_memory + $4, 16)",
     r"st\.shared\.v4.*%1, %1, %1, %1": "memset(shared_memory + $0, $1, 16)",
     r"stmatrix.*x4": "store_matrices($0, {$1, $2, $3, $4})",
     r"cvt\.rn\.bf16x2": "$0 = narrow($1, true) << 16 | narrow($2, true)",
+    r"cvt\.rn\.relu\.f16x2": "$0 = narrow(relu($1), false) << 16 | narrow(relu($2), false)",
     r"cvt\.rn\.f16x2": "$0 = narrow($1, false) << 16 | narrow($2, false)",
+    r"cvt\.rn\.satfinite\.e4m3x2": "$0 = to_e4m3({$1, $2, $3, $4})",
     r"cvt\.f32\.f16": "$0 = widen($2, false), $1 = widen($2 >> 16, false)",
     r"ex2\.approx": "$0 = exp2f($0)",
     r"rcp\.approx\.ftz": "$0 = reciprocal($0)",
@@ -43,10 +50,11 @@ OPERAND = re.compile(r'"[=+]?[a-z]"\s*(\(.*?\))\s*(?=,\s*"|:|$)', re.DOTALL)
 
 
 def _product(ptx):
-    columns, kind, rest = re.search(r"m64n(\d+)k16\.f32\.(\w+)\S* \{.*?\}, (.*);", ptx).groups()
+    columns, kind, rest = re.search(r"m64n(\d+)k\d+\.\w+\.(\w+)\S* \{.*?\}, (.*);", ptx).groups()
     a, b, add, *flags = re.findall(r"\{.*?\}|[%\d]+", rest)
     a = f"&{a[1:].split(',')[0]}, 0" if a.startswith("{") else f"nullptr, {a}"
-    fields = f"{columns}, {int(kind == 'bf16')}, {add}, {flags[-1]}, &%0, {a}, {b}"
+    b_by_rows = flags[-1] if kind.endswith("16") else 0
+    fields = f"{columns}, emulator::{kind.upper()}, {add}, {b_by_rows}, (float*)&%0, {a}, {b}"
     return f"self().products.push_back({{{fields}}})".replace("%", "$")
 
 
@@ -59,7 +67,7 @@ def _translate(statement):
         meanings = [code for pattern, code in INSTRUCTIONS.items() if re.search(pattern, ptx)]
         assert meanings, f"the emulator lacks {ptx}"
         code = meanings[0]
-    code = re.sub(r"\b(?<!\.)(?=(?!if|mem|exp2f|__)[a-z_]+(\(|->))", "emulator::", code)
+    code = re.sub(r"\b(?<!\.)(?=(?!if|mem|exp2f|__)[a-z_]\w*(\(|->))", "emulator::", code)
     code = re.sub(r"\$(\d+)", lambda number: operands[int(number[1])], code)
     return f"{{ {code}; }}"
 

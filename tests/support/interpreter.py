@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from jitkern._compilers.modules import imported
@@ -29,6 +30,22 @@ def patching_once():
     return mock.patch.object(interpreter, "_patch_lang", once_for_each_module)
 
 
+def rounding_fp8():
+    """The interpreter's own conversion drops the carry when it rounds E4M3 up."""
+    convert = interpreter._convert_float
+
+    def through_torch(data, source, target, rounding):
+        if (source, target) == (tl.float32, tl.float8e4nv):
+            narrow = torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn)
+            return narrow.view(torch.uint8).numpy()
+        if source == tl.float8e4nv:
+            wide = torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+            return wide.astype(f"float{target.primitive_bitwidth}")
+        return convert(data, source, target, rounding)
+
+    return mock.patch.object(interpreter, "_convert_float", through_torch)
+
+
 def check_arguments(declared, args):
     for arg, value in zip(declared, args, strict=True):
         if arg.kind != "scalar":
@@ -40,12 +57,12 @@ def check_arguments(declared, args):
 
 
 def launch(variant, grid, *args):
-    key = variant.kernel._key(variant, 80)
+    key = variant.kernel._key(variant, 80 if 80 in variant.kernel._archs else 90)
     check_arguments(key.args, args)
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:
         with imported(key.files) as module, numpy.errstate(all="ignore"):  # as on a GPU
             function = getattr(module, key.function)
             values = {k: v for k, v in compile_time_values(key).items() if k in function.arg_names}
-            with patching_once():
+            with patching_once(), rounding_fp8():
                 function[grid](*args, **values)

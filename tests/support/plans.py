@@ -44,4 +44,4 @@ def expose_launches(monkeypatch):
 def run_on_the_cpu(monkeypatch, launch):
     expose_launches(monkeypatch)
     monkeypatch.setattr(Variant, "launch", launch)
-    monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2))
+    monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2, arch=90))

@@ -57,6 +57,10 @@ def video_sparse_attn_3d(make, dim):
     ops.video_sparse_attn_3d(*make(3, 1, *GRID, 1, dim), sparsity=0.5)
 
 
+def in_8_bits(make, dim):
+    ops.video_sparse_attn_3d(*make(3, 1, *GRID, 1, dim), sparsity=0.5, precision="8bit")
+
+
 def mean_pool_tiles(make, dim):
     ops.mean_pool_tiles(make(1, 128, 1, dim), SIZES, 64)
 

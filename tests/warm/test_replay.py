@@ -84,6 +84,15 @@ def test_what_one_arch_recorded_serves_on_any(
         assert_served(manifest, served, calls)
 
 
+@pytest.mark.parametrize(("recorded", "served"), [(90, 100), (100, 90)])
+def test_8_bit_attention_serves_on_another_arch_with_fp8(
+    worker, assert_served, _session_cache, tmp_path, recorded, served
+):
+    calls, manifest = [("in_8_bits", "bfloat16", 128)], tmp_path / "kernels.json"
+    assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
+    assert_served(manifest, served, calls)
+
+
 @pytest.mark.parametrize("arch", [90, 80])
 def test_the_first_releases_manifest_still_serves_its_program(assert_served, arch):
     assert_served(RELEASED, arch, RELEASED_CALLS)

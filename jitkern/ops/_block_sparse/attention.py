@@ -15,6 +15,7 @@ from jitkern.ops._block_sparse.choices import (
     with_all_axes,
     without_repeats,
 )
+from jitkern.ops._block_sparse.keys import parse_precision, prepare_keys
 from jitkern.ops._block_sparse.launch import as_int32, attend, check_blocks, check_qkv
 from jitkern.ops._shared.checks import (
     BHSD,
@@ -38,14 +39,16 @@ def block_sparse_attn(
     variable_block_sizes: Tensor,
     *,
     scale: float | None = None,
+    precision: str = "16bit",
 ) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of BHSD attention in which a query sees the real keys of its chosen blocks.
 
     `block_map` is bool `[B, H, Nq, Nk]`, and `variable_block_sizes` counts the real keys at the
-    front of each block. A query that sees no key gives zeros, and an `lse` of -inf.
+    front of each block. A query that sees no key gives zeros, and an `lse` of -inf. With
+    `precision="8bit"` the matmuls run in INT8 and FP8, which is faster and less accurate.
     """
-    scale = None if scale is None else float(scale)
-    return _with_map(q, k, v, with_all_axes(block_map), variable_block_sizes, scale)
+    scale, precision = None if scale is None else float(scale), parse_precision(precision)
+    return _with_map(q, k, v, with_all_axes(block_map), variable_block_sizes, scale, precision)
 
 
 def block_sparse_attn_from_indices(
@@ -57,13 +60,14 @@ def block_sparse_attn_from_indices(
     variable_block_sizes: Tensor,
     *,
     scale: float | None = None,
+    precision: str = "16bit",
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` from lists `[B, H, Nq, M]` of distinct blocks, in any order.
 
     The first `q2k_num[b, h, i]` entries of a list count.
     """
-    scale = None if scale is None else float(scale)
-    return _with_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale)
+    scale, precision = None if scale is None else float(scale), parse_precision(precision)
+    return _with_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale, precision)
 
 
 def block_sparse_attn_bshd(
@@ -73,13 +77,16 @@ def block_sparse_attn_bshd(
     block_map: Tensor,
     variable_block_sizes: Tensor,
     logical_blocks: int,
+    *,
+    precision: str = "16bit",
 ) -> Tensor:
     """The output of `block_sparse_attn` on BSHD tensors, read in place.
 
     Blocks from `logical_blocks` on are padding: no query sees them, and their output is zero.
     """
     logical = whole_number("logical_blocks", logical_blocks, 0, MAX_COUNT)
-    return _bshd(query, key, value, with_all_axes(block_map), variable_block_sizes, logical)
+    block_map, precision = with_all_axes(block_map), parse_precision(precision)
+    return _bshd(query, key, value, block_map, variable_block_sizes, logical, precision)
 
 
 def _check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) -> None:
@@ -92,7 +99,7 @@ def _check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) ->
 
 
 def _check_map(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None, _: str
 ) -> None:
     op = "block_sparse_attn"
     check_qkv(op, BHSD, q, k, v)
@@ -104,7 +111,14 @@ def _check_map(
 
 
 def _check_lists(
-    q: Tensor, k: Tensor, v: Tensor, idx: Tensor, num: Tensor, sizes: Tensor, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    idx: Tensor,
+    num: Tensor,
+    sizes: Tensor,
+    scale: float | None,
+    _: str,
 ) -> None:
     op = "block_sparse_attn_from_indices"
     check_qkv(op, BHSD, q, k, v)
@@ -120,7 +134,7 @@ def _check_lists(
 
 
 def _check_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int, _: str
 ) -> None:
     if isinstance(q, FakeTensor):  # shapes are propagated through toy models on the CPU
         return
@@ -141,54 +155,60 @@ def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
 
 
 def _plan(
-    plan: Plan, qkv: Sequence[Tensor], choices: Choices, sizes: Tensor, scale: float | None
+    plan: Plan,
+    qkv: Sequence[Tensor],
+    choices: Choices,
+    sizes: Tensor,
+    scale: float | None,
+    precision: str,
 ) -> tuple[Tensor, Tensor]:
-    q = qkv[0]
+    q, k, v = qkv
     out, lse = plan.empty(q.shape, q.dtype), plan.empty(q.shape[:3], torch.float32)
-    attend(plan, qkv, out, choices, sizes, scale, lse=lse)
+    if out.numel():
+        attend(plan, q, prepare_keys(plan, k, v, sizes, precision), out, choices, scale, lse=lse)
     return out, lse
 
 
 def _plan_map(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    *qkv, block_map, sizes, scale = args
-    return _plan(plan, qkv, from_map(plan, *without_repeats(block_map)), sizes, scale)
+    *qkv, block_map, sizes, scale, precision = args
+    return _plan(plan, qkv, from_map(plan, *without_repeats(block_map)), sizes, scale, precision)
 
 
 def _plan_lists(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    *qkv, idx, num, sizes, scale = args
+    *qkv, idx, num, sizes, scale, precision = args
     idx, num = (as_int32(plan, x) for x in without_repeats(idx, num))
-    return _plan(plan, qkv, from_lists(idx, num, len(sizes)), sizes, scale)
+    return _plan(plan, qkv, from_lists(idx, num, len(sizes)), sizes, scale, precision)
 
 
-def _plan_bshd(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int
-) -> Tensor:
+def _plan_bshd(plan: Plan, *args: Any) -> Tensor:
+    q, k, v, block_map, sizes, logical, precision = args
     out, block = plan.empty(q.shape, q.dtype), k.shape[1] // len(sizes)
     if (padding := out[:, logical * block :]).numel():
         plan.made_by(Tensor.zero_, [0], out.dtype, padding)  # for its effect alone
     q, k, v, used = (x[:, : logical * block].transpose(1, 2) for x in (q, k, v, out))
     choices = from_map(plan, *without_repeats(block_map[..., : q.shape[2] // block, :logical]))
-    attend(plan, (q, k, v), used, choices, sizes[:logical])
+    if used.numel():
+        attend(plan, q, prepare_keys(plan, k, v, sizes[:logical], precision), used, choices)
     return out
 
 
 _with_map = register(
     "block_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor block_map, "
-    "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
+    "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
     check=_check_map,
     allocate=_allocate,
     plan=_plan_map,
 )
 _with_lists = register(
     "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
-    "Tensor variable_block_sizes, float? scale) -> (Tensor, Tensor)",
+    "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
     check=_check_lists,
     allocate=_allocate,
     plan=_plan_lists,
 )
 _bshd = register(
     "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
-    "Tensor variable_block_sizes, SymInt logical_blocks) -> Tensor",
+    "Tensor variable_block_sizes, SymInt logical_blocks, str precision='16bit') -> Tensor",
     check=_check_bshd,
     allocate=like_first,
     plan=_plan_bshd,

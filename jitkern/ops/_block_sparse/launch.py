@@ -1,8 +1,7 @@
 """What the block-sparse ops share: checks on Q, K and V, and the launch of either kernel."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern.ops._block_sparse.choices import Choices
+from jitkern.ops._block_sparse.jobs import JOB_ROWS, SLICE, deal_jobs
 from jitkern.ops._shared.checks import (
     HALF_DTYPES,
     INTEGERS,
@@ -22,7 +22,19 @@ from jitkern.ops._shared.checks import (
 )
 from jitkern.ops._shared.plan import Plan, strides
 
-_SLICE = 64  # the queries of one Hopper warpgroup
+
+class Keys(NamedTuple):
+    """Aligned BHSD keys and values, and int32 block sizes. With scales, they are in 8 bits."""
+
+    k: Tensor
+    v: Tensor
+    sizes: Tensor
+    key_scales: Tensor | None = None
+    statistics: Tensor | None = None
+
+    @property
+    def scales(self) -> dict[str, Tensor | None]:
+        return {"key_scales": self.key_scales, "statistics": self.statistics}
 
 
 def check_qkv(op: str, layout: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -64,7 +76,7 @@ def check_blocks(op: str, q: Tensor, k: Tensor, sizes: Tensor) -> int:
 
 
 def check_rows(op: str, sequences: int, rows: int) -> None:
-    if rows > MAX_COUNT // 2 or sequences * (rows // _SLICE) > MAX_COUNT:
+    if rows > MAX_COUNT // 2 or sequences * (rows // SLICE) > MAX_COUNT:
         raise ValueError(f"{op} takes at most 2**30 - 1 tokens a head, and 2**37 in all")
 
 
@@ -86,29 +98,26 @@ def optional(**tensors: Tensor | None) -> dict[str, Any]:
 
 def attend(
     plan: Plan,
-    qkv: Sequence[Tensor],
+    q: Tensor,
+    keys: Keys,
     out: Tensor,
     choices: Choices,
-    sizes: Tensor,
     scale: float | None = None,
     lse: Tensor | None = None,  # to fill: fp32 [batch, heads, rows]
     coarse: Tensor | None = None,  # to add to the result: fp32 [batch, heads, query blocks, dim]
     gate: Tensor | None = None,  # to multiply `coarse` by, of q's shape
     tokens: Tensor | None = None,  # int32 [rows]: each row's token in q, gate and out, or -1
 ) -> None:
-    """Fill `out` from checked BHSD tensors."""
-    if out.numel() == 0:
-        return
-    q, k, v = map(plan.aligned, qkv)
-    gate, sizes = None if gate is None else plan.aligned(gate), as_int32(plan, sizes)
+    """Fill `out` from checked BHSD tensors that are not empty."""
+    q, gate = plan.aligned(q), None if gate is None else plan.aligned(gate)
     batch, heads, rows, dim = q.shape
-    rows, block = rows if tokens is None else len(tokens), k.shape[2] // len(sizes)
+    rows, block = rows if tokens is None else len(tokens), keys.k.shape[2] // len(keys.sizes)
     scale = dim**-0.5 if scale is None else scale
     common = {
         "q": q,
         "out": out,
         "heads": heads,
-        "heads_per_key": heads // k.shape[1],
+        "key_heads": keys.k.shape[1],
         "query_rows": rows,
         "block_size": block,
         "scale": scale * math.log2(math.e),
@@ -116,43 +125,28 @@ def attend(
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=out),
     }
 
-    hopper = kernels.HOPPER.variant(q.dtype, DIM=dim)
+    is_8bit = keys.key_scales is not None
+    hopper = (kernels.HOPPER_8BIT if is_8bit else kernels.HOPPER).variant(q.dtype, DIM=dim)
     # That kernel scales after masking with -inf, which only a positive scale preserves.
     if scale > 1 / MAX_SCALE and plan.can_use(hopper):
-        blocks = min(batch * heads * ceil_div(rows, 2 * _SLICE), plan.multiprocessors)
-        plan.launch(hopper, blocks, **common, **_hopper_keys(plan, k, v, choices, sizes))
+        blocks = min(batch * heads * ceil_div(rows, JOB_ROWS), plan.multiprocessors)
+        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads)
+        sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
+        plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:
-        queries = min(block, 2 * _SLICE)
-        portable = kernels.PORTABLE.variant(q.dtype, queries, DIM=dim)
-        keys = _portable_keys(plan, k, v, choices, sizes)
-        plan.launch(portable, batch * heads * rows // queries, **common, **keys)
+        queries = min(block, JOB_ROWS)
+        kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
+        portable, pieces = kernel.variant(q.dtype, queries, DIM=dim), _pieces(plan, keys, choices)
+        plan.launch(portable, batch * heads * rows // queries, **common, **pieces)
 
 
-def _hopper_keys(
-    plan: Plan, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor
-) -> dict[str, Any]:
-    shape = torch.Size((*choices.shape[:3], ceil_div(len(sizes), 32)))
-    words = plan.full([shape.numel() + 1], 0)
-    bits = words[:-1].view(shape)
-    choices.convert(plan, choices.to_bits, bits=bits)
-    k, v = k.unflatten(2, (len(sizes), -1)), v.unflatten(2, (len(sizes), -1))
-    return {
-        "k_tall": k,
-        "k_short": k,
-        "v_tall": v,
-        "v_short": v,
-        "chosen": bits,
-        **strides(("batch", "head"), chosen=bits),
-        "sizes": sizes,
-        "key_blocks": len(sizes),
-        "batch_size": len(k),
-        "jobs_drawn": words[-1:],
-    }
+def _boxes(keys: Keys) -> dict[str, Any]:
+    k, v = (x.unflatten(2, (len(keys.sizes), -1)) for x in (keys.k, keys.v))
+    return {"k_tall": k, "k_short": k, "v_tall": v, "v_short": v}
 
 
-def _portable_keys(
-    plan: Plan, k: Tensor, v: Tensor, choices: Choices, sizes: Tensor
-) -> dict[str, Any]:
+def _pieces(plan: Plan, keys: Keys, choices: Choices) -> dict[str, Any]:
+    k, v, sizes = keys.k, keys.v, keys.sizes
     *rows, most_blocks = choices.shape
     block = k.shape[2] // len(sizes)
     capacity = most_blocks * (block // 64 + 1)
@@ -160,4 +154,4 @@ def _portable_keys(
     lists = {"pieces": pieces, "piece_counts": counts, "capacity": capacity}
     choices.convert(plan, choices.to_pieces, **lists, sizes=sizes, block_size=block)
     in_rows = {name: step // 2 for name, step in strides(("batch", "head"), pieces=counts).items()}
-    return {"k": k, "v": v, **strides(TOKEN_AXES, k=k, v=v), **lists, **in_rows}
+    return {"k": k, "v": v, **strides(TOKEN_AXES, k=k, v=v), **keys.scales, **lists, **in_rows}

@@ -14,6 +14,7 @@ from jitkern.ops._shared.registration import register
 
 _OP = "mean_pool_tiles"
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+_QUANTISERS = {torch.int8: kernels.POOL_KEYS, torch.float8_e4m3fn: kernels.POOL_VALUES}
 
 
 def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:
@@ -41,16 +42,20 @@ def pool(
     dtype: torch.dtype,
     tokens: Tensor | None = None,
     tiled: Tensor | None = None,
+    statistics: Tensor | None = None,
+    key_scales: Tensor | None = None,
+    is_second_try: bool = False,
 ) -> Tensor:
     """The means of a BHSD tensor, in which row i is token `tokens[i]` if those are given.
 
-    The real rows are also copied to `tiled`, if that is given.
+    The same pass writes the rows to `tiled`, if given, and quantises them if that holds bytes.
     """
     batch, heads, _, dim = x.shape
     x, blocks = plan.aligned(x), len(sizes)
     means = plan.empty((batch, heads, blocks, dim), dtype)
+    kernel = kernels.POOL if tiled is None else _QUANTISERS.get(tiled.dtype, kernels.POOL)
     plan.launch(
-        kernels.POOL.variant(x.dtype, DIM=dim, MEAN=dtype),
+        kernel.variant(x.dtype, DIM=dim, MEAN=dtype),
         batch * heads * blocks,
         x=x,
         means=means,
@@ -58,6 +63,9 @@ def pool(
         heads=heads,
         blocks=blocks,
         block_size=block,
+        statistics=statistics,
+        key_scales=key_scales,
+        is_second_try=int(is_second_try),
         **optional(tokens=tokens, tiled=tiled),
         **strides(TOKEN_AXES, x=x),
     )

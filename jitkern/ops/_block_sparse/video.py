@@ -11,8 +11,8 @@ from torch import Tensor
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.choices import Choices, from_lists
+from jitkern.ops._block_sparse.keys import parse_precision, pool_keys
 from jitkern.ops._block_sparse.launch import (
-    as_int32,
     attend,
     check_blocks,
     check_qkv,
@@ -46,10 +46,13 @@ def video_sparse_attn(
     topk: int,
     block_size: int | Sequence[int] = 64,
     compress_attn_weight: Tensor | None = None,
+    *,
+    precision: str = "16bit",
 ) -> Tensor:
     """Attention over each query block's `topk` best key blocks, plus the gated coarse attention.
 
     Tensors are BHSD, in padded tile order. `block_size` is a count of tokens or a tile's sides.
+    `precision` is that of `block_sparse_attn`, and does not change which blocks are chosen.
     """
     if isinstance(block_size, Sequence):
         t, h, w = triple("block_size", block_size)
@@ -57,7 +60,7 @@ def video_sparse_attn(
     block = whole_number("block_size", block_size, 1, MAX_COUNT)
     topk = whole_number("topk", topk, 0, 2**63 - 1)
     sizes = variable_block_sizes, q_variable_block_sizes
-    return _tiled(q, k, v, *sizes, topk, block, compress_attn_weight)
+    return _tiled(q, k, v, *sizes, topk, block, compress_attn_weight, parse_precision(precision))
 
 
 def video_sparse_attn_3d(
@@ -68,12 +71,14 @@ def video_sparse_attn_3d(
     sparsity: float,
     tile_size: Sequence[int] = VSA_TILE_SIZE,
     gate: Tensor | None = None,
+    precision: str = "16bit",
 ) -> Tensor:
     """`video_sparse_attn` on plain `[B, T, H, W, heads, D]` tensors.
 
     Of N tiles, each attends in full to ceil((1 - sparsity) * N), and to at least one.
     """
-    return _raster(q, k, v, float(sparsity), triple("tile_size", tile_size), gate)
+    tile = triple("tile_size", tile_size)
+    return _raster(q, k, v, float(sparsity), tile, gate, parse_precision(precision))
 
 
 def _check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
@@ -92,6 +97,7 @@ def _check_tiled(
     topk: int,
     block: int,
     gate: Tensor | None,
+    _: str,
 ) -> None:
     op = "video_sparse_attn"
     check_qkv(op, BHSD, q, k, v)
@@ -106,7 +112,7 @@ def _check_tiled(
 
 
 def _check_raster(
-    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None, _: str
 ) -> None:
     op = "video_sparse_attn_3d"
     check_qkv(op, RASTER, q, k, v)
@@ -147,21 +153,22 @@ def select_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int) -> tup
 
 
 def _plan_tiled(plan: Plan, *args: Any) -> Tensor:
-    q, k, v, sizes, q_sizes, topk, block, gate = args
+    q, k, v, sizes, q_sizes, topk, block, gate, precision = args
     if q.numel() == 0:
         return plan.empty(q.shape, q.dtype)
-    q, k, v = map(plan.aligned, (q, k, v))
-    sizes = as_int32(plan, sizes)
-    means = [pool(plan, x, n, block, q.dtype) for x, n in ((q, q_sizes), (k, sizes), (v, sizes))]
-    coarse, choices = select_blocks(plan, means[0], means[1], means[2], topk)
+    q = plan.aligned(q)
+    keys, *means = pool_keys(plan, k, v, sizes, precision)
+    coarse, choices = select_blocks(
+        plan, pool(plan, q, q_sizes, block, q.dtype), means[0], means[1], topk
+    )
     out = plan.empty(q.shape, q.dtype)  # only now, so that it can take the scores' memory
-    attend(plan, (q, k, v), out, choices, sizes, coarse=coarse, gate=gate)
+    attend(plan, q, keys, out, choices, coarse=coarse, gate=gate)
     return out
 
 
-def _plan_raster(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None
-) -> Tensor:
+def _plan_raster(plan: Plan, *args: Any) -> Tensor:
+    q, k, v, sparsity, tile, gate, precision = args
+
     def heads_first(x: Tensor) -> Tensor:
         return plan.aligned(plan.reshape(x, len(x), -1, *x.shape[4:]).transpose(1, 2))
 
@@ -173,31 +180,26 @@ def _plan_raster(
     table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
     tokens, sizes = table[:-blocks], table[-blocks:]
     queries, k, v = map(heads_first, (q, k, v))
-    # Each key is read many times, so pooling leaves copies in tile order. Queries stay in place.
-    tiled_k, tiled_v = plan.empty((2, *k.shape[:2], len(tokens), k.shape[3]), k.dtype)
-    coarse, choices = select_blocks(
-        plan,
-        pool(plan, queries, sizes, block, q.dtype, tokens),
-        pool(plan, k, sizes, block, q.dtype, tokens, tiled_k),
-        pool(plan, v, sizes, block, q.dtype, tokens, tiled_v),
-        max(math.ceil((1 - sparsity) * blocks), 1),
-    )
+    keys, key_means, value_means = pool_keys(plan, k, v, sizes, precision, tokens)
+    query_means = pool(plan, queries, sizes, block, q.dtype, tokens)
+    topk = max(math.ceil((1 - sparsity) * blocks), 1)
+    coarse, choices = select_blocks(plan, query_means, key_means, value_means, topk)
     out, gate = plan.empty(q.shape, q.dtype), None if gate is None else heads_first(gate)
-    qkv = queries, tiled_k, tiled_v
-    attend(plan, qkv, heads_first(out), choices, sizes, coarse=coarse, gate=gate, tokens=tokens)
+    attend(plan, queries, keys, heads_first(out), choices, coarse=coarse, gate=gate, tokens=tokens)
     return out
 
 
 _tiled = register(
     "video_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor variable_block_sizes, "
-    "Tensor q_variable_block_sizes, SymInt topk, SymInt block_size, Tensor? gate) -> Tensor",
+    "Tensor q_variable_block_sizes, SymInt topk, SymInt block_size, Tensor? gate, "
+    "str precision='16bit') -> Tensor",
     check=_check_tiled,
     allocate=like_first,
     plan=_plan_tiled,
 )
 _raster = register(
     "video_sparse_attn_3d(Tensor q, Tensor k, Tensor v, float sparsity, SymInt[] tile_size, "
-    "Tensor? gate) -> Tensor",
+    "Tensor? gate, str precision='16bit') -> Tensor",
     check=_check_raster,
     allocate=like_first,
     plan=_plan_raster,

@@ -93,6 +93,10 @@ class Plan:
     def multiprocessors(self) -> int:
         return device_info(self._ordinal).multiprocessors
 
+    @property
+    def arch(self) -> int:
+        return device_info(self._ordinal).arch
+
     def can_use(self, tuned: Variant) -> bool:
         self._tuned.append((tuned, usable := tuned.try_load(self._ordinal)))
         return usable

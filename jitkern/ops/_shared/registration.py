@@ -42,12 +42,14 @@ def register(
 
     def dispatched(*args: Any) -> R:
         refuse_tangents(args)
+        args += defaults[len(args) :]  # the dispatcher leaves out what equals its default
         return run(*(tuple(x) if isinstance(x, list) else x for x in args))
 
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, dispatched, "CUDA")
     _LIBRARY.impl(name, allocate, "Meta")
     op: Callable[..., R] = getattr(torch.ops.jitkern, name).default
+    defaults = tuple(x.default_value for x in torch._C.parse_schema(schema).arguments)
     parameters = schema.partition("(")[2].partition(")")[0].split(", ")
     tensors = [i for i, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
 

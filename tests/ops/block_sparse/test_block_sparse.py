@@ -13,27 +13,11 @@ from jitkern.ops import (
     block_sparse_attn_from_indices,
     map_to_index,
 )
-from tests.support.block_sparse import assert_accurate, inputs, masked_attention
-from tests.support.devices import both_kernels, fake, half
+from tests.support.block_sparse import assert_accurate, check, make, masked_attention
+from tests.support.devices import both_kernels, fake
 from tests.support.views import STRIDED
 
 REAL_TRY_LOAD = Variant.try_load
-
-
-def make(device, sizes, rows=2, batch=1, heads=1, dim=128, block=64, density=0.6, **options):
-    sizes = torch.tensor(sizes, device=device)
-    dtype = half(device, options.pop("dtype", torch.bfloat16))
-    tensors = inputs(device, dtype, batch, heads, rows, dim, sizes, block, **options)
-    return *tensors, torch.rand(batch, heads, rows, len(sizes), device=device) < density, sizes
-
-
-def check(*problem, scale=None):
-    out, lse = block_sparse_attn(*problem, scale=scale)
-    reference, reference_lse = masked_attention(*problem, scale)
-    assert (out.dtype, out.is_contiguous()) == (problem[0].dtype, True)
-    assert_accurate(out, reference)
-    torch.testing.assert_close(lse, reference_lse, atol=1e-3, rtol=1e-4)
-    return out, lse
 
 
 @both_kernels
@@ -117,6 +101,17 @@ def test_large_logits(device, dtype):
     q[..., 0] = q[..., 1].sign() * 100
     k[..., 0] = torch.linspace(20, 40, k.shape[2], device=device)
     check(q, k, v, block_map, sizes)
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_that_leap_late_in_a_row(device, dtype):
+    """By more than fp16 holds, then by more than fp32 holds, and not in every row."""
+    q, k, v, block_map, sizes = make(device, [64] * 10, dim=64, dtype=dtype, density=1)
+    q[..., 0], k[..., 0] = 8 * (q[..., 1] > 1), 0
+    k[..., [200, 300, 400, 600], 0] = torch.tensor([9, 30, 200, 201]).to(k)
+    for last in (4, 6, 10):
+        check(q, k, v, block_map & (torch.arange(10, device=device) < last), sizes)
 
 
 @both_kernels

@@ -3,10 +3,13 @@ import torch
 
 import jitkern
 from jitkern import ops
-from tests.support.block_sparse import assert_accurate, inputs, sample
+from tests.support.block_sparse import BOUNDS, assert_accurate, inputs, sample
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
+both_precisions = pytest.mark.parametrize(
+    "precision", ["16bit", pytest.param("8bit", marks=pytest.mark.gpu(fp8=True))]
+)
 
 
 def problem(grid, tile, heads, dim=128, batch=1, dtype=torch.bfloat16):
@@ -18,21 +21,44 @@ def problem(grid, tile, heads, dim=128, batch=1, dtype=torch.bfloat16):
 
 
 @pytest.mark.gpu(arch=90)
+@both_precisions
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8), (4, 8, 8)])
-def test_many_jobs_in_each_block(monkeypatch, jitkern_cache, tile, dim):
+def test_many_jobs_in_each_block(monkeypatch, jitkern_cache, tile, dim, precision):
     """Rows of every length, on which the queue and the rings wrap. Every output is compared."""
     torch.manual_seed(0)
     arguments = problem((17, 27, 33), tile, heads=5, dim=dim, batch=2)
-    out, lse = ops.block_sparse_attn(*arguments)
-    assert_accurate(*sample(out, *arguments))
+    out, lse = ops.block_sparse_attn(*arguments, precision=precision)
+    assert_accurate(*sample(out, *arguments), precision)
     for _ in range(5):
-        assert torch.equal(out, ops.block_sparse_attn(*arguments)[0])
+        assert torch.equal(out, ops.block_sparse_attn(*arguments, precision=precision)[0])
     assert jitkern_cache.fallbacks == 0
     monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
     portable, portable_lse = ops.block_sparse_attn(*arguments)
-    assert_accurate(out, portable.float())
-    torch.testing.assert_close(lse, portable_lse, atol=1e-3, rtol=1e-4)
+    assert_accurate(out, portable.float(), precision)
+    torch.testing.assert_close(lse, portable_lse, atol=BOUNDS[precision].lse, rtol=1e-4)
+
+
+@pytest.mark.gpu(arch=90)
+@both_precisions
+@pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8)])
+def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(monkeypatch, tile, precision):
+    """One head has even rows. The others have rows of every length, and more jobs than berths."""
+    torch.manual_seed(0)
+    arguments = problem((65, 62, 66), tile, heads=3)
+    even = arguments[3][:, 1]
+    even.copy_(torch.rand(even.shape, device="cuda") < 0.15)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out, lse = ops.block_sparse_attn(*arguments, precision=precision)
+    copies = out.nbytes * 1.02 * (precision == "8bit")
+    assert torch.cuda.max_memory_allocated() - before < out.nbytes + lse.nbytes + copies + 80e6
+    for _ in range(3):
+        assert torch.equal(out, ops.block_sparse_attn(*arguments, precision=precision)[0])
+    monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+    portable, portable_lse = ops.block_sparse_attn(*arguments)
+    assert_accurate(out, portable.float(), precision)
+    torch.testing.assert_close(lse, portable_lse, atol=BOUNDS[precision].lse, rtol=1e-4)
 
 
 @pytest.mark.xdist_group("large")
@@ -63,23 +89,43 @@ def test_views_into_a_fused_buffer_past_two_to_the_31(monkeypatch, portable):
     assert torch.equal(whole[:, -1:], alone)
 
 
-def every_op(tile, dim, dtype):
+@pytest.mark.gpu(fp8=True)
+@pytest.mark.xdist_group("large")
+@pytest.mark.usefixtures("freed_memory")
+@pytest.mark.parametrize("portable", [False, True])
+def test_quantised_keys_and_values_past_two_to_the_31(monkeypatch, portable):
+    if torch.cuda.get_device_properties().total_memory < 20e9:
+        pytest.skip("needs a device with 20 GB")
+    if portable:
+        monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+    torch.manual_seed(0)
+    k = torch.randn(2, 56, 2400 * 64, 128, dtype=torch.bfloat16, device="cuda")
+    assert k.numel() > 2**31
+    q, sizes = torch.randn_like(k[:, :, :128]), torch.randint(1, 65, [2400], device="cuda")
+    problem = q, k, k, torch.rand(2, 56, 2, 2400, device="cuda") < 0.1, sizes
+    out, _ = ops.block_sparse_attn(*problem, precision="8bit")
+    assert_accurate(*sample(out, *problem), "8bit")
+
+
+def every_op(tile, dim, dtype, precision):
     q, k, v, block_map, sizes = problem((6, 13, 17), tile, 2, dim, dtype=dtype)
     raster = torch.randn(4, 1, 6, 13, 17, 2, dim, dtype=dtype, device="cuda")
     bshd, block = [x.transpose(1, 2) for x in (q, k, v)], q.shape[2] // len(sizes)
+    lists = ops.map_to_index(block_map)
     return {
         "map_to_index": (block_map,),
-        "block_sparse_attn": (q, k, v, block_map, sizes, None),
-        "block_sparse_attn_from_indices": (q, k, v, *ops.map_to_index(block_map), sizes, -0.1),
-        "block_sparse_attn_bshd": (*bshd, block_map, sizes, len(sizes) - 1),
+        "block_sparse_attn": (q, k, v, block_map, sizes, None, precision),
+        "block_sparse_attn_from_indices": (q, k, v, *lists, sizes, -0.1, precision),
+        "block_sparse_attn_bshd": (*bshd, block_map, sizes, len(sizes) - 1, precision),
         "mean_pool_tiles": (bshd[0], sizes, block),
-        "video_sparse_attn": (q, k, v, sizes, sizes, 3, block, q),
-        "video_sparse_attn_3d": (*raster[:3], 0.7, tile, raster[3]),
+        "video_sparse_attn": (q, k, v, sizes, sizes, 3, block, q, precision),
+        "video_sparse_attn_3d": (*raster[:3], 0.7, tile, raster[3], precision),
     }
 
 
-def test_graph_capture_which_also_shows_that_nothing_synchronises():
-    for name, arguments in every_op((4, 4, 4), 128, torch.bfloat16).items():
+@both_precisions
+def test_graph_capture_which_also_shows_that_nothing_synchronises(precision):
+    for name, arguments in every_op((4, 4, 4), 128, torch.bfloat16, precision).items():
         op = getattr(torch.ops.jitkern, name)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = op(*arguments)
@@ -88,8 +134,9 @@ def test_graph_capture_which_also_shows_that_nothing_synchronises():
         torch.testing.assert_close(captured, op(*arguments), atol=0, rtol=0)
 
 
-def test_opcheck():
-    for name, arguments in every_op((4, 4, 4), 64, torch.bfloat16).items():
+@both_precisions
+def test_opcheck(precision):
+    for name, arguments in every_op((4, 4, 4), 64, torch.bfloat16, precision).items():
         arguments = [x.nan_to_num() if torch.is_tensor(x) else x for x in arguments]
         results = torch.library.opcheck(getattr(torch.ops.jitkern, name), arguments)
         assert set(results.values()) == {"SUCCESS"}
@@ -103,12 +150,13 @@ def test_video_sparse_attn_has_no_full_size_temporary():
     assert torch.cuda.max_memory_allocated() - before < 1.15 * out.nbytes
 
 
-def test_after_warming_nothing_compiles(jitkern_cache):
+@both_precisions
+def test_after_warming_nothing_compiles(jitkern_cache, precision):
     cli("warm", "--arch", "native", "--op", "block_sparse_attn", "--dtype", "fp16")
     jitkern.configure(strict=True)
     for tile in ((4, 4, 4), (2, 8, 8), (4, 8, 8)):
         for dim in (64, 128):
-            for name, arguments in every_op(tile, dim, torch.float16).items():
+            for name, arguments in every_op(tile, dim, torch.float16, precision).items():
                 getattr(torch.ops.jitkern, name)(*arguments)
     torch.cuda.synchronize()
     assert (jitkern_cache.compiles, jitkern_cache.fallbacks) == (0, 0)
@@ -116,21 +164,28 @@ def test_after_warming_nothing_compiles(jitkern_cache):
 
 UNDER_SANITIZER = """
 import torch, jitkern
+from jitkern.ops._block_sparse import jobs
+from jitkern.ops._shared.plan import Plan
 from tests.ops.block_sparse.test_block_sparse_on_gpu import every_op
+
+# Limits under which these small problems are paired and cut into parts.
+jobs.PART_BYTES = jobs.WHOLE_BYTES = 64 << 10
+jobs.LEAST_PART_KEYS, jobs.MOST_BERTHS, jobs.LEAST_PAIRED, Plan.multiprocessors = 64, 7, 2, 4
 
 for portable in (False, True):
     if portable:
         jitkern.Variant.try_load = lambda variant, device: False
     for tile, dim in (((4, 4, 4), 128), ((4, 8, 8), 64)):
-        calls = every_op(tile, dim, torch.bfloat16)
-        q, k, v, idx, num, sizes, _ = calls["block_sparse_attn_from_indices"]
+        calls = every_op(tile, dim, torch.bfloat16, precision)
+        q, k, v, idx, num, sizes, *_ = calls["block_sparse_attn_from_indices"]
         wild = idx * 3 - 9, num * 5 - 7, sizes * 9 - 300
-        jitkern.ops.block_sparse_attn_from_indices(q, k, v, *wild)
+        jitkern.ops.block_sparse_attn_from_indices(q, k, v, *wild, precision=precision)
         for name, arguments in calls.items():
             getattr(torch.ops.jitkern, name)(*arguments)
 torch.cuda.synchronize()
 """
 
 
-def test_clean_under_compute_sanitizer():
-    assert_clean_under_sanitizer(UNDER_SANITIZER)
+@both_precisions
+def test_clean_under_compute_sanitizer(precision):
+    assert_clean_under_sanitizer(f"precision = {precision!r}{UNDER_SANITIZER}")

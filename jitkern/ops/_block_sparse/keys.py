@@ -1,0 +1,76 @@
+"""Keys and values in the form that attention reads: as they are, in tile order, or in 8 bits."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import block_sparse as kernels
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._model.arch import arch_name
+from jitkern.ops._block_sparse.launch import Keys, as_int32, optional
+from jitkern.ops._block_sparse.pooling import pool
+from jitkern.ops._shared.plan import Plan, strides
+
+PRECISIONS = ("16bit", "8bit")
+
+
+def parse_precision(precision: str) -> str:
+    """`"16bit"` or `"8bit"`, from any letter case and with or without a hyphen or a space."""
+    if precision in PRECISIONS:
+        return precision
+    name = str(precision).lower().replace("-", "").replace("_", "").replace(" ", "")
+    if name not in PRECISIONS:
+        raise ValueError(f'precision must be "16bit" or "8bit", not {precision!r}')
+    return name
+
+
+def prepare_keys(plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str) -> Keys:
+    """From checked BHSD tensors."""
+    if parse_precision(precision) == "16bit":
+        return Keys(plan.aligned(k), plan.aligned(v), as_int32(plan, sizes))
+    return pool_keys(plan, k, v, sizes, precision)[0]
+
+
+def pool_keys(
+    plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str, tokens: Tensor | None = None
+) -> tuple[Keys, Tensor, Tensor]:
+    """The same, and the block means of both. Row i is token `tokens[i]` if those are given."""
+    k, v, sizes = plan.aligned(k), plan.aligned(v), as_int32(plan, sizes)
+    batch, heads, rows, dim = k.shape
+    rows = rows if tokens is None else len(tokens)
+    shape, block = (batch, heads, rows, dim), rows // len(sizes)
+    pool_rows = partial(pool, plan, sizes=sizes, block=block, dtype=k.dtype, tokens=tokens)
+    if parse_precision(precision) == "16bit":
+        # Each key is read many times, so pooling leaves copies in tile order.
+        copies = [None, None] if tokens is None else list(plan.empty((2, *shape), k.dtype))
+        key_means, value_means = pool_rows(k, tiled=copies[0]), pool_rows(v, tiled=copies[1])
+        k, v = (x if copy is None else copy for x, copy in zip((k, v), copies, strict=True))
+        return Keys(k, v, sizes), key_means, value_means
+
+    if plan.arch < kernels.OLDEST_WITH_FP8:
+        raise ValueError(
+            f'precision="8bit" needs FP8, which {arch_name(plan.arch)} lacks; it comes with '
+            f"{arch_name(kernels.OLDEST_WITH_FP8)}"
+        )
+    statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
+    plan.launch(
+        kernels.SAMPLE.variant(k.dtype, DIM=dim),
+        batch * heads * dim // kernels.SAMPLE_CHANNELS,
+        k=k,
+        v=v,
+        statistics=statistics,
+        sizes=sizes,
+        heads=heads,
+        blocks=len(sizes),
+        block_size=block,
+        **optional(tokens=tokens),
+        **strides(TOKEN_AXES, k=k, v=v),
+    )
+    k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, torch.float8_e4m3fn)
+    key_scales = plan.empty(shape[:3], torch.float32)
+    quantise = partial(pool_rows, statistics=statistics)
+    key_means = quantise(k, tiled=k_bytes, key_scales=key_scales)
+    value_means = quantise(v, tiled=v_bytes)
+    quantise(v, tiled=v_bytes, is_second_try=True)
+    return Keys(k_bytes, v_bytes, sizes, key_scales, statistics), key_means, value_means

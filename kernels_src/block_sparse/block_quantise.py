@@ -1,0 +1,154 @@
+"""Keys in INT8 and values in E4M3: how they are made and laid out, and a softmax step on them.
+
+Each head has a centre taken out of both. Each run of 64 keys has a scale, which is stored for each
+key, and is -1 for padding. Each channel of the values has one.
+
+Centres and the values' scales come from a sample of rows, so that one pass can pool and quantise.
+Any centre gives the right result. A scale that proves too small is raised, and the head's values
+are then written again. `statistics` is [batch, heads, STATISTICS, DIM].
+
+Rows lie in slots of 16, as Hopper's tensor cores read them, so that any run of slots is one plain
+copy. A slot of values is [DIM, 16]. A slot of keys is [2, DIM / 16, 8, 16], with key 4t + 2h + e in
+row 2t + e of half h, so that each lane scores the four keys whose weights it must hold next.
+"""
+
+import triton
+import triton.language as tl
+
+KEY_CENTRE, VALUE_CENTRE = tl.constexpr(0), tl.constexpr(1)
+VALUE_SCALE, SAMPLED_SCALE, STATISTICS = tl.constexpr(2), tl.constexpr(3), tl.constexpr(4)
+LARGEST_E4M3, TOP_WEIGHT_LOG = tl.constexpr(448.0), tl.constexpr(8)
+LARGE_LOGIT = tl.constexpr(2.0**14)
+# For values that the sample missed. A value 1,000 times below the sample's peak keeps every bit.
+HEADROOM = tl.constexpr(16.0)
+BALANCE = tl.constexpr(0.7)  # of the mean error; more overshoots, since values move in whole steps
+
+
+@triton.jit
+def key_places(slots, DIM: tl.constexpr):
+    """[64, DIM] offsets of four slots of keys. `slots` gives each key's slot as its first row."""
+    keys, channels = tl.arange(0, 64) % 16, tl.arange(0, DIM)[None, :]
+    rows = slots * DIM + keys // 2 % 2 * (8 * DIM) + (keys // 4 * 2 + keys % 2) * 16
+    return rows[:, None] + (channels // 16 * 128 + channels % 16)
+
+
+@triton.jit
+def value_places(slots, DIM: tl.constexpr):
+    return (slots * DIM + tl.arange(0, 64) % 16)[:, None] + tl.arange(0, DIM)[None, :] * 16
+
+
+@triton.jit
+def to_int8(rows, peak):
+    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
+    return (rows * (127 / peak) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def finite(x):
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(tl.float32)
+
+
+@triton.jit
+def sample_statistics(
+    k, v, statistics, sizes, tokens, has_tokens, heads, blocks, block_size,
+    k_batch, k_head, k_token, v_batch, v_head, v_token,
+    SAMPLES: tl.constexpr, CHANNELS: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """A program takes CHANNELS channels of one head. With `has_tokens`, row i is `tokens[i]`."""
+    sequence = (tl.program_id(0) // (DIM // CHANNELS)).to(tl.int64)
+    channels = tl.program_id(0) % (DIM // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)
+    samples = tl.arange(0, SAMPLES)[:, None]
+    block = samples.to(tl.int64) * blocks // SAMPLES
+    size = tl.minimum(tl.maximum(tl.load(sizes + block), 0), block_size)
+    row, real = block * block_size + samples * 37 % tl.maximum(size, 1), size > 0
+    token = tl.load(tokens + row, real).to(tl.int64) if has_tokens else row
+    k += sequence // heads * k_batch + sequence % heads * k_head + token * k_token
+    v += sequence // heads * v_batch + sequence % heads * v_head + token * v_token
+    keys = finite(tl.load(k + channels[None, :], real, 0.0))
+    values = finite(tl.load(v + channels[None, :], real, 0.0))
+
+    shares = size / tl.maximum(tl.sum(size), 1)
+    centre = tl.sum(values * shares, 0)
+    peak = tl.max(tl.where(real, tl.abs(values - centre[None, :]), 0.0), 0)
+    # Zero lies within the range too, so that padding never raises the scale.
+    scale = (HEADROOM * peak + 2 * tl.abs(centre) + 1e-20) / LARGEST_E4M3
+    statistics += sequence * STATISTICS * DIM + channels
+    tl.store(statistics + KEY_CENTRE * DIM, tl.sum(keys * shares, 0))
+    # A small centre gains nothing, and values of either sign would no longer round alike.
+    tl.store(statistics + VALUE_CENTRE * DIM, tl.where(8 * tl.abs(centre) < peak, 0.0, centre))
+    tl.store(statistics + VALUE_SCALE * DIM, scale)
+    tl.store(statistics + SAMPLED_SCALE * DIM, scale)
+
+
+@triton.jit
+def store_keys(rows, real, k_bytes, key_scales, statistics):
+    """Write one run. `statistics` points to the head's channels, as [1, DIM]."""
+    DIM: tl.constexpr = rows.shape[1]
+    keys = tl.arange(0, 64)
+    # Loaded for every row, or Triton would move the rows to the layout of this small load.
+    centre = tl.load(tl.broadcast_to(statistics + KEY_CENTRE * DIM, rows.shape))
+    centred = tl.where(real[:, None], rows - centre, 0.0)
+    # Integers would hide a NaN, so it travels in the scale: as bits, it is the largest of all.
+    bits = tl.max(tl.max(centred.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0), 0)
+    peak = bits.to(tl.float32, bitcast=True) + 1e-30
+    tl.store(k_bytes + key_places(keys // 16 * 16, DIM), to_int8(centred, peak))
+    tl.store(key_scales + keys, tl.where(real, peak / 127, -1.0))
+
+
+@triton.jit
+def to_balanced_e4m3(rows, real):
+    """Round so that each channel's errors nearly cancel, since attention adds them up.
+
+    Only values close to a tie go the other way, so an outlier's error never lands on the rest.
+    """
+    errors = tl.where(real[:, None], rows - rows.to(tl.float8e4nv).to(tl.float32), 0.0)
+    nudge, room = tl.sum(errors, 0, keep_dims=True) * (BALANCE / 64), tl.abs(rows) * (1 / 64)
+    return (rows + tl.minimum(tl.maximum(nudge, -room), room)).to(tl.float8e4nv)
+
+
+@triton.jit
+def store_values(rows, real, v_bytes, statistics, is_second_try):
+    """Write one run, whose padding is zero."""
+    DIM: tl.constexpr = rows.shape[1]
+    scale = tl.load(statistics + tl.where(is_second_try, VALUE_SCALE, SAMPLED_SCALE) * DIM)
+    centre = tl.load(statistics + VALUE_CENTRE * DIM)
+    scaled = (rows - centre) * (1 / scale)
+    narrow = to_balanced_e4m3(scaled, real)
+    peaks = tl.max(tl.abs(scaled), 0, keep_dims=True)
+    tl.store(v_bytes + value_places(tl.arange(0, 64) // 16 * 16, DIM), narrow)
+    # Positive floats order as their bits do.
+    needed = (peaks * scale * (1 / LARGEST_E4M3)).to(tl.int32, bitcast=True)
+    raised = (statistics + VALUE_SCALE * DIM).to(tl.pointer_type(tl.int32))
+    if not is_second_try:
+        tl.atomic_max(raised, needed, peaks > LARGEST_E4M3, sem="relaxed")
+
+
+@triton.jit
+def has_raised_scales(statistics, DIM: tl.constexpr):
+    raised = tl.load(statistics + VALUE_SCALE * DIM) > tl.load(statistics + SAMPLED_SCALE * DIM)
+    return tl.max(raised.to(tl.int32)) > 0
+
+
+@triton.jit
+def add_slots(queries, scale, k, v, key_scales, slots, real, most, total, mixed):
+    """One step of an online softmax, on four slots. `most` is a score, before its row's `scale`.
+
+    Weights are taken relative to the step's largest, and their product starts from zero, for the
+    reasons that block_sparse_8bit.cu gives.
+    """
+    dots = tl.dot(queries, tl.trans(tl.load(k + key_places(slots, queries.shape[1]))))
+    scores = dots.to(tl.float32) * tl.load(key_scales + slots + tl.arange(0, 64) % 16)[None, :]
+    if real is not None:
+        scores = tl.where(real[None, :], scores, float("-inf"))
+    top = tl.max(scores, 1)
+    raised = tl.maximum(most, top)
+    shrink, worth = (
+        tl.exp2((most - raised) * scale),
+        tl.exp2((top - raised) * scale - TOP_WEIGHT_LOG),
+    )
+    # The subtraction fuses with the unrounded product, so a larger factor would ruin the weights.
+    factor = tl.minimum(scale, LARGE_LOGIT / (tl.abs(top) + 1e-30), tl.PropagateNan.ALL)
+    weights = tl.exp2((scores - top[:, None]) * factor[:, None] + TOP_WEIGHT_LOG)
+    product = tl.dot(weights.to(tl.float8e4nv), tl.load(v + value_places(slots, queries.shape[1])))
+    total = total * shrink + tl.sum(weights, 1) * worth
+    return raised, total, mixed * shrink[:, None] + product * worth[:, None]

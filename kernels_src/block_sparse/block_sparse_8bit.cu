@@ -1,0 +1,305 @@
+// The 8-bit form of block_sparse_kernel.cuh, on keys and values from block_quantise.py.
+//
+// Each query goes to INT8 with a scale of its own. A slab's weights go to E4M3 relative to the
+// slab's own largest, so that a row's one great weight cannot flush the rest of the row to zero.
+// The tensor cores add E4M3 products with few bits, so each slab's product starts from zero, 64
+// channels at a time, and joins an fp32 sum.
+#include "block_sparse_group.cuh"
+
+namespace block_sparse {
+
+struct Format {
+  static constexpr Cut CUT = Cut::FROM_FIRST_ROW;
+  static constexpr int VALUE_BYTES = KEYS * DIM, KEY_BYTES = VALUE_BYTES + KEYS * sizeof(float);
+  enum Statistic { KEY_CENTRE, VALUE_CENTRE, VALUE_SCALE, SAMPLED_SCALE, STATISTICS };
+
+  const Problem& p;
+  const void *k, *v;
+  const float *key_scales, *statistics;
+
+  __device__ u64 sequence(int batch, int head) const { return u32(batch * p.key_heads + head); }
+
+  __device__ const float* statistic(const Job& job, Statistic which) const {
+    return statistics + (sequence(job.batch, job.key_head) * STATISTICS + which) * DIM;
+  }
+
+  // A slot with nothing to hold takes a block's first, which is always written.
+  __device__ void load(const Copy& copy, u32 offset, const void* rows, int row_bytes) const {
+    const u64 row = sequence(copy.batch, copy.head) * u32(p.key_blocks * p.block_size) +
+                    u32(copy.piece.block * p.block_size + max(copy.piece.row, 0));
+    load_bytes(copy.buffer + offset + copy.slot * SHORT * row_bytes,
+               static_cast<const char*>(rows) + row * row_bytes, copy.rows * row_bytes,
+               copy.landed);
+  }
+
+  __device__ void load_keys(const Copy& copy) const {
+    load(copy, 0, k, DIM);
+    load(copy, VALUE_BYTES, key_scales, sizeof(float));
+  }
+
+  __device__ void load_values(const Copy& copy) const { load(copy, 0, v, DIM); }
+
+  __device__ static void write_constants(char* constants) {
+    constexpr char E4M3_QUARTER = 0x28;
+    if (threadIdx.x < CONSTANT_BYTES) constants[threadIdx.x] = E4M3_QUARTER;
+  }
+
+  struct Math;
+};
+
+struct Format::Math : Softmax<DIM> {
+  static constexpr float TOP_WEIGHT_LOG = 8;  // E4M3 reaches 448
+  static constexpr int PRODUCTS = DIM / 64;
+
+  u32 q[DIM / 8], dots[KEYS / 2], weights[KEYS / 8];
+  float product[32], added[4];
+  PerRow scale, centre_logit;
+  PerRow worth = {};  // of one unit of `weights`, against the reference
+
+  __device__ void load_queries(const Format& format, const Job& job, const T* rows, i64 stride,
+                               const int (&tokens)[2], float logit_scale) {
+    const int lane = threadIdx.x % 4;
+    const float4* centre = reinterpret_cast<const float4*>(format.statistic(job, KEY_CENTRE));
+    uint2 fours[DIM / 8];
+#pragma unroll
+    for (int i = 0; i < DIM / 8; ++i) {
+      const uint2* row = reinterpret_cast<const uint2*>(rows + tokens[i % 2] * stride);
+      fours[i] = tokens[i % 2] < 0 ? uint2{} : __ldcs(row + i / 2 * 4 + lane);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float4 x[DIM / 16];
+      float peak = 1e-30f, dot = 0;
+#pragma unroll
+      for (int i = 0; i < DIM / 16; ++i) {
+        const float2 low = unpack<T>(fours[2 * i + r].x), high = unpack<T>(fours[2 * i + r].y);
+        const float4 c = __ldg(centre + 4 * i + lane);
+        x[i] = {low.x, low.y, high.x, high.y};
+        peak = fmaxf(fmaxf(peak, fmaxf(fabsf(low.x), fabsf(low.y))),
+                     fmaxf(fabsf(high.x), fabsf(high.y)));
+        dot += low.x * c.x + low.y * c.y + high.x * c.z + high.y * c.w;
+      }
+      peak = max_in_quad(peak), dot = sum_in_quad(dot);
+      const float to_steps = __fdividef(127, peak);
+      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+      const auto rounded = [&](float x) { return __float_as_uint(fmaf(x, to_steps, 0x1.8p23f)); };
+#pragma unroll
+      for (int i = 0; i < DIM / 16; ++i) {
+        q[2 * i + r] = __byte_perm(__byte_perm(rounded(x[i].x), rounded(x[i].y), 0x40),
+                                   __byte_perm(rounded(x[i].z), rounded(x[i].w), 0x40), 0x5410);
+      }
+      // Integers would hide a NaN in Q, so it travels in the scale.
+      scale[r] = fmaxf(peak * logit_scale * (1.f / 127), 1e-37f) + 0 * dot;
+      centre_logit[r] = dot * logit_scale;
+    }
+    pin(q);
+  }
+
+  __device__ void start_scores(u32 keys) {
+    const auto k = Cores<128, 8 * DIM>::at(keys);
+    forget(dots);
+    begin_products();
+    multiply_int8<false>(dots, q, k.bits(0, 0));
+#pragma unroll
+    for (int step = 1; step < DIM / 32; ++step) {
+      multiply_int8<true>(dots, q + 4 * step, k.bits(2 * step, 0));
+    }
+    commit_products();
+  }
+
+  // The last product also sums the weights as they were rounded, a quarter in each lane of a row.
+  __device__ void start_product(const Slab& slab, int index) {
+    const auto v = Cores<SHORT * DIM, 128>::at(slab.values);
+    const auto quarters = Cores<128, 128>::at(slab.constants);
+    forget(product);
+    forget(added);
+    begin_products();
+    multiply_e4m3<false>(product, weights, v.bits(0, 8 * index));
+#pragma unroll
+    for (int step = 1; step < KEYS / 32; ++step) {
+      multiply_e4m3<true>(product, weights + 4 * step, v.bits(2 * step, 8 * index));
+    }
+    if (index == PRODUCTS - 1) {
+      multiply_e4m3<false>(added, weights, quarters.bits(0, 0));
+#pragma unroll
+      for (int step = 1; step < KEYS / 32; ++step) {
+        multiply_e4m3<true>(added, weights + 4 * step, quarters.bits(0, 0));
+      }
+    }
+    commit_products();
+  }
+
+  // Waits for all but `Pending` later commits.
+  template <int Pending> __device__ void add_product(int index) {
+    wait_for_products<Pending>();
+    pin(product);
+    pin(weights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      out[32 * index + i] = fmaf(product[i], worth[row_of(i)], out[32 * index + i]);
+    }
+    pin(out);
+    if (index == PRODUCTS - 1) {
+      pin(added);
+      sum[0] = fmaf(added[0], worth[0], sum[0]), sum[1] = fmaf(added[2], worth[1], sum[1]);
+    }
+  }
+
+  // Two tall pieces, each with one scale. Their largest dots are found as integers, in threes.
+  //
+  // Exponentials would take longer than the products, so there are none. An E4M3 byte is within a
+  // step of 8 log2(value) + 56, and taking that line for it adds under a tenth to the error.
+  struct WholeScores {
+    // A little under 56, which makes the line's errors average zero.
+    static constexpr float BYTE_OF_ONE = 55.55f;
+    // Past 2^14, rounding the top logit would move the weights. Such a row is scaled by less, which
+    // is harmless: INT8 has already moved its logits by tens.
+    static constexpr u32 LARGE_LOGIT_LOG = 14;
+
+    const u32 (&dots)[KEYS / 2];
+    PerRow slopes[2], offset;  // from a piece's dot to a byte
+
+    __device__ WholeScores(const Math& math, const Slab& slab, PerRow& top) : dots(math.dots) {
+      const auto unit_of = [&](int piece) {
+        return __int_as_float(load_shared(slab.keys + VALUE_BYTES + 4 * TALL * piece).x);
+      };
+      const float units[2] = {unit_of(0), unit_of(1)};
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float best = max_in_quad(fmaxf(top_dot(0, r) * units[0], top_dot(1, r) * units[1]));
+        top[r] = __fmul_rn(best, math.scale[r]);
+        // A quotient to within an eighth, with none of a division's latency.
+        const u32 size = __float_as_uint(fabsf(best) + 1e-30f);
+        const float limit = __int_as_float((254 + LARGE_LOGIT_LOG << 23) - size);
+        const float scale = limit < math.scale[r] ? limit : math.scale[r];
+        const float slope = 8 * BYTE_STEP * scale;
+        slopes[0][r] = slope * units[0], slopes[1][r] = slope * units[1];
+        offset[r] = fmaf(-best, slope, (8 * TOP_WEIGHT_LOG + BYTE_OF_ONE) * BYTE_STEP);
+      }
+    }
+
+    __device__ int top_dot(int piece, int r) const {
+      const u32* pairs = dots + 32 * piece + 2 * r;
+      int most = max(int(pairs[0]), int(pairs[1]));
+#pragma unroll
+      for (int i = 4; i < 32; i += 4) most = __vimax3_s32(most, pairs[i], pairs[i + 1]);
+      return most;
+    }
+
+    __device__ u32 four_weights(int first, int r) const {
+      const auto line = [&](int i) { return fmaf(int(dots[i]), slopes[first / 32][r], offset[r]); };
+      return pack_bytes(line(first), line(first + 1), line(first + 4), line(first + 5));
+    }
+  };
+
+  // Any pieces, with padding among them. Of a slot's 16 keys, a lane scores four neighbours.
+  struct MaskedScores {
+    float scores[KEYS / 2];
+    PerRow best;
+    const PerRow& scale;
+
+    __device__ MaskedScores(const Math& math, const Slab& slab, PerRow& top) : scale(math.scale) {
+#pragma unroll
+      for (int slot = 0; slot < SLOTS; ++slot) {
+        const uint4 bits = load_shared(slab.keys + VALUE_BYTES + 64 * slot + fresh_lane() % 4 * 16);
+        const u32 key_scales[4] = {bits.x, bits.y, bits.z, bits.w};
+        const int empty = slab.masked() ? slab.step().pieces[slot].row : 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int key_scale = key_scales[i / 4 * 2 + i % 2];
+          const float score = int(math.dots[8 * slot + i]) * __int_as_float(key_scale);
+          scores[8 * slot + i] = (key_scale | empty) < 0 ? minus_infinity() : score;
+        }
+      }
+      find_tops(scores, best);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        best[r] = max_in_quad(best[r]);
+        top[r] = __fmul_rn(best[r], scale[r]);
+        best[r] = fmaxf(best[r], -1e38f);
+      }
+    }
+
+    __device__ u32 four_weights(int first, int r) const {
+      const auto weight = [&](int i) {
+        return fast_exp2(fmaf(scores[i] - best[r], scale[r], TOP_WEIGHT_LOG));
+      };
+      return pack_e4m3(weight(first), weight(first + 1), weight(first + 4), weight(first + 5));
+    }
+  };
+
+  // With `Adds`, the last product of the slab before is under way.
+  template <class Scores, bool Adds> __device__ void weigh(const Slab& slab) {
+    PerRow top;
+    const Scores scores(*this, slab, top);
+    const float excess = fmaxf(top[0] - reference[0], top[1] - reference[1]);
+    if (__any_sync(ALL_LANES, excess > HEADROOM)) {
+      PerRow shrink;
+      raise_reference(top, shrink);
+      shrink_out(shrink);
+      worth[0] *= shrink[0], worth[1] *= shrink[1];
+    }
+    if constexpr (Adds) add_product<0>(PRODUCTS - 1);
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; ++i) {
+      weights[i] = scores.four_weights(i / 2 * 8 + i % 2 * 2, i % 2);
+    }
+    pin(weights);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) worth[r] = fast_exp2(top[r] - reference[r] - TOP_WEIGHT_LOG);
+  }
+
+  __device__ void weigh_first(const Slab& slab) {
+    start_scores(slab.landed_keys());
+    wait_for_products();
+    pin(dots);
+    weigh<MaskedScores, false>(slab);
+    slab.landed_values();
+  }
+
+  __device__ void start_next(const Slab& previous, const Slab& slab) {
+    if constexpr (PRODUCTS == 2) start_product(previous, 0);
+    start_scores(slab.landed_keys());
+    slab.landed_values();  // here, the wait costs nothing
+  }
+
+  __device__ bool weigh_next(const Slab& previous, const Slab& slab, int) {
+    if constexpr (PRODUCTS == 2) add_product<1>(0);
+    start_product(previous, PRODUCTS - 1);
+    wait_for_products<1>();
+    pin(dots);
+    slab.masked() ? weigh<MaskedScores, true>(slab) : weigh<WholeScores, true>(slab);
+    return true;
+  }
+
+  __device__ void add_last_values(const Slab& slab) {
+#pragma unroll
+    for (int index = 0; index < PRODUCTS; ++index) {
+      start_product(slab, index);
+      add_product<0>(index);
+    }
+  }
+
+  __device__ float logit_base(int row) const { return reference[row] + centre_logit[row]; }
+
+  __device__ void normalise(const Format& format, const Job& job, const PerRow& inverse) {
+    const auto pair = [&](Statistic which, int i) {
+      const float2* pairs = reinterpret_cast<const float2*>(format.statistic(job, which));
+      return __ldg(pairs + i / 4 * 4 + threadIdx.x % 4);
+    };
+#pragma unroll
+    for (int i = 0; i < DIM / 2; i += 2) {
+      const float2 step = pair(VALUE_SCALE, i), centre = pair(VALUE_CENTRE, i);
+      const float share = inverse[row_of(i)];
+      out[i] = share == 0 ? 0 : fmaf(out[i] * share, step.x, centre.x);
+      out[i + 1] = share == 0 ? 0 : fmaf(out[i + 1] * share, step.y, centre.y);
+    }
+  }
+};
+
+}  // namespace block_sparse
+
+#define FORMAT_PARAMETERS \
+  const signed char* k, const __nv_fp8_e4m3* v, const float* key_scales, const float* statistics
+#define FORMAT_ARGUMENTS k, v, key_scales, statistics
+#include "block_sparse_kernel.cuh"

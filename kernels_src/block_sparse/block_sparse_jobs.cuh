@@ -1,0 +1,167 @@
+// Deals the work out to the persistent blocks. A job is two slices of one head's queries, over all
+// of the keys that they chose or over a part.
+//
+// Where the keys that neighbouring jobs read would not stay in L2, block_survey.py picks a remedy:
+// - Pacing. Blocks start their jobs together, and so pass through the keys side by side. That takes
+//   jobs of about one length, and not so long that the blocks drift apart.
+// - Parts. A band of jobs goes through its first parts, then through its second, and so on, and
+//   each job's sums wait in a berth in between.
+//
+// Which block runs a job, and when, never changes its result.
+#pragma once
+
+#include "hopper_async.cuh"
+
+namespace block_sparse {
+
+using namespace hopper;
+using i64 = long long;
+
+constexpr int SLICE = 64;  // the queries of one warpgroup
+constexpr int GROUPS = 2;
+
+struct Problem {
+  int batch_size, heads, key_heads, slices, key_blocks, block_size;
+  const int* sizes;
+  // For each head: a row of bits for each query block, and what the survey found.
+  const u32* chosen;
+  const int* order;
+  const int *part_votes, *pace_votes;
+  int choices_batch, choices_head;
+  bool has_order;
+  int band;  // the number of berths, or 0
+  u32* jobs_drawn;
+  u32* visits;  // for each berth, the warps that have left it
+
+  __device__ int pairs() const { return (slices + 1) / GROUPS; }
+  // A slice past the end, which fills up the last pair, counts as the last.
+  __device__ int query_block(int slice) const {
+    return min(slice, slices - 1) * SLICE >> __ffs(block_size) - 1;
+  }
+  __device__ int query_blocks() const { return query_block(slices) + 1; }
+  __device__ int words() const { return (key_blocks + 31) / 32; }
+  __device__ i64 choices_of(int sequence) const {
+    return sequence / heads * choices_batch + sequence % heads * choices_head;
+  }
+};
+
+struct Job {
+  int batch, head, key_head, slices[GROUPS];
+  int berth;
+};
+
+// The words of each slice's choice that a job covers.
+struct Span {
+  const u32* rows[GROUPS];
+  int first_word, end_word;
+  bool is_first, is_last;  // of the job's parts
+};
+
+__device__ inline int running_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(ALL_LANES, value, step);
+    if (threadIdx.x % 32 >= step) value += below;
+  }
+  return value;
+}
+
+// A warp's draws from the counter, which evens out rows of different lengths and blocks with
+// different shares of L2. A job waits only for one that was drawn before it, and so is running.
+class Jobs {
+  static constexpr int WARPS = 4 * GROUPS;
+
+  const Problem& p;
+  int sequence = -1, parts = 0;
+  bool is_paced = false;
+  u32 first = 0, count = 0;  // the sequence's draws
+  u32 rounds = 0;            // the visits that earlier sequences paid to each berth
+  u32 started = clock();     // the last job
+
+  __device__ int mean_vote(const int* votes) const {
+    return (__ldg(votes + p.choices_of(sequence)) + p.slices / 2) / p.slices;
+  }
+
+  __device__ bool reach(u32 draw) {
+    while (draw - first >= count) {
+      if (++sequence == p.batch_size * p.heads) return false;
+      if (parts > 1) rounds += count / p.band;
+      first += count;
+      is_paced = p.band && mean_vote(p.pace_votes);
+      parts = p.band && !is_paced ? mean_vote(p.part_votes) : 1;
+      count = parts > 1 ? (p.pairs() + p.band - 1) / p.band * p.band * parts : p.pairs();
+    }
+    return true;
+  }
+
+  // Until all but the slowest blocks have drawn in this round. They may not even be running, so the
+  // wait ends after a third of the last job's time.
+  __device__ void wait_for_round(u32 draw) const {
+    const u32 enough = (draw / gridDim.x + 1) * gridDim.x - gridDim.x / 8;
+    const u32 now = clock(), patience = (now - started) / 3;
+    const volatile u32* drawn = p.jobs_drawn;
+    while (__any_sync(ALL_LANES, *drawn < enough && u32(clock()) - now < patience)) {
+      __nanosleep(200);
+    }
+  }
+
+  // Parts hold about as many chosen blocks each, wherever those lie.
+  __device__ void narrow(Span& span, int part) const {
+    const auto chosen_in = [&](int word) {
+      return word < p.words() ? __popc(__ldg(span.rows[0] + word) | __ldg(span.rows[1] + word)) : 0;
+    };
+    const int lane = threadIdx.x % 32;
+    int total = 0, before = 0;
+    for (int word = lane; word < p.words(); word += 32) total += chosen_in(word);
+    total = __reduce_add_sync(ALL_LANES, total);
+    const int low = part ? total * part / parts : -1, high = total * (part + 1) / parts;
+    span.first_word = span.end_word = 0;
+    for (int word = 0; word < p.words() && before <= high; word += 32) {
+      const int through = before + running_sum(chosen_in(word + lane));
+      span.first_word += __popc(__ballot_sync(ALL_LANES, through <= low));
+      span.end_word += __popc(__ballot_sync(ALL_LANES, through <= high));
+      before = __shfl_sync(ALL_LANES, through, 31);
+    }
+    span.end_word = min(span.end_word, p.words());
+  }
+
+ public:
+  __device__ explicit Jobs(const Problem& p) : p(p) {}
+
+  // False once all are drawn. Otherwise the job's berth is free, or holds its sums.
+  __device__ bool draw(Job& job, Span& span) {
+    const bool leader = threadIdx.x % 32 == 0;
+    int pair, part;
+    do {
+      const u32 draw = __shfl_sync(ALL_LANES, leader ? atomicAdd(p.jobs_drawn, 1) : 0, 0);
+      if (!reach(draw)) return false;
+      if (is_paced) wait_for_round(draw);
+      started = clock();
+      pair = draw - first, part = 0;
+      if (parts <= 1) break;
+      const u32 round = (draw - first) / p.band, band = round / parts;
+      job.berth = (draw - first) % p.band, part = round % parts;
+      // The shift keeps the long rows of successive heads from queueing for one berth.
+      pair = band * p.band + (job.berth + sequence % 8 * (3 * p.band / 8)) % p.band;
+      wait_for_count(p.visits + job.berth, (rounds + round) * WARPS);
+      if (pair >= p.pairs()) count_for_warp(p.visits + job.berth, WARPS);
+    } while (pair >= p.pairs());
+
+    const i64 choices = p.choices_of(sequence);
+    job.batch = sequence / p.heads, job.head = sequence % p.heads;
+    job.key_head = job.head / (p.heads / p.key_heads);
+    span.is_first = part == 0, span.is_last = part + 1 >= parts;
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+      const int place = pair * GROUPS + group;
+      const int slice = p.has_order ? __ldg(p.order + choices * p.pairs() * GROUPS + place) : place;
+      job.slices[group] = slice;
+      span.rows[group] = p.chosen + (choices * p.query_blocks() + p.query_block(slice)) * p.words();
+    }
+    span.first_word = 0, span.end_word = p.words();
+    if (parts > 1) narrow(span, part);
+    return true;
+  }
+};
+
+}  // namespace block_sparse

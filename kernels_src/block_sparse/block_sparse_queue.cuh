@@ -1,0 +1,120 @@
+// What the warps of a block share: a queue of steps, and rings of buffers for keys and values. A
+// step is one slab of KEYS keys, for one warpgroup or for both.
+#pragma once
+
+#include "block_sparse_jobs.cuh"
+
+namespace block_sparse {
+
+constexpr int TALL = 64, SHORT = 16;
+constexpr int SLOTS = KEYS / SHORT;
+constexpr int CONSTANT_BYTES = 256;  // for an operand that never changes
+
+struct alignas(8) Piece {
+  int block, row;
+};
+
+// All that a group needs to know to start on a step, in one word.
+struct Turn {
+  static constexpr u32 SHARED = 1, ENDS_JOB = 2, MASKED = 4, STOP = 8, RESUMES = 16, SUSPENDS = 32;
+  u32 bits;
+
+  __device__ static Turn of(u32 flags, u32 position, u32 key_buffer, u32 value_buffer) {
+    return {flags | key_buffer << 8 | value_buffer << 12 | position << 16};
+  }
+  __device__ bool is(u32 flags) const { return bits & flags; }
+  __device__ u32 key_buffer() const { return bits >> 8 & 15; }
+  __device__ u32 value_buffer() const { return bits >> 12 & 15; }
+  __device__ u32 position() const { return bits >> 16; }  // its low bits, which are all that count
+};
+
+struct Step {
+  static constexpr int NO_MORE = -1;
+  enum Event {
+    PLANNED, TURN_GIVEN, KEYS_LANDED = TURN_GIVEN + GROUPS, VALUES_LANDED, KEYS_USED, VALUES_USED,
+    EVENTS
+  };
+
+  u64 barriers[EVENTS];
+  Turn turns[GROUPS];  // these and their barriers go by each group's own count of turns
+  int tall_slots;      // or NO_MORE
+  Job job;
+  Piece pieces[SLOTS];  // for each slot of 16 rows, where they start
+};
+
+// Barriers belong to steps rather than to buffers, and each passes one phase for each use of its
+// step. So a group need not look at the other's slabs. A step is free once its values are used.
+struct Queue {
+  static constexpr int DEPTH = 16;
+  Step* steps;
+
+  __device__ Step& operator[](u32 position) const { return steps[position % DEPTH]; }
+
+  __device__ Barrier barrier(u32 position, int event) const {
+    return {u32(__cvta_generic_to_shared(&(*this)[position].barriers[event]))};
+  }
+
+  __device__ void wait(u32 position, int event) const {
+    barrier(position, event).wait(position / DEPTH & 1);
+  }
+
+  __device__ void init() const {
+    if (const int event = threadIdx.x / DEPTH; event < Step::EVENTS) {
+      barrier(threadIdx.x, event).init(event < Step::KEYS_USED ? 1 : 4 * GROUPS);
+    }
+  }
+};
+
+template <int Count, int Bytes> struct Buffers {
+  static constexpr int COUNT = Count, BYTES = Bytes;
+  static_assert(GROUPS < Count && Count < Queue::DEPTH / 2);
+  u32 base;
+
+  __device__ u32 operator[](u32 index) const { return base + index * Bytes; }
+};
+
+template <class Format> struct Rings {
+  static constexpr int ROOM = JITKERN_SHARED_BYTES - CONSTANT_BYTES - Queue::DEPTH * sizeof(Step);
+  static constexpr int FIT = ROOM / Format::KEY_BYTES, COUNT = FIT < 14 ? FIT : 14;
+  static constexpr int KEY_BUFFERS = (COUNT + 1) / 2, VALUE_BUFFERS = COUNT - KEY_BUFFERS;
+
+  Buffers<KEY_BUFFERS, Format::KEY_BYTES> keys;
+  Buffers<VALUE_BUFFERS, Format::VALUE_BYTES> values{keys[KEY_BUFFERS]};
+
+  __device__ u32 constants() const { return values[VALUE_BUFFERS]; }
+  __device__ u32 bytes() const { return constants() + CONSTANT_BYTES - keys[0]; }
+};
+
+// A piece on its way into a buffer.
+struct Copy {
+  u32 buffer;
+  int slot, rows, batch, head;
+  Piece piece;
+  Barrier landed;
+};
+
+template <class Ring, class Load>
+__device__ inline void load_slabs(Queue queue, Ring ring, int landed, int used, Load load) {
+  for (u32 position = 0, index = 0;; ++position, index = index + 1 < Ring::COUNT ? index + 1 : 0) {
+    queue.wait(position, Step::PLANNED);
+    const Step& step = queue[position];
+    const int batch = step.job.batch, head = step.job.key_head, tall_slots = step.tall_slots;
+    if (tall_slots == Step::NO_MORE) return;
+    if (position >= Ring::COUNT) queue.wait(position - Ring::COUNT, used);
+    const u32 buffer = ring[index];
+    const Barrier barrier = queue.barrier(position, landed);
+    barrier.arrive_expecting(Ring::BYTES);
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; slot += TALL / SHORT) {
+      if (slot < tall_slots) {
+        load(Copy{buffer, slot, TALL, batch, head, step.pieces[slot], barrier});
+      }
+    }
+#pragma unroll 1
+    for (int slot = tall_slots; slot < SLOTS; ++slot) {
+      load(Copy{buffer, slot, SHORT, batch, head, step.pieces[slot], barrier});
+    }
+  }
+}
+
+}  // namespace block_sparse

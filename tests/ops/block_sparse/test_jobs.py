@@ -1,0 +1,71 @@
+"""How the Hopper kernels pair query blocks, and pace jobs or cut them into parts, scaled down."""
+
+import pytest
+import torch
+
+from jitkern import ops
+from jitkern.ops._block_sparse import jobs
+from jitkern.ops._block_sparse.choices import from_map
+from jitkern.ops._shared.plan import Plan, planned
+from tests.support.block_sparse import check, make
+
+hopper = pytest.mark.parametrize(
+    "device", ["emulator", pytest.param("best", marks=pytest.mark.gpu(arch=90))], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(jobs, "PART_BYTES", 64 << 10)
+    monkeypatch.setattr(jobs, "WHOLE_BYTES", 64 << 10)
+    monkeypatch.setattr(jobs, "LEAST_PART_KEYS", 64)
+    monkeypatch.setattr(jobs, "MOST_BERTHS", 3)
+    monkeypatch.setattr(jobs, "LEAST_PAIRED", 2)
+    monkeypatch.setattr(Plan, "multiprocessors", 2)
+
+
+@planned
+def survey(plan, block_map, k, sizes):
+    dealt = jobs.deal_jobs(plan, from_map(plan, block_map), k, sizes, block_map.shape[1])
+    return dealt["order"], plan.copy(dealt["part_votes"]), plan.copy(dealt["pace_votes"])
+
+
+@hopper
+@pytest.mark.parametrize("precision", ["16bit", "8bit"])
+def test_jobs_in_parts_and_bands_beside_a_head_that_needs_none(device, precision):
+    """Five jobs a head, in bands of three. Some rows have nothing in a part, or at all."""
+    sizes = [64, 64, 9, 64] * 24
+    q, k, v, block_map, sizes = make(device, sizes, rows=9, heads=3, dim=64, density=0.06)
+    block_map[0, 1, :, 3:], block_map[0, 0, 2], block_map[0, 2, 4, 8:] = False, False, False
+    out, _ = check(q, k, v, block_map, sizes, precision=precision)
+    alone = [x[:, 2:] for x in (q, k, v, block_map)]
+    assert torch.equal(ops.block_sparse_attn(*alone, sizes, precision=precision)[0], out[:, 2:])
+
+
+@hopper
+def test_the_survey_pairs_rows_that_share_keys_and_cuts_only_scattered_heads(device):
+    _, k, _, block_map, sizes = make(device, [64] * 64, rows=11, heads=2, dim=64, density=0)
+    twins = [0, 1, 2, 3, 4, 5, 4, 2, 0, 3, 1]
+    for row, twin in enumerate(twins):
+        block_map[0, 0, row, twin::8] = block_map[0, 1, row, twin % 3] = True
+    order, votes, _ = survey(block_map, k, sizes.int())
+    for head in order[0]:
+        assert sorted(head.tolist()) == list(range(12))
+    pairs = sorted(order[0, 0].view(-1, 2).tolist())
+    assert pairs == [[0, 8], [1, 10], [2, 7], [3, 9], [4, 6], [5, 11]]
+    assert votes.tolist() == [8 * 11, 11]
+
+
+@hopper
+def test_even_rows_are_paced_unless_they_span_too_much(device, monkeypatch):
+    """Heads 0 and 3 are paced. Between them, an uneven one and a wide one have parts."""
+    monkeypatch.setattr(jobs, "PACED_BYTES", 16 * 64 * 256)
+    q, k, v, block_map, sizes = make(device, [64] * 32, rows=8, heads=4, dim=64, density=0)
+    for row in range(8):
+        block_map[0, :, row, row % 4 : 16 : 4] = True
+        block_map[0, 2, row] = torch.arange(32) % 8 == row
+    block_map[0, 1, 0, :8] = True
+    _, part_votes, pace_votes = survey(block_map, k, sizes.int())
+    assert pace_votes.tolist() == [8, 0, 0, 8]
+    assert part_votes.min() > 8
+    check(q, k, v, block_map, sizes)
