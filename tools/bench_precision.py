@@ -1,0 +1,100 @@
+"""The error of 16-bit and 8-bit attention on a vision transformer's activations and hard data."""
+
+import argparse
+from unittest import mock
+
+import block_sparse_peers as peers
+import torch
+from matplotlib import cbook
+from PIL import Image
+from timing import portable, print_machine
+from transformers import AutoModel
+
+from jitkern import ops
+
+BLOCK, PATCHES = 64, 64
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def ours(q, k, v, precision):
+    sizes = torch.full([k.shape[2] // BLOCK], BLOCK, device="cuda")
+    everything = torch.ones(q.shape[2] // BLOCK, len(sizes), dtype=torch.bool, device="cuda")
+    return ops.block_sparse_attn(q, k, v, everything, sizes, precision=precision)[0]
+
+
+def cudnn_fp8(q, k, v):
+    """It takes only heads of 128, so smaller ones are padded with zeros."""
+    from cudnn.block_sparse_attention import BSA
+
+    dim, blocks = q.shape[-1], k.shape[2] // BLOCK
+    lists = torch.arange(blocks, dtype=torch.int32, device="cuda")
+    lists = lists.repeat(*q.shape[:2], q.shape[2] // BLOCK, 1)
+    padded = (torch.nn.functional.pad(x, (0, 128 - dim)).contiguous() for x in (q, k, v))
+    result = BSA.block_sparse_attention_fp8_forward(*padded, lists, blocks, softmax_scale=dim**-0.5)
+    return result["o_tensor"][..., :dim]
+
+
+def activations(name):
+    """Each layer's Q, K and V for the patches of Matplotlib's sample photograph."""
+    model = AutoModel.from_pretrained(name, attn_implementation="sdpa").float().cuda()
+    side = PATCHES * model.config.patch_size
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photograph = Image.open(file).resize((side, side))
+    pixels = torch.frombuffer(bytearray(photograph.tobytes()), dtype=torch.uint8) / 255
+    pixels = (pixels.view(side, side, 3) - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)
+    attention = torch.nn.functional.scaled_dot_product_attention
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attention) as spy:
+        model(pixels.permute(2, 0, 1)[None].cuda())
+    for layer, call in enumerate(spy.call_args_list, 1):
+        yield f"layer {layer}", [x[:, :, -(PATCHES**2) :] for x in call.args[:3]]
+
+
+def hard_data():
+    def normal(keys=4096):
+        return [torch.randn(1, 6, tokens, 128, device="cuda") for tokens in (512, keys, keys)]
+
+    yield "normal", normal()
+    q, k, v = normal()
+    yield "K offset by 50 sigma", (q, k + 50 * torch.randn_like(k[:, :, :1]), v)
+    gains = torch.ones(128, device="cuda")
+    gains[::32] = 20
+    yield "4 channels of V x 20", (q, k, v * gains)
+    yield "4 channels of K x 20", (q, k * gains, v)
+    yield "those of K x 20, of Q / 20", (q / gains, k * gains, v)
+    yield "those of Q x 20, of K / 20", (q * gains, k / gains, v)
+    yield "logits x 4", (4 * q, k, v)
+    q, k, v = normal(2**20)
+    yield "rows of 1,048,576 keys", (q, k, v)
+    yield "the same, V offset by 1", (q, k, v + 1)
+
+
+def reference(q, k, v):
+    heads = zip(*(x[0].float() for x in (q, k, v)), strict=True)
+    return torch.stack([(q @ k.T / q.shape[-1] ** 0.5).softmax(-1) @ v for q, k, v in heads])
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="facebook/dinov2-small", help="a name or a folder")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    print_machine()
+    contenders = {
+        "16-bit": lambda qkv: ours(*qkv, "16bit"),
+        "8-bit": lambda qkv: ours(*qkv, "8bit"),
+        "portable": lambda qkv: portable(lambda: ours(*qkv, "8bit"))(),
+    }
+    if peers.CUDNN in peers.installed():
+        contenders["cuDNN FP8"] = lambda qkv: cudnn_fp8(*qkv)
+    print(f"{'Relative L2 error':28}", *(f"{name:>9}" for name in contenders))
+    for cases in (activations(options.model), hard_data()):
+        for title, tensors in cases:
+            qkv = [x.bfloat16() for x in tensors]
+            exact = reference(*qkv)
+            errors = [(run(qkv)[0] - exact).norm() / exact.norm() for run in contenders.values()]
+            print(f"{title:28}", *(f"{error:9.4f}" for error in errors))
+
+
+if __name__ == "__main__":
+    main()
