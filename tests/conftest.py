@@ -84,6 +84,9 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs sm_{arch}")
         if mark.kwargs.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("needs FP8")
+        gigabytes = mark.kwargs.get("gigabytes", 0)
+        if torch.cuda.get_device_properties().total_memory < gigabytes * 1e9:
+            pytest.skip(f"needs a device with {gigabytes} GB")
 
 
 @pytest.fixture

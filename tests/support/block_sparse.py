@@ -1,5 +1,6 @@
 """Block-sparse and video sparse attention in plain fp32 PyTorch."""
 
+import random
 from collections import namedtuple
 
 import torch
@@ -81,6 +82,25 @@ def make(device, sizes, rows=2, batch=1, heads=1, dim=128, block=64, density=0.6
     dtype = half(device, options.pop("dtype", torch.bfloat16))
     tensors = inputs(device, dtype, batch, heads, rows, dim, sizes, block, **options)
     return *tensors, torch.rand(batch, heads, rows, len(sizes), device=device) < density, sizes
+
+
+def random_problems(device, cases, batched):
+    rng, most_blocks = random.Random(0), 6 if device == "cpu" else 70
+    for _ in range(cases):
+        block, key_heads = rng.choice([64, 64, 64, 128, 256]), rng.randint(1, 2)
+        choices = [block, block, 0, 16, rng.randint(1, block), rng.randint(1, block)]
+        yield make(
+            device,
+            rng.choices(choices, k=rng.randint(1, most_blocks)),
+            rows=rng.randint(1, most_blocks // 3),
+            batch=rng.randint(1, 2) if batched else 1,
+            heads=key_heads * rng.randint(1, 1 if device == "cpu" else 4),
+            key_heads=key_heads,
+            dim=rng.choice([64, 128]),
+            block=block,
+            density=rng.random(),
+            dtype=rng.choice([torch.bfloat16, torch.float16]),
+        )
 
 
 def check(*problem, scale=None, precision="16bit"):

@@ -1,4 +1,3 @@
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +7,14 @@ from jitkern import ops
 from jitkern.ops._block_sparse.keys import pool_keys
 from jitkern.ops._shared import plan
 from jitkern.ops._shared.plan import planned
-from tests.support.block_sparse import assert_accurate, check, make, masked_attention, real_rows
+from tests.support.block_sparse import (
+    assert_accurate,
+    check,
+    make,
+    masked_attention,
+    random_problems,
+    real_rows,
+)
 from tests.support.devices import half
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu(fp8=True)) for name in ("best", "portable")]
@@ -56,22 +62,7 @@ def test_batches_grouped_heads_and_bshd(device):
 
 @both_kernels
 def test_random_problems(device):
-    rng = random.Random(0)
-    cases, most_blocks = (1, 6) if device == "cpu" else (100, 70)
-    for _ in range(cases):
-        block, key_heads = rng.choice([64, 64, 64, 128, 256]), rng.randint(1, 2)
-        choices = [block, block, 0, 16, rng.randint(1, block), rng.randint(1, block)]
-        problem = make(
-            device,
-            rng.choices(choices, k=rng.randint(1, most_blocks)),
-            rows=rng.randint(1, most_blocks // 3),
-            heads=key_heads * rng.randint(1, 1 if device == "cpu" else 4),
-            key_heads=key_heads,
-            dim=rng.choice([64, 128]),
-            block=block,
-            density=rng.random(),
-            dtype=rng.choice([torch.bfloat16, torch.float16]),
-        )
+    for problem in random_problems(device, 1 if device == "cpu" else 100, batched=False):
         check(*problem, precision="8bit")
 
 

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -13,7 +11,13 @@ from jitkern.ops import (
     block_sparse_attn_from_indices,
     map_to_index,
 )
-from tests.support.block_sparse import assert_accurate, check, make, masked_attention
+from tests.support.block_sparse import (
+    assert_accurate,
+    check,
+    make,
+    masked_attention,
+    random_problems,
+)
 from tests.support.devices import both_kernels, fake
 from tests.support.views import STRIDED
 
@@ -72,23 +76,7 @@ def test_long_sparse_rows(device):
 
 @both_kernels
 def test_random_problems(device):
-    rng = random.Random(0)
-    cases, most_blocks = (3, 6) if device == "cpu" else (120, 70)
-    for _ in range(cases):
-        block, key_heads = rng.choice([64, 64, 64, 128, 256]), rng.randint(1, 2)
-        choices = [block, block, 0, 16, rng.randint(1, block), rng.randint(1, block)]
-        problem = make(
-            device,
-            rng.choices(choices, k=rng.randint(1, most_blocks)),
-            rows=rng.randint(1, most_blocks // 3),
-            batch=rng.randint(1, 2),
-            heads=key_heads * rng.randint(1, 1 if device == "cpu" else 4),
-            key_heads=key_heads,
-            dim=rng.choice([64, 128]),
-            block=block,
-            density=rng.random(),
-            dtype=rng.choice([torch.bfloat16, torch.float16]),
-        )
+    for problem in random_problems(device, 3 if device == "cpu" else 120, batched=True):
         check(*problem)
 
 

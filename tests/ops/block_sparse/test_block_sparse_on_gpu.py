@@ -64,9 +64,8 @@ def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(monkeypatch, tile, 
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.gpu(gigabytes=20)
 def test_views_into_a_fused_buffer_past_two_to_the_31(monkeypatch, portable):
-    if torch.cuda.get_device_properties().total_memory < 20e9:
-        pytest.skip("needs a device with 20 GB")
     if portable:
         monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
     blocks, heads = 2400, 40
@@ -93,9 +92,8 @@ def test_views_into_a_fused_buffer_past_two_to_the_31(monkeypatch, portable):
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.gpu(gigabytes=20)
 def test_quantised_keys_and_values_past_two_to_the_31(monkeypatch, portable):
-    if torch.cuda.get_device_properties().total_memory < 20e9:
-        pytest.skip("needs a device with 20 GB")
     if portable:
         monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
     torch.manual_seed(0)

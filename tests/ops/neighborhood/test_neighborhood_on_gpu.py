@@ -30,9 +30,8 @@ def check_samples(q, k, v, window):
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.gpu(gigabytes=79)
 def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
-    if torch.cuda.get_device_properties().total_memory < 79e9:
-        pytest.skip("needs a device with 80 GB")
     if portable:
         monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
     grid, window = (121, 272, 480), (11, 11, 11)
