@@ -110,8 +110,9 @@ def test_small_temporaries_share_an_allocation_that_changes_no_result(
     empty, results, allocations = torch.empty, [], []
 
     def counted(*args, **options):
-        allocations[-1] += sys._getframe(1).f_globals is vars(plans)
-        return empty(*args, **options)
+        x = empty(*args, **options)
+        allocations[-1] += sys._getframe(1).f_globals is vars(plans) and not x.is_meta
+        return x
 
     monkeypatch.setattr(torch, "empty", counted)
     for small_bytes in (plans._SMALL_BYTES, -1):

@@ -21,6 +21,7 @@ from jitkern._declare.variant import Variant
 
 MAX_PLANS = 256  # of each op
 
+_META = torch.device("meta")
 _ALIGNMENT = 16
 # An allocation costs as much host time as a launch, so temporaries up to this size share one.
 _SMALL_BYTES = 256 << 10
@@ -46,8 +47,8 @@ class Plan:
         stand_ins, self._slot_count = list(args), len(args) + 1
         for slot in self._inputs:
             x = args[slot - 1]
-            skew = x.data_ptr() % _ALIGNMENT
-            stand_ins[slot - 1] = self._stand_in(slot, x.shape, x.stride(), x.dtype, skew)
+            like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
+            stand_ins[slot - 1] = self._stand_in(slot, like, x.data_ptr() % _ALIGNMENT)
         result = planner(self, *stand_ins)
         outputs = [self._use(x) for x in (result if isinstance(result, tuple) else [result])]
         self._result = operator.itemgetter(*outputs)
@@ -109,7 +110,7 @@ class Plan:
                 args[i] = Array(torch, self._ordinal, 0, arg.dtype, (0,), (0,))
             elif isinstance(x, Tensor):
                 dtype, size = str(x.dtype).removeprefix("torch."), x.element_size()
-                layout = tuple(x.shape), tuple(stride * size for stride in x.stride())
+                layout = tuple(x.shape), tuple([stride * size for stride in x.stride()])
                 args[i] = Array(torch, self._ordinal, self.address(x), dtype, *layout, self._use(x))
         self._steps.append((0, variant._bind(grid, args), []))
 
@@ -131,7 +132,7 @@ class Plan:
         slot, self._slot_count = self._slot_count, self._slot_count + 1
         self._last_use[slot] = len(self._steps)
         self._steps.append((slot, work, []))
-        return self._stand_in(slot, [math.prod(shape)], [1], dtype).view(tuple(shape))
+        return self._stand_in(slot, torch.empty(tuple(shape), dtype=dtype, device=_META))
 
     def empty(self, shape: Sizes, dtype: torch.dtype) -> Tensor:
         make = partial(torch.empty, tuple(shape), dtype=dtype, device=self.device)
@@ -172,10 +173,7 @@ class Plan:
         self._last_use[slot] = len(self._steps)
         return slot
 
-    def _stand_in(
-        self, slot: int, shape: Sizes, steps: Sizes, dtype: torch.dtype, skew: int = 0
-    ) -> Tensor:
-        x = torch.empty_strided(shape, steps, dtype=dtype, device="meta")
+    def _stand_in(self, slot: int, x: Tensor, skew: int = 0) -> Tensor:
         self._slots[x.untyped_storage()._cdata] = slot, skew, x
         return x
 
