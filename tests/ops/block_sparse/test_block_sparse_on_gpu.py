@@ -4,6 +4,7 @@ import torch
 import jitkern
 from jitkern import ops
 from tests.support.block_sparse import BOUNDS, assert_accurate, inputs, sample
+from tests.support.devices import ON_GPU
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
@@ -63,16 +64,14 @@ def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(monkeypatch, tile, 
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=20)
-def test_views_into_a_fused_buffer_past_two_to_the_31(monkeypatch, portable):
-    if portable:
-        monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+def test_views_into_a_fused_buffer_past_two_to_the_31(device):
     blocks, heads = 2400, 40
-    fused = torch.randn(1, blocks * 64, 3, heads, 128, dtype=torch.bfloat16, device="cuda")
+    fused = torch.randn(1, blocks * 64, 3, heads, 128, dtype=torch.bfloat16, device=device)
     assert fused.numel() > 2**31
-    sizes = torch.randint(1, 65, [blocks], device="cuda")
-    block_map = ops.sliding_tile_block_map((6, 20, 20), (1, 3, 3), device="cuda")[None, None]
+    sizes = torch.randint(1, 65, [blocks], device=device)
+    block_map = ops.sliding_tile_block_map((6, 20, 20), (1, 3, 3), device=device)[None, None]
     bshd = fused.unbind(2)
     q, k, v = (x.transpose(1, 2) for x in bshd)
 
@@ -88,19 +87,16 @@ def test_views_into_a_fused_buffer_past_two_to_the_31(monkeypatch, portable):
     assert torch.equal(whole[:, -1:], alone)
 
 
-@pytest.mark.gpu(fp8=True)
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
-@pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.gpu(gigabytes=20)
-def test_quantised_keys_and_values_past_two_to_the_31(monkeypatch, portable):
-    if portable:
-        monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+@pytest.mark.parametrize("device", ON_GPU, indirect=True)
+@pytest.mark.gpu(fp8=True, gigabytes=20)
+def test_quantised_keys_and_values_past_two_to_the_31(device):
     torch.manual_seed(0)
-    k = torch.randn(2, 56, 2400 * 64, 128, dtype=torch.bfloat16, device="cuda")
+    k = torch.randn(2, 56, 2400 * 64, 128, dtype=torch.bfloat16, device=device)
     assert k.numel() > 2**31
-    q, sizes = torch.randn_like(k[:, :, :128]), torch.randint(1, 65, [2400], device="cuda")
-    problem = q, k, k, torch.rand(2, 56, 2, 2400, device="cuda") < 0.1, sizes
+    q, sizes = torch.randn_like(k[:, :, :128]), torch.randint(1, 65, [2400], device=device)
+    problem = q, k, k, torch.rand(2, 56, 2, 2400, device=device) < 0.1, sizes
     out, _ = ops.block_sparse_attn(*problem, precision="8bit")
     assert_accurate(*sample(out, *problem), "8bit")
 

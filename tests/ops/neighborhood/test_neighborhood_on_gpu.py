@@ -5,6 +5,7 @@ import torch
 
 import jitkern
 from jitkern.ops import fna3d, neighborhood_attention_3d
+from tests.support.devices import ON_GPU
 from tests.support.neighborhood import (
     assert_accurate,
     attention_by_frame,
@@ -29,13 +30,11 @@ def check_samples(q, k, v, window):
 
 @pytest.mark.xdist_group("large")
 @pytest.mark.usefixtures("freed_memory")
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=79)
-def test_the_1080p_grid_past_two_to_the_31(monkeypatch, portable):
-    if portable:
-        monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+def test_the_1080p_grid_past_two_to_the_31(device):
     grid, window = (121, 272, 480), (11, 11, 11)
-    tensors = inputs(1, grid, 4, 64, torch.bfloat16, "cuda")
+    tensors = inputs(1, grid, 4, 64, torch.bfloat16, device)
     assert tensors[0].numel() > 2**31
     results, references = sample(
         neighborhood_attention_3d(*tensors, window, scale=1), *tensors, window, 1
