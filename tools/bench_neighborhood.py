@@ -1,92 +1,136 @@
-"""Neighbourhood attention beside dense cuDNN attention, and NATTEN where it is installed."""
+"""Neighbourhood attention beside NATTEN, where that is installed. Each takes the plain layout."""
 
+import argparse
 import math
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from timing import device_ms, portable, print_machine, verdict
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import jitkern
 from jitkern import ops
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.neighborhood import (
-    KEY_TILE,
-    QUERY_TILE,
     assert_accurate,
     from_tiles,
     inputs,
     sample,
+    settings,
     tile_inputs,
 )
 
-# Grid, heads, head size, window, and the target in milliseconds on an H100.
-CASES = [
-    ((31, 136, 192), 4, 64, (11, 11, 11), 6.3),
-    ((121, 128, 192), 4, 64, (11, 11, 11), 23.5),
-    ((69, 64, 96), 8, 64, (3, 5, 5), 1.0),
-    ((18, 32, 48), 16, 64, (3, 7, 7), 0.28),
-    ((31, 68, 96), 4, 64, (15, 15, 15), None),
-    ((31, 68, 96), 4, 128, (11, 11, 11), None),
-]
-TILED_ALLOWANCE = 1.25
-DENSE_SHAPE = (1, 16, 16384)  # batch, heads, tokens
+
+class Case(NamedTuple):
+    grid: tuple[int, ...]
+    heads: int
+    dim: int
+    window: int | tuple[int, ...]
+    stride: int | tuple[int, ...] = 1
+    target: float | None = None  # in milliseconds, on an H100
 
 
-def natten_contender(tiled, grid, window):
-    """NATTEN's Hopper kernel alone. It works on fna3d's layout, so no permutation is counted."""
-    from natten._libnatten import hopper_na3d_forward
+CASES = {
+    "sequence": Case((65536,), 16, 128, 2048, target=2.2),
+    "flux": Case((256, 256), 24, 128, 80, target=13.0),
+    "flux-stride": Case((256, 256), 24, 128, 80, 16, target=8.8),
+    "image": Case((256, 256), 8, 64, 7, target=0.14),
+    "hunyuan": Case((30, 48, 80), 24, 128, (18, 24, 24), target=45),
+    "hunyuan-stride": Case((30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), target=25),
+    "window-15": Case((31, 68, 96), 4, 64, 15, target=3.0),
+    "window-11": Case((31, 68, 96), 4, 128, 11),
+    "ltx2": Case((31, 136, 192), 4, 64, 11, target=6.3),
+    "ltx2-long": Case((121, 128, 192), 4, 64, 11, target=23.5),
+    "ltx2-5": Case((69, 64, 96), 8, 64, (3, 5, 5), target=1.0),
+    "ltx2-7": Case((18, 32, 48), 16, 64, (3, 7, 7), target=0.28),
+}
+# As far as two results that are each within bf16's 0.005 of the truth may lie apart.
+MOST_ERROR, MOST_LSE_ERROR = 0.005, 0.001
 
-    q, k, v = (x.nan_to_num() for x in tiled)  # it multiplies the padding too
-    q_shape, kv_shape = (
-        [-(-n // side) * side for n, side in zip(grid, tile, strict=True)]
-        for tile in (QUERY_TILE, KEY_TILE)
-    )
-    stride = dilation = (1, 1, 1)
-    problem = window, stride, dilation, (False,) * 3, 1.0, q_shape, kv_shape, grid
-    return lambda: hopper_na3d_forward(q, k, v, *problem, QUERY_TILE, KEY_TILE, 0)[0]
+
+def fastest_natten(name: str, tensors, options):
+    """NATTEN's call with the best of its Hopper configurations, token permutation included."""
+    import natten
+
+    calls = {}
+    for (q_tile, kv_tile), schedule in natten.get_configs_for_cutlass_hopper_fna(*tensors):
+        tuning = {"q_tile_shape": q_tile, "kv_tile_shape": kv_tile, "kernel_schedule": schedule}
+        call = partial(getattr(natten, name), *tensors, backend="hopper-fna", **options, **tuning)
+        calls[str(tuning)] = call
+    times = device_ms(calls, rounds=1, repeats=3)
+    return calls[min(times, key=times.get)]
 
 
-def measure(grid, heads, dim, window, target) -> None:
-    q, k, v = inputs(1, grid, heads, dim, torch.bfloat16, "cuda")
-    tiled = tile_inputs(q, k, v)
-    contenders = {
-        "jitkern": lambda: ops.neighborhood_attention_3d(q, k, v, window, scale=1),
-        "jitkern fna3d": lambda: ops.fna3d(*tiled, shape=grid, window=window),
-    }
-    contenders |= {f"{name}, portable": portable(run) for name, run in contenders.items()}
-    if find_spec("natten") and dim == 64 and jitkern.device_info().arch == 90:
-        contenders["NATTEN"] = natten_contender(tiled, grid, window)
-    for run in contenders.values():
-        out = run()
-        out = out if out.shape == q.shape else from_tiles(out, grid)
-        assert_accurate(*sample(out, q, k, v, window, 1))
+def compare(ours, theirs) -> None:
+    (out, lse), (their_out, their_lse) = ours(return_lse=True), theirs(return_lse=True)
+    error = (out.float() - their_out).norm() / their_out.float().norm()
+    lse_error = (lse - their_lse).abs().max()
+    print(f"  from NATTEN: relative L2 error {error:.4f}, largest error of lse {lse_error:.1e}")
+    assert error < MOST_ERROR and lse_error < MOST_LSE_ERROR
 
-    dense = torch.randn(3, *DENSE_SHAPE, dim, dtype=torch.bfloat16, device="cuda")
-    contenders["dense"] = lambda: torch.nn.functional.scaled_dot_product_attention(*dense)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        times = device_ms(contenders, rounds=3, repeats=5)
-    dense_rate = 4 * dense[0].numel() * DENSE_SHAPE[-1] / times.pop("dense") / 1e9
 
-    print(f"grid {grid}, {heads} heads of {dim}, window {window}; dense {dense_rate:.0f} TFLOP/s")
-    targets = {"jitkern": target, "jitkern fna3d": target and target * TILED_ALLOWANCE}
-    for name, ms in times.items():
+def measure(case: Case) -> None:
+    grid, name = case.grid, f"na{len(case.grid)}d"
+    q, k, v = tensors = inputs(1, grid, case.heads, case.dim, torch.bfloat16, "cuda")
+    window = [size for _, size in settings(grid, case.window)]
+    options = {"kernel_size": window, "stride": case.stride, "scale": 1.0}
+    ours = partial(getattr(ops, name), q, k, v, **options)
+    contenders = {name: ours, "portable": portable(ours)}
+    if case.stride == 1 and all(size % 2 for size in window):
+        missing = 3 - len(grid)
+        views = [x.view(1, *[1] * missing, *x.shape[1:]) for x in tensors]
+        contenders["neighborhood_attention_3d"] = lambda: ops.neighborhood_attention_3d(
+            *views, [1] * missing + window, scale=1
+        ).view_as(q)
+        if not missing:
+            contenders["fna3d"] = partial(
+                ops.fna3d, *tile_inputs(*tensors), shape=grid, window=window
+            )
+    if find_spec("natten"):
+        contenders["NATTEN"] = fastest_natten(name, tensors, options)
+        compare(ours, contenders["NATTEN"])
+    for contender, run in contenders.items():
+        out = from_tiles(run(), grid) if contender == "fna3d" else run()
+        assert_accurate(*sample(out, q, k, v, window, 1, case.stride))
+
+    times = device_ms(contenders, rounds=3, repeats=5)
+    for contender, ms in times.items():
         rate = 4 * q.numel() * math.prod(window) / ms / 1e9
-        line = (
-            f"  {name:24}{ms:8.3f} ms {rate:4.0f} useful TFLOP/s, {rate / dense_rate:.2f} of dense"
-        )
+        line = f"  {contender:26}{ms:8.3f} ms {rate:4.0f} useful TFLOP/s"
         if "NATTEN" in times:
-            line += f", {times['NATTEN'] / ms:.1f} x NATTEN"
-        if limit := targets.get(name):
-            line += f" (target {limit:.3g} ms, {verdict(ms <= limit)})"
+            line += f", {times['NATTEN'] / ms:.2f} x NATTEN"
+        if case.target and contender in (name, "neighborhood_attention_3d"):
+            line += f" (target {case.target} ms, {verdict(ms <= case.target)})"
         print(line)
 
 
+def measure_merge(shape=(1, 65536, 24, 128)) -> None:
+    outputs = list(torch.randn(2, *shape, dtype=torch.bfloat16, device="cuda"))
+    lse_tensors = list(torch.randn(2, *shape[:-1], device="cuda"))
+
+    def eager():
+        lse = torch.logaddexp(*lse_tensors)
+        parts = zip(outputs, lse_tensors, strict=True)
+        return sum(out * (own - lse).exp()[..., None] for out, own in parts).bfloat16(), lse
+
+    contenders = {"jitkern": partial(ops.merge_attentions, outputs, lse_tensors), "eager": eager}
+    torch.testing.assert_close(*(run() for run in contenders.values()))
+    print(f"merge_attentions, two parts of {list(shape)}")
+    for name, ms in device_ms(contenders).items():
+        print(f"  {name:26}{ms:8.3f} ms {3 * outputs[0].nbytes / ms / 1e9:.2f} TB/s")
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*CASES, "merge"], default=[*CASES, "merge"])
     torch.manual_seed(0)
     print_machine()
-    for case in CASES:
-        measure(*case)
+    for label in parser.parse_args().only:
+        if label == "merge":
+            measure_merge()
+        else:
+            print(f"{label}: {CASES[label]}")
+            measure(CASES[label])

@@ -1,4 +1,8 @@
-"""3D neighbourhood attention: a portable and a Hopper kernel for each of the two layouts."""
+"""Neighbourhood attention, and the merging of results.
+
+A portable and a general Hopper kernel take every option. On Hopper a column kernel takes small 3D
+windows, and all of fna3d's tiled layout.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,11 +20,15 @@ from jitkern._model.signature import TensorMap
 
 _FOLDER = SOURCES / "neighborhood"
 
-PORTABLE_BOXES = ((1, 8, 8), (2, 2, 16))
+HEAD_SIZES = (32, *DIMS)
+PORTABLE_ROWS, HOPPER_ROWS = 64, 128  # the most queries in a tile, and keys in a box
+TILED_BOXES = ((1, 8, 8), (2, 2, 16))
+PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
+MERGE_PARTS, MERGE_CHUNKS = 4, 256
 
 
 class Slab(NamedTuple):
-    """The box of keys that the Hopper kernel takes in one step."""
+    """The box of keys that the column kernel takes in one step."""
 
     height: int
     width: int
@@ -29,7 +37,7 @@ class Slab(NamedTuple):
 
 # A frame's patch is 8x8 keys at window 5, 10x10 at window 7, and 14x14 at window 11.
 _GENERAL = Slab(8, 8, square=False)
-HOPPER_SLABS = {
+COLUMN_SLABS = {
     64: (Slab(8, 8, square=True), Slab(10, 10, square=True), Slab(7, 14, square=True), _GENERAL),
     128: (_GENERAL,),
 }
@@ -38,7 +46,7 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 
 
 class Block(NamedTuple):
-    """How a Hopper block spends its threads and shared memory."""
+    """How a block of the column kernel spends its threads and shared memory."""
 
     groups: int  # warpgroups that compute, beside the one that loads
     stages: int  # slabs in the ring
@@ -46,7 +54,7 @@ class Block(NamedTuple):
     shared_bytes: int
 
 
-def hopper_block(slab: Slab, dim: int) -> Block:
+def column_block(slab: Slab, dim: int) -> Block:
     groups = 4 if dim == 64 else 3  # as many as the registers hold
     keys = slab.height * slab.width
     slab_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
@@ -59,73 +67,137 @@ def _slab(values: dict[str, Any]) -> Slab:
     return Slab(values["BOX_H"], values["BOX_W"], values["SQUARE_PATCH"])
 
 
-def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
-    block = hopper_block(_slab(values), values["DIM"])
+def _column_options(values: dict[str, Any]) -> dict[str, Any]:
+    block = column_block(_slab(values), values["DIM"])
     return {"threads": 128 * (block.groups + 1), "shared_bytes": block.shared_bytes}
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
-    return {"num_warps": 4, "num_stages": 3 if values["DIM"] == 64 else 2}
+    return {"num_warps": 4, "num_stages": 3 if values["DIM"] < 128 else 2}
 
 
 _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
 TILED_AXES = ("batch", "row", "head")
 SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
-_PROBLEM = {**dict.fromkeys(SIZES, "i32"), "scale": "f32"}
-_RUNS = dict.fromkeys(("runs", "tiles_per_run"), "i32")
-_KEY_MAP = TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)
+AXIS_FIELDS = ("length", "window", "stride", "dilation", "causal", "tile", "tiles")
+
+_SOURCES = ("q", "k", "v", "more_k", "more_v")
+_GENERAL_ARGS = {
+    "out": "*T:16",
+    "lse": "*f32",
+    **{f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS},
+    **dict.fromkeys(("heads", "heads_per_key", "additional", "has_lse"), "i32"),
+    "scale": "f32",
+}
 
 
 def _portable(op: str, tiled: bool) -> Kernel:
+    boxes = TILED_BOXES if tiled else PORTABLE_BOXES
     return Kernel(
         op,
         source=_FOLDER / "neighborhood.py",
         entry="neighborhood_attention",
         args={
-            **_TENSORS,
-            **_PROBLEM,
-            **{f"{x}_{axis}": "i64:8" for x in _TENSORS for axis in RASTER_AXES},
+            **dict.fromkeys(_SOURCES, "*T:16"),
+            **_GENERAL_ARGS,
+            **{f"{x}_{axis}": "i64:8" for x in "qkv" for axis in RASTER_AXES},
+            **{f"more_{x}_{axis}": "i64:8" for x in "kv" for axis in TILED_AXES},
         },
         dtypes=ATTENTION_DTYPES,
-        tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in PORTABLE_BOXES],
-        constants={"DIM": DIMS, "TILED": [tiled]},
+        tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in boxes],
+        constants={"DIM": DIMS if tiled else HEAD_SIZES, "TILED": [tiled]},
         options=_portable_options,
     )
 
 
-def _hopper(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
+def _column(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
+    def is_used(values: dict[str, Any]) -> bool:
+        slab = _slab(values)
+        return slab in COLUMN_SLABS[values["DIM"]] and (slab.square or layout == "tiled")
+
     return Kernel(
         op,
         source=_FOLDER / f"neighborhood_{layout}.cu",
         entry=f"neighborhood::neighborhood_{layout}",
-        args={**_TENSORS, **_PROBLEM, **_RUNS, **args},
+        args={
+            **_TENSORS,
+            **dict.fromkeys(SIZES, "i32"),
+            "scale": "f32",
+            **dict.fromkeys(("runs", "tiles_per_run"), "i32"),
+            **args,
+        },
         dtypes=ATTENTION_DTYPES,
-        tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in HOPPER_SLABS[64]],
+        tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_SLABS[64]],
         constants={"DIM": DIMS, "SQUARE_PATCH": [True, False]},
-        where=lambda values: _slab(values) in HOPPER_SLABS[values["DIM"]],
+        where=is_used,
         archs="sm_90",
         include_dirs=[HOPPER_HEADERS],
-        options=_hopper_options,
+        options=_column_options,
     )
 
 
-families["neighborhood_attention_3d"] = families["fna3d"] = Family(traits=["DIM"])
+_OP = "neighborhood_attention_3d"  # also of na1d, na2d and na3d
+families[_OP] = Family(traits=["DIM"], revision=2)
+families["fna3d"] = Family(traits=["DIM"])
+families["merge_attentions"] = Family()
 
-PORTABLE_RASTER = _portable("neighborhood_attention_3d", tiled=False)
+PORTABLE_RASTER = _portable(_OP, tiled=False)
 PORTABLE_TILED = _portable("fna3d", tiled=True)
 
-HOPPER_RASTER = _hopper(
-    "neighborhood_attention_3d",
+HOPPER_GENERAL = Kernel(
+    _OP,
+    source=_FOLDER / "neighborhood_general.cu",
+    entry="neighborhood::neighborhood_general",
+    args={
+        # A plan gives each map its own box.
+        **dict.fromkeys(_SOURCES, TensorMap("T", (1, 1, 1, "KEYS", 32), swizzle=64)),
+        **_GENERAL_ARGS,
+        **dict.fromkeys(("box_t", "box_h", "box_w", "heads_together", "jobs"), "i32"),
+        **{f"{x}_{axis}": "i32:8" for x in "qkv" for axis in RASTER_AXES[1:]},
+        **dict.fromkeys(("more_k_head", "more_v_head"), "i32:8"),
+    },
+    dtypes=ATTENTION_DTYPES,
+    tiles=[{"QUERIES": HOPPER_ROWS, "KEYS": HOPPER_ROWS}],
+    constants={"DIM": HEAD_SIZES},
+    archs="sm_90",
+    include_dirs=[HOPPER_HEADERS],
+    options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
+)
+HOPPER_RASTER = _column(
+    _OP,
     "raster",
     {
-        **dict.fromkeys("kv", _KEY_MAP),
+        **dict.fromkeys("kv", TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)),
         **{f"q_{axis}": "i64:8" for axis in RASTER_AXES},
         **dict.fromkeys(("k_head", "v_head"), "i32:8"),
     },
 )
-HOPPER_TILED = _hopper(
+HOPPER_TILED = _column(
     "fna3d",
     "tiled",
     {f"{x}_{axis}": "i32:8" if axis == "row" else "i64:8" for x in "qkv" for axis in TILED_AXES},
+)
+
+MERGE = Kernel(
+    "merge_attentions",
+    source=_FOLDER / "merge.py",
+    args={
+        **{
+            f"{name}{i}": kind
+            for i in range(MERGE_PARTS)
+            for name, kind in (("part", "*T:16"), ("lse", "*f32"))
+        },
+        "earlier": "*f32:16",
+        "earlier_lse": "*f32",
+        "out": "*T:16",
+        "wide_out": "*f32:16",
+        "lse": "*f32",
+        **dict.fromkeys(("parts", "has_earlier", "is_last"), "i32"),
+        "chunks": "i64",
+        "chunks_per_row": "i32",
+    },
+    dtypes=(*ATTENTION_DTYPES, "float32"),
+    tiles=[{"CHUNKS": MERGE_CHUNKS}],
+    options={"num_warps": 4},
 )

@@ -26,6 +26,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     base: int = 0  # which of them; the first is always address 0
+    box: tuple[int, ...] = ()  # for a tensor map, in place of the declared one
 
     def steps(self) -> tuple[int, ...]:
         """The strides in elements."""

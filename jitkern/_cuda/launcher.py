@@ -100,7 +100,9 @@ class Launcher:
                 f"or has more than {MAX_GRID[0]} blocks"
             )
         arrays = [(i, a.base, a.address) for i, a in enumerate(args) if isinstance(a, Array)]
-        maps = [(i, encode, args[i].shape, args[i].steps()) for i, encode in self.maps.items()]
+        maps = [
+            (i, self._encoder(i, args[i].box), args[i].shape, args[i].steps()) for i in self.maps
+        ]
         fixed = [None if isinstance(value, Array) else value for value in args]
         scratch_bytes = launch.scratch_bytes * x * y * z
 
@@ -116,6 +118,16 @@ class Launcher:
             self.send(x, y, z, first.current_stream(), values)
 
         return bound
+
+    def _encoder(self, position: int, box: tuple[int, ...]) -> Callable[..., bytes]:
+        """For an argument's declared box, or for another, whose rows are as wide as its swizzle."""
+        if not box:
+            return self.maps[position]
+        from jitkern._cuda.tensor_map import encoder  # which `maps` has imported
+
+        arg = self.args[position]
+        swizzle = box[-1] * DTYPES[arg.dtype].size
+        return encoder(arg, box, swizzle, self.launch.tensor_map_extents, self.ordinal)
 
     def send(self, x: int, y: int, z: int, stream: int, values: Sequence[Any]) -> None:
         """Launch with these counts of blocks, and a raw value for each argument."""

@@ -18,6 +18,8 @@ from jitkern.ops._block_sparse.tiles import (
 )
 from jitkern.ops._block_sparse.video import video_sparse_attn, video_sparse_attn_3d
 from jitkern.ops._neighborhood.attention import fna3d, neighborhood_attention_3d
+from jitkern.ops._neighborhood.merge import merge_attentions
+from jitkern.ops._neighborhood.natten import na1d, na2d, na3d
 from jitkern.ops._varlen.packing import build_inv_indices, fused_pack_qkv, fused_scatter_to_padded
 
 __all__ = [
@@ -37,6 +39,10 @@ __all__ = [
     "get_tile_partition_indices",
     "map_to_index",
     "mean_pool_tiles",
+    "merge_attentions",
+    "na1d",
+    "na2d",
+    "na3d",
     "neighborhood_attention_3d",
     "sliding_tile_block_map",
     "video_sparse_attn",

@@ -10,13 +10,14 @@ using u64 = unsigned long long;
 constexpr u32 ALL_LANES = ~0u;
 constexpr int GROUP_THREADS = 128;
 
-// Operand tiles are rows of 64 16-bit elements, in the 128-byte swizzle.
+// Operand tiles are rows of 64 16-bit elements, in the 128-byte swizzle. A head of 32 has rows
+// of 64 bytes, in the 64-byte one.
 constexpr int ROW_ELEMENTS = 64;
 constexpr int ROW_BYTES = 128;
 
 // The offset of a row's 16-byte chunk, from a base that is a multiple of 1024.
-__device__ inline u32 swizzled(int row, int chunk) {
-  return row * ROW_BYTES + ((chunk ^ row) & 7) * 16;
+template <int RowBytes = ROW_BYTES> __device__ inline u32 swizzled(int row, int chunk) {
+  return row * RowBytes + ((chunk ^ row >> (RowBytes == 64)) & (RowBytes / 16 - 1)) * 16;
 }
 
 // Through a shuffle, so that the compiler knows it is the same in every lane.
@@ -186,7 +187,14 @@ __device__ inline void zero_16_bytes(u32 at) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(at), "r"(0) : "memory");
 }
 
-// A warp stores a 16x16 fragment. Lane l gives the address of row l % 16, chunk l / 16.
+// A warp loads or stores a 16x16 fragment. Lane l gives the address of row l % 16, chunk l / 16.
+__device__ inline void load_fragment(u32* fragment, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(from)
+               : "memory");
+}
+
 __device__ inline void store_fragment(u32 to, const u32* fragment) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])

@@ -39,17 +39,6 @@ template <class Element, int Dim, int Keys> struct Attention : Softmax<Dim> {
     pin(scores);
   }
 
-  // Bit i of a row's mask says whether it sees the i-th of this thread's keys.
-  __device__ static void hide(Scores& scores, const u32 (&masks)[2]) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-#pragma unroll
-      for (int i = 0; i < K_ROWS / 4; ++i) {
-        if (!(masks[row] & 1u << i)) scores[i / 2 * 4 + row * 2 + i % 2] = minus_infinity();
-      }
-    }
-  }
-
   __device__ void weigh(Scores& scores, float scale, Weights& weights) {
     float top[2], shrink[2];
     if (this->outgrown(scores, scale, top)) {

@@ -31,13 +31,13 @@ template <int Dim> struct Softmax {
   static constexpr float HEADROOM = 8;
   // Past this, rounding the reference moves it by enough to ruin the weights (`scale_if_huge`).
   static constexpr float HUGE_LOGIT = 1 << 22;
+  // Finite, so that a slab with no visible key gives weights of zero rather than NaN.
+  static constexpr float NO_REFERENCE = -1e38f;
 
   using PerRow = float[2];
 
   float out[Dim / 2] = {};
-  // The reference starts finite, so that a slab with no visible key gives weights of zero rather
-  // than NaN.
-  PerRow reference = {-1e38f, -1e38f};
+  PerRow reference = {NO_REFERENCE, NO_REFERENCE};
   PerRow sum = {};
 
   __device__ static constexpr int row_of(int score) { return score / 2 % 2; }
@@ -54,6 +54,17 @@ template <int Dim> struct Softmax {
 #pragma unroll
     for (int i = 4; i < N; ++i) sums[i % 4] += weights[i];
     added[0] = sums[0] + sums[1], added[1] = sums[2] + sums[3];
+  }
+
+  // Bit i of a row's mask says whether it sees the i-th of this thread's keys.
+  template <int N> __device__ static void hide(float (&scores)[N], const u32 (&masks)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        if (!(masks[row] & 1u << i)) scores[i / 2 * 4 + row * 2 + i % 2] = minus_infinity();
+      }
+    }
   }
 
   // Whether any row of the warp needs a higher reference. `top` gets this thread's largest scores.

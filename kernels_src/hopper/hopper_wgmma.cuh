@@ -56,17 +56,19 @@ __device__ inline u32 pack_bytes(float a, float b, float c, float d) {
   return __byte_perm(low, high, 0x6420);
 }
 
-// Describes swizzled rows in shared memory, whose groups of 8 lie 1024 bytes apart. Where a
-// product's columns run along the rows, each further 64 of them lie `panel_bytes` on.
-struct Operand {
+// Describes swizzled rows of 128 or 64 bytes in shared memory. Where a product's columns run along
+// the rows, each further row's worth of them lies `panel_bytes` on.
+template <u32 RowBytes> struct Swizzled {
   u32 low;
 
-  __device__ static Operand at(u32 address, u32 panel_bytes = 1024) {
+  __device__ static Swizzled at(u32 address, u32 panel_bytes = 1024) {
     return {(address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16};
   }
-  __device__ Operand plus(u32 bytes) const { return {low + (bytes >> 4)}; }
-  __device__ u64 bits() const { return u64(1u << 30 | 64) << 32 | low; }
+  __device__ Swizzled plus(u32 bytes) const { return {low + (bytes >> 4)}; }
+  __device__ u64 bits() const { return u64(128 / RowBytes << 30 | 8 * RowBytes >> 4) << 32 | low; }
 };
+
+using Operand = Swizzled<ROW_BYTES>;
 
 // Describes rows with no swizzle, in cores of 8 rows by 16 bytes. The next core along the rows lies
 // `Along` bytes on, and that of the next 8 rows `Down` bytes on.
@@ -119,8 +121,8 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-#define SLOTS_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SLOTS_32 SLOTS_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SLOTS_52 SLOTS_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
@@ -161,16 +163,18 @@ __device__ inline void multiply_transposed(float (&d)[N], Operand a, Operand b) 
 }
 
 // The same for a 16-column fragment a in registers: with 16 rows of b, or with b^T.
-template <class Element, int Columns = 64, bool Transposed = false, bool Add = true>
-__device__ inline void multiply(float* d, const u32* a, Operand b) {
+template <class Element, int Columns = 64, bool Transposed = false, bool Add = true, u32 RowBytes>
+__device__ inline void multiply(float* d, const u32* a, Swizzled<RowBytes> b) {
 #define OPERANDS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(Add)), "n"(int(!Transposed))
-  if constexpr (Columns == 64) {
+  if constexpr (Columns == 32) {
+    WGMMA(32, "{" SLOTS_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;" : BIND_16(0) : OPERANDS)
+  } else if constexpr (Columns == 64) {
     WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" : BIND_32 : OPERANDS)
   } else if constexpr (Columns == 128) {
     WGMMA(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" : BIND_64 : OPERANDS)
   } else {
-    static_assert(Columns == 256, "only 64, 128 and 256 columns are written out");
+    static_assert(Columns == 256, "only 32, 64, 128 and 256 columns are written out");
     WGMMA(256, "{" SLOTS_128 "}, {%128, %129, %130, %131}, %132, %133, 1, 1, %134;"
           : BIND_128 : OPERANDS)
   }
@@ -198,6 +202,7 @@ template <bool Add> __device__ inline void multiply_int8(u32 (&d)[64], const u32
 }
 
 #undef OPERANDS
+#undef SLOTS_16
 #undef SLOTS_32
 #undef SLOTS_52
 #undef SLOTS_64

@@ -1,6 +1,6 @@
 // Neighbourhood attention on [B, T, H, W, heads, DIM] tensors. A slab is one TMA box of each of K
 // and V, whose maps take heads and channels as one axis. The output is contiguous.
-#include "neighborhood_hopper.cuh"
+#include "neighborhood_column.cuh"
 
 namespace neighborhood {
 

@@ -1,7 +1,7 @@
 // Neighbourhood attention on tiled [B, rows, heads, DIM] tensors: tiles of 4x4x4 for Q and the
 // output, 4x4x8 for K and V, with T fastest both between tiles and inside one. A halo is no TMA
 // box here, so the loading warpgroup gathers its rows. Padding is never read.
-#include "neighborhood_hopper.cuh"
+#include "neighborhood_column.cuh"
 
 namespace neighborhood {
 

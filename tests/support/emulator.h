@@ -122,13 +122,16 @@ void wait_barrier(u32 address, int parity) {
   wait_until([&b = block->barriers.at(address), parity] { return b.phase != parity; });
 }
 
-char* swizzled(u32 address) { return shared_memory + (address ^ (address >> 3 & 0x70)); }
+char* swizzled(u32 address, int width) {
+  return shared_memory + (address ^ (address >> 3 & (width - 16)));
+}
 
 void load_box(u32 to, const jitkern::TensorMap* map, u32 barrier, std::array<int, 5> origin) {
   const int rows = map->box[1] * map->box[2] * map->box[3] * map->box[4];
-  memset(shared_memory + to, 0xFF, rows * 128);
+  const int width = 2 * map->box[0], bytes = rows * width;
+  memset(shared_memory + to, 0xFF, bytes);
   block->copies.push_back([=, map = *map] {
-    for (int chunk = 0; chunk < rows * 8; ++chunk) {
+    for (int chunk = 0; chunk < bytes / 16; ++chunk) {
       long offset = 0, rest = chunk * 8;
       bool inside = true;
       for (int axis = 0; axis < 5; rest /= map.box[axis++]) {
@@ -136,10 +139,10 @@ void load_box(u32 to, const jitkern::TensorMap* map, u32 barrier, std::array<int
         inside &= at >= 0 && at < map.shape[axis];
         offset += at * map.strides[axis];
       }
-      const uint4 zeros = {};
-      memcpy(swizzled(to + 16 * chunk), inside ? map.base + offset : (const char*)&zeros, 16);
+      const char zeros[16] = {};
+      memcpy(swizzled(to + 16 * chunk, width), inside ? map.base + offset : zeros, 16);
     }
-    arrive(barrier, 0, -rows * 128);
+    arrive(barrier, 0, -bytes);
   });
 }
 
@@ -149,6 +152,13 @@ void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
     memcpy(shared_memory + to, from, bytes);
     arrive(barrier, 0, -bytes);
   });
+}
+
+void load_matrices(u32 from, std::array<u32*, 4> words) {
+  const auto rows = gather(from);
+  for (int i = 0; i < 4; ++i) {
+    memcpy(words[i], shared_memory + rows[8 * i + lane() / 4] + lane() % 4 * 4, 4);
+  }
 }
 
 void store_matrices(u32 to, std::array<u32, 4> words) {
@@ -212,10 +222,10 @@ float element(u32 bits, Kind kind) {
 float operand(u64 descriptor, int row, int along, Kind kind) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3FFF) << 4; };
   const bool is_swizzled = descriptor >> 62;
-  const int width = is_swizzled ? 128 : 16;
+  const int width = is_swizzled ? 256 >> (descriptor >> 62) : 16;
   const u32 address =
       field(0) + row / 8 * field(32) + row % 8 * width + along / width * field(16) + along % width;
-  const auto at = is_swizzled ? swizzled(address) : shared_memory + address;
+  const auto at = is_swizzled ? swizzled(address, width) : shared_memory + address;
   return element(*(unsigned short*)at, kind);
 }
 

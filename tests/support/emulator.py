@@ -32,6 +32,7 @@ INSTRUCTIONS = {
     r"cp\.async\.cg": "memcpy(shared_memory + $0, $1, 16)",
     r"ld\.shared\.v4": "memcpy(&$0, shared_memory + $4, 16)",
     r"st\.shared\.v4.*%1, %1, %1, %1": "memset(shared_memory + $0, $1, 16)",
+    r"ldmatrix.*x4": "load_matrices($4, {&$0, &$1, &$2, &$3})",
     r"stmatrix.*x4": "store_matrices($0, {$1, $2, $3, $4})",
     r"cvt\.rn\.bf16x2": "$0 = narrow($1, true) << 16 | narrow($2, true)",
     r"cvt\.rn\.relu\.f16x2": "$0 = narrow(relu($1), false) << 16 | narrow(relu($2), false)",
@@ -109,7 +110,7 @@ def _encode(arg, value):
     if arg.kind == "pointer":
         return struct.pack("P", value.data_ptr())
     strides = [stride * value.element_size() for stride in value.stride()]
-    axes = (*value.shape[::-1], *strides[::-1], *arg.box[::-1])
+    axes = (*value.shape[::-1], *strides[::-1], *(getattr(value, "box", ()) or arg.box)[::-1])
     return struct.pack("P15q", value.data_ptr(), *axes)
 
 

@@ -1,61 +1,94 @@
 """Neighbourhood attention in plain fp32 PyTorch, and the tiled layout."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
 QUERY_TILE, KEY_TILE = (4, 4, 4), (4, 4, 8)
 
 
-def window_start(position, length, size):
-    return (position - size // 2).clamp(0, length - size)
+def axis_mask(length, window, stride=1, dilation=1, causal=False, queries=None):
+    """Which keys each query sees on one axis, straight from the rule in docs/ops.md."""
+    i = (torch.arange(length) if queries is None else queries)[:, None]
+    line, j = i % dilation, i // dilation
+    n = (length - line + dilation - 1) // dilation
+    lead = torch.minimum(j // stride * stride + (stride - 1 if causal else stride // 2), n - 1)
+    if causal:
+        first, last = (lead - window + 1).clamp(min=0), j
+    else:
+        first = torch.minimum(lead - window // 2, n - window).clamp(min=0)
+        last = first + window - 1
+    key = torch.arange(length)
+    return (key % dilation == line) & (first <= key // dilation) & (key // dilation <= last)
+
+
+def settings(grid, *options):
+    """The length and each option, for each axis."""
+    each = (x if isinstance(x, list | tuple) else [x] * len(grid) for x in options)
+    return list(zip(grid, *each, strict=True))
+
+
+def full_mask(axes, device):
+    return functools.reduce(torch.kron, (axis_mask(*axis).to(device) for axis in axes))
+
+
+def softmax_attention(q, k, v, scale, mask=None):
+    """The output and the log-sum-exp, for `[..., tokens, heads, D]`. A short mask is extended."""
+    repeats = q.shape[-2] // k.shape[-2]
+    keys, values = (x.float().repeat_interleave(repeats, -2).transpose(-2, -3) for x in (k, v))
+    scores = q.float().transpose(-2, -3) @ keys.mT * scale
+    if mask is not None:
+        scores[..., : mask.shape[1]].masked_fill_(~mask, -torch.inf)
+    return (scores.softmax(-1) @ values).transpose(-2, -3), scores.logsumexp(-1).mT
+
+
+def reference(
+    q, k, v, kernel_size, stride=1, dilation=1, is_causal=False, scale=None,
+    additional_keys=None, additional_values=None,
+):  # fmt: skip
+    """The output and the log-sum-exp, with an explicit mask over all pairs, for small grids."""
+    mask = full_mask(settings(q.shape[1:-2], kernel_size, stride, dilation, is_causal), q.device)
+    queries, keys, values = (x.flatten(1, -3) for x in (q, k, v))
+    if additional_keys is not None:
+        keys, values = (
+            torch.cat([keys, additional_keys], 1),
+            torch.cat([values, additional_values], 1),
+        )
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    out, lse = softmax_attention(queries, keys, values, scale, mask)
+    return out.reshape(q.shape), lse.reshape(q.shape[:-1])
 
 
 def masked_attention(q, k, v, window, scale):
-    """With an explicit mask over all pairs of tokens, for small grids."""
-    mask = torch.ones(1, 1, dtype=torch.bool, device=q.device)
-    for length, size in zip(q.shape[1:4], window, strict=True):
-        position = torch.arange(length, device=q.device)
-        ahead = position - window_start(position, length, size)[:, None]
-        mask = torch.kron(mask, (ahead >= 0) & (ahead < size))
-    queries, keys, values = (x.float().flatten(1, 3).transpose(1, 2) for x in (q, k, v))
-    scores = (queries @ keys.mT * scale).masked_fill(~mask, -torch.inf)
-    return (scores.softmax(-1) @ values).transpose(1, 2).reshape(q.shape)
+    return reference(q, k, v, window, scale=scale)[0]
 
 
 def attention_by_frame(q, k, v, window):
     """With scale 1, a frame of queries at a time, for grids too large for one mask."""
-    _, frames, height, width, *_ = q.shape
-    mask = torch.ones(1, 1, dtype=torch.bool, device=q.device)
-    for length, size in zip((height, width), window[1:], strict=True):
-        position = torch.arange(length, device=q.device)
-        ahead = position - window_start(position, length, size)[:, None]
-        mask = torch.kron(mask, (ahead >= 0) & (ahead < size))
-    results = []
-    for frame, start in enumerate(window_start(torch.arange(frames), frames, window[0]).tolist()):
-        seen = slice(start, start + window[0])
-        queries, keys, values = (
-            x.float().flatten(1, 3).transpose(1, 2) for x in (q[:, [frame]], k[:, seen], v[:, seen])
-        )
-        scores = (queries @ keys.mT).masked_fill_(~mask.repeat(1, window[0]), -torch.inf)
-        results.append((scores.softmax(-1) @ values).transpose(1, 2))
+    frames, *others = settings(q.shape[1:4], window)
+    mask, results = full_mask(others, q.device).repeat(1, window[0]), []
+    for frame, seen in enumerate(axis_mask(*frames)):
+        parts = (x.flatten(1, 3) for x in (q[:, [frame]], k[:, seen], v[:, seen]))
+        results.append(softmax_attention(*parts, 1, mask)[0])
     return torch.stack(results, 1).reshape(q.shape)
 
 
-def sample(out, q, k, v, window, scale, count=64):
+def sample(out, q, k, v, window, scale, stride=1, dilation=1, is_causal=False, count=64):
     """The results and references of the first, the last and some random queries of a large grid."""
-    shape = q.shape[:4]
+    shape, axes = q.shape[:-2], settings(q.shape[1:-2], window, stride, dilation, is_causal)
     generator = torch.Generator().manual_seed(0)
     chosen = torch.randint(shape.numel(), (count,), generator=generator).tolist()
     results, references = [], []
     for flat in [*range(4), *chosen, *range(shape.numel() - 8, shape.numel())]:
-        at = torch.unravel_index(torch.tensor(flat), shape)
-        starts = map(int, map(window_start, at[1:], shape[1:], window))
-        near = int(at[0]), *(slice(s, s + size) for s, size in zip(starts, window, strict=True))
-        query = tuple(map(int, at))
-        keys, values = (x[near].float().flatten(0, 2) for x in (k, v))
-        weights = ((keys * q[query].float()).sum(-1, keepdim=True) * scale).softmax(0)
+        batch, *at = query = tuple(map(int, torch.unravel_index(torch.tensor(flat), shape)))
+        near = [batch]
+        for axis, i in zip(axes, at, strict=True):
+            seen = axis_mask(*axis, queries=torch.tensor([i]))[0].nonzero()
+            near.append(slice(int(seen[0]), int(seen[-1]) + 1, axis[3]))
+        keys, values = (x[tuple(near)].flatten(0, -3) for x in (k, v))
         results.append(out[query])
-        references.append((weights * values).sum(0))
+        references.append(softmax_attention(q[query][None], keys, values, scale)[0][0])
     return torch.stack(results), torch.stack(references)
 
 

@@ -22,7 +22,9 @@ def _tensor_at(array, bases):
     else:
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
-    return memory.view(dtype).as_strided(array.shape, [s // dtype.itemsize for s in array.strides])
+    tensor = memory.view(dtype).as_strided(array.shape, array.steps())
+    tensor.box = array.box  # for the emulator
+    return tensor
 
 
 def expose_launches(monkeypatch):

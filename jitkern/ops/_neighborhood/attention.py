@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from jitkern._builtin import neighborhood as kernels
-from jitkern._builtin.common import RASTER_AXES
-from jitkern.ops._neighborhood.schedule import (
-    QUERY_TILE,
-    hopper_schedule,
-    portable_box,
-    total_tiles,
-)
+from jitkern.ops._neighborhood.axis import Axis
+from jitkern.ops._neighborhood.columns import QUERY_TILE, total_tiles
+from jitkern.ops._neighborhood.launch import attend
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import (
     HALF_DTYPES,
     MAX_COUNT,
-    MAX_SCALE,
     RASTER,
     Triple,
     check_alike,
@@ -28,7 +21,7 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     triple,
 )
-from jitkern.ops._shared.plan import Plan, outer_strides, strides
+from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first, register
 
 KEY_TILE = (4, 4, 8)
@@ -104,56 +97,21 @@ def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
 def _plan_raster(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None
 ) -> Tensor:
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return _plan(plan, q, k, v, triple("grid", q.shape[1:4]), window, scale)
+    return _plan(plan, q, k, v, q.shape[1:4], window, scale)
 
 
 def _plan(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple, scale: float = 1.0
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    window: Triple,
+    scale: float | None = 1.0,
 ) -> Tensor:
-    """Plan a call on either layout: the Hopper kernel if it can run, else the portable one."""
-    out, is_raster = plan.empty(q.shape, q.dtype), q.dim() == len(RASTER)
-    if not out.numel():
-        return out
-    q, k, v = map(plan.aligned, (q, k, v))
-    batch, *_, heads, dim = q.shape
-    problem: dict[str, Any] = dict(zip(kernels.SIZES, (*grid, *window, heads), strict=True))
-    problem["scale"] = scale * math.log2(math.e)
-
-    slab, runs, tiles_per_run = hopper_schedule(
-        batch, grid, heads, dim, window, plan.multiprocessors
-    )
-    kernel = kernels.HOPPER_RASTER if is_raster else kernels.HOPPER_TILED
-    hopper = kernel.variant(q.dtype, slab[:2], DIM=dim, SQUARE_PATCH=slab.square)
-    # That kernel scales after masking with -inf, which only a positive scale preserves.
-    if scale > 1 / MAX_SCALE and plan.can_use(hopper):
-        if is_raster:
-            (k, k_head), (v, v_head) = _heads_as_channels(plan, k), _heads_as_channels(plan, v)
-            problem |= strides(RASTER_AXES, q=q) | {"k_head": k_head, "v_head": v_head}
-        else:
-            problem |= strides(kernels.TILED_AXES, q=q, k=k, v=v)
-        problem |= {"runs": runs, "tiles_per_run": tiles_per_run}
-        plan.launch(hopper, min(runs, plan.multiprocessors), q=q, k=k, v=v, out=out, **problem)
-        return out
-
-    views = {"q": q, "k": k, "v": v, "out": out}
-    if not is_raster:  # a tiled tensor passes as a raster one whose rows all lie along W
-        views = {name: x[:, None, None] for name, x in views.items()}
-    kernel = kernels.PORTABLE_RASTER if is_raster else kernels.PORTABLE_TILED
-    portable = kernel.variant(q.dtype, portable_box(grid, window), DIM=dim)
-    programs = batch * heads * total_tiles(grid, QUERY_TILE)
-    plan.launch(portable, programs, **views, **problem, **strides(RASTER_AXES, **views))
+    t, h, w = map(Axis, grid, window)
+    attend(plan, (q, k, v), (t, h, w), scale, out=(out := plan.empty(q.shape, q.dtype)))
     return out
-
-
-def _heads_as_channels(plan: Plan, x: Tensor) -> tuple[Tensor, int]:
-    """A view with heads and channels on one axis, since TMA takes only five; and a head's step."""
-    *outer, heads, dim = x.shape
-    head_stride = outer_strides(x)[-1]
-    span = (heads - 1) * head_stride + dim
-    if span > MAX_COUNT:
-        return _heads_as_channels(plan, plan.copy(x))
-    return x.as_strided((*outer, span), (*x.stride()[:4], 1)), head_stride
 
 
 _raster = register(

@@ -62,9 +62,10 @@ def check_alike(op: str, names: str, first: Tensor, *others: Tensor) -> None:
             raise ValueError(f"{op}: {names} must have one shape and dtype, not {found}")
 
 
-def check_head_size(op: str, q: Tensor) -> None:
-    if q.shape[-1] not in DIMS:
-        raise ValueError(f"{op} takes a head size of 64 or 128, not {q.shape[-1]}")
+def check_head_size(op: str, q: Tensor, sizes: Sequence[int] = DIMS) -> None:
+    if q.shape[-1] not in sizes:
+        accepted = f"{', '.join(map(str, sizes[:-1]))} or {sizes[-1]}"
+        raise ValueError(f"{op} takes a head size of {accepted}, not {q.shape[-1]}")
 
 
 def check_scale(op: str, scale: float | None) -> None:

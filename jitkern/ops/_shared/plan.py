@@ -109,10 +109,16 @@ class Plan:
             if x is None:
                 args[i] = Array(torch, self._ordinal, 0, arg.dtype, (0,), (0,))
             elif isinstance(x, Tensor):
-                dtype, size = str(x.dtype).removeprefix("torch."), x.element_size()
-                layout = tuple(x.shape), tuple([stride * size for stride in x.stride()])
-                args[i] = Array(torch, self._ordinal, self.address(x), dtype, *layout, self._use(x))
+                args[i] = self.array(x, x.shape, x.stride())
+            elif isinstance(x, Array):
+                self._last_use[x.base] = len(self._steps)
         self._steps.append((0, variant._bind(grid, args), []))
+
+    def array(self, x: Tensor, shape: Sizes, steps: Sizes, box: tuple[int, ...] = ()) -> Array:
+        """An argument that starts where `x` does. A tensor map's may have a `box` of its own."""
+        dtype, size = str(x.dtype).removeprefix("torch."), x.element_size()
+        layout = tuple(shape), tuple([step * size for step in steps])
+        return Array(torch, self._ordinal, self.address(x), dtype, *layout, self._use(x), box)
 
     def made_by(
         self, function: Callable[..., Tensor], shape: Sizes, dtype: torch.dtype, *of: Tensor

@@ -32,7 +32,8 @@ def register(
     """Define `torch.ops.jitkern.<name>`, and return the function that the public op calls.
 
     All three take the op's arguments, `plan` after a `Plan`. `allocate` is the fake kernel: it
-    gives the outputs without filling them.
+    gives the outputs without filling them. If the op's one parameter is a list of tensors, they and
+    the function take its items as their arguments.
     """
     run = planned(plan, check)
 
@@ -45,17 +46,18 @@ def register(
         args += defaults[len(args) :]  # the dispatcher leaves out what equals its default
         return run(*(tuple(x) if isinstance(x, list) else x for x in args))
 
+    parameters = schema.partition("(")[2].partition(")")[0].split(", ")
+    takes_list = parameters[0].startswith("Tensor[]")
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, dispatched, "CUDA")
-    _LIBRARY.impl(name, allocate, "Meta")
+    _LIBRARY.impl(name, (lambda items: dispatched(*items)) if takes_list else dispatched, "CUDA")
+    _LIBRARY.impl(name, (lambda items: allocate(*items)) if takes_list else allocate, "Meta")
     op: Callable[..., R] = getattr(torch.ops.jitkern, name).default
     defaults = tuple(x.default_value for x in torch._C.parse_schema(schema).arguments)
-    parameters = schema.partition("(")[2].partition(")")[0].split(", ")
     tensors = [i for i, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
 
     def call(*args: Any) -> R:
         if not is_traced() and forward_ad._current_level < 0:
-            for i in tensors:
+            for i in range(len(args)) if takes_list else tensors:
                 # The dispatcher resolves subclasses, and views whose memory holds their negation.
                 if (x := args[i]) is not None and (type(x) not in PLAIN_TENSORS or x.is_neg()):
                     break
@@ -63,6 +65,6 @@ def register(
                 return run(*args)
         check(*args)
         refuse_tangents(args)
-        return op(*args)
+        return op(list(args)) if takes_list else op(*args)
 
     return call

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "hopper_attention.cuh"
-#include "neighborhood_geometry.cuh"
+#include "neighborhood_patch.cuh"
 
 namespace neighborhood {
 

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from jitkern._builtin.neighborhood import hopper_block
-from jitkern.ops._neighborhood.schedule import hopper_schedule
+from jitkern._builtin.neighborhood import column_block
+from jitkern.ops._neighborhood.columns import column_schedule
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -13,8 +13,8 @@ from jitkern.ops._neighborhood.schedule import hopper_schedule
 def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
     for window, extra in itertools.product(range(1, 24, 2), range(50)):
         frames = window + extra
-        plan = hopper_schedule(1, (frames, 264, 64), 1, dim, (window, side, side), 132)
-        block, (box_h, box_w, square) = hopper_block(plan.slab, dim), plan.slab
+        plan = column_schedule(1, (frames, 264, 64), 1, dim, (window, side, side), 132)
+        block, (box_h, box_w, square) = column_block(plan.slab, dim), plan.slab
         assert not square or box_w >= side + 3
         slabs = box_w // box_h if square else (-(-(side + 3) // 8)) ** 2
         starts = [max(0, min(t - window // 2, frames - window)) for t in range(frames)]
@@ -30,9 +30,9 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
     ("window", "box"), [((11, 11, 11), (7, 14)), ((3, 7, 7), (10, 10)), ((3, 5, 5), (8, 8))]
 )
 def test_the_ltx2_windows_get_their_own_boxes_and_whole_columns(window, box):
-    plan = hopper_schedule(1, (31, 136, 192), 4, 64, window, 132)
+    plan = column_schedule(1, (31, 136, 192), 4, 64, window, 132)
     assert (plan.slab, plan.tiles_per_run) == ((*box, True), 8)
 
 
 def test_few_columns_are_cut_into_runs_to_fill_the_device():
-    assert hopper_schedule(1, (400, 8, 8), 1, 64, (3, 3, 3), 132).runs >= 100
+    assert column_schedule(1, (400, 8, 8), 1, 64, (3, 3, 3), 132).runs >= 100

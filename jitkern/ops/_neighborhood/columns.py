@@ -1,11 +1,12 @@
-"""Chooses how the neighbourhood kernels walk a grid. It takes a few numbers, at any size."""
+"""Chooses how the Hopper column kernel walks a grid. It takes a few numbers, at any size."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.neighborhood import HOPPER_SLABS, PORTABLE_BOXES, Block, Slab, hopper_block
+from jitkern._builtin.neighborhood import COLUMN_SLABS, Block, Slab, column_block
+from jitkern.ops._neighborhood.axis import Axes
 from jitkern.ops._shared.checks import Triple, tile_counts
 
 QUERY_TILE = (4, 4, 4)
@@ -23,26 +24,24 @@ def total_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
     return math.prod(tile_counts(lengths, sides))
 
 
-def _halo(grid: Triple, window: Triple) -> tuple[int, ...]:
-    """The keys, along each axis, that a tile of queries sees between them."""
-    return tuple(min(size + 3, length) for length, size in zip(grid, window, strict=True))
+def suits_columns(axes: Axes, dim: int) -> bool:
+    """Whether the column kernel is the faster one. The grid has no say, so a recording holds."""
+    widest = max(slab.width for slab in COLUMN_SLABS[64] if slab.square) - 3
+    is_plain = all(a.window > 1 and (a.stride, a.dilation, a.causal) == (1, 1, False) for a in axes)
+    return dim == 64 and is_plain and max(axes[1].window, axes[2].window) <= widest
 
 
-def portable_box(grid: Triple, window: Triple) -> Triple:
-    return min(PORTABLE_BOXES, key=lambda box: total_tiles(_halo(grid, window), box))
-
-
-def hopper_schedule(
+def column_schedule(
     batch: int, grid: Triple, heads: int, dim: int, window: Triple, multiprocessors: int
 ) -> Schedule:
-    patch = _halo(grid, window)[1:]
+    patch = min(window[1] + 3, grid[1]), min(window[2] + 3, grid[2])
     per_frame = {
         slab: slab.width // slab.height if slab.square else total_tiles(patch, slab[:2])
-        for slab in HOPPER_SLABS[dim]
+        for slab in COLUMN_SLABS[dim]
         if not slab.square or slab.width >= max(patch)
     }
-    slab = min(per_frame, key=lambda slab: per_frame[slab] * hopper_block(slab, dim).slab_rows)
-    block = hopper_block(slab, dim)
+    slab = min(per_frame, key=lambda slab: per_frame[slab] * column_block(slab, dim).slab_rows)
+    block = column_block(slab, dim)
 
     tiles = ceil_div(grid[0], 4)
     columns = batch * heads * total_tiles(grid[1:], (4, 4))

@@ -1,0 +1,181 @@
+"""Plans a call of neighbourhood attention on the best kernel that can run it."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from jitkern._builtin import neighborhood as kernels
+from jitkern._builtin.common import RASTER_AXES, ceil_div
+from jitkern._cuda.arguments import Array
+from jitkern.ops._neighborhood.axis import Axes
+from jitkern.ops._neighborhood.columns import QUERY_TILE, column_schedule, suits_columns
+from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
+from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, RASTER, Triple
+from jitkern.ops._shared.plan import Plan, outer_strides, strides
+
+# A tile with so few boxes is bound by memory, which is fastest when a token's heads go together.
+_FEW_BOXES = 4
+
+
+class Call(NamedTuple):
+    """Q, K and V are `[B, T, H, W, heads, D]`, or `[B, rows, heads, D]` in fna3d's tiles."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    axes: Axes
+    scale: float  # times log2(e)
+    more_k: Tensor | None
+    more_v: Tensor | None
+    out: Tensor
+    lse: Tensor | None
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.q.dim() == 4
+
+    @property
+    def additional(self) -> int:
+        return 0 if self.more_k is None else self.more_k.shape[1]
+
+
+def attend(
+    plan: Plan,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    axes: Axes,
+    scale: float | None,
+    more_k: Tensor | None = None,
+    more_v: Tensor | None = None,
+    lse: Tensor | None = None,
+    *,
+    out: Tensor,
+) -> None:
+    if not out.numel():
+        return
+    q, k, v = map(plan.aligned, tensors)
+    if q.dim() == len(RASTER) and 1 in q.shape[2:4]:
+        # Axes of length 1 go first, since the portable kernel's boxes are long in the last ones.
+        t, h, w = sorted(range(3), key=lambda i: axes[i].length > 1)
+        axes = axes[t], axes[h], axes[w]
+        q, k, v = (x.permute(0, 1 + t, 1 + h, 1 + w, 4, 5) for x in (q, k, v))
+    more_k, more_v = (
+        plan.aligned(x) if x is not None and x.numel() else None for x in (more_k, more_v)
+    )
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    call = Call(q, k, v, axes, scale * math.log2(math.e), more_k, more_v, out, lse)
+    # The Hopper kernels scale after masking with -inf, which only a positive scale preserves.
+    hopper = _in_columns if _suits_columns(call) else _in_boxes
+    if not (scale > 1 / MAX_SCALE and hopper(plan, call)):
+        _portable(plan, call)
+
+
+def _suits_columns(call: Call) -> bool:
+    if call.is_tiled:
+        return True
+    is_plain = call.lse is None and call.more_k is None and call.k.shape == call.q.shape
+    return is_plain and suits_columns(call.axes, call.q.shape[-1])
+
+
+def _in_columns(plan: Plan, call: Call) -> bool:
+    q, k, v, (t, h, w), *_ = call
+    batch, *_, heads, dim = q.shape
+    grid, window = (t.length, h.length, w.length), (t.window, h.window, w.window)
+    slab, runs, tiles_per_run = column_schedule(
+        batch, grid, heads, dim, window, plan.multiprocessors
+    )
+    kernel = kernels.HOPPER_TILED if call.is_tiled else kernels.HOPPER_RASTER
+    variant = kernel.variant(q.dtype, slab[:2], DIM=dim, SQUARE_PATCH=slab.square)
+    if not plan.can_use(variant):
+        return False
+    args: dict[str, Any] = dict(zip(kernels.SIZES, (*grid, *window, heads), strict=True))
+    if call.is_tiled:
+        args |= strides(kernels.TILED_AXES, q=q, k=k, v=v) | {"k": k, "v": v}
+    else:
+        args |= strides(RASTER_AXES, q=q)
+        for name, x in (("k", k), ("v", v)):
+            args[name], (*_, args[f"{name}_head"]) = _mapped(plan, x)
+    args |= {"scale": call.scale, "runs": runs, "tiles_per_run": tiles_per_run}
+    plan.launch(variant, min(runs, plan.multiprocessors), q=q, out=call.out, **args)
+    return True
+
+
+def _in_boxes(plan: Plan, call: Call) -> bool:
+    q, k, v, axes, *_ = call
+    variant = kernels.HOPPER_GENERAL.variant(q.dtype, DIM=q.shape[-1])
+    dilations = axes[0].dilation, axes[1].dilation, axes[2].dilation
+    if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT or not plan.can_use(variant):
+        return False
+    shapes = hopper_shapes(axes, call.additional)
+    args = _general_arguments(call, shapes)
+    args |= {f"box_{name}": side for name, side in zip("thw", shapes.box, strict=True)}
+    for name, x, box in (("q", q, shapes.tile), ("k", k, shapes.box), ("v", v, shapes.box)):
+        args[name], steps = _mapped(plan, x, dilations, box)
+        args |= {f"{name}_{a}": step for a, step in zip(RASTER_AXES[1:], steps, strict=True)}
+    for name, more in (("k", call.more_k), ("v", call.more_v)):
+        args[f"more_{name}"], args[f"more_{name}_head"] = args[name], 0  # a map cannot be null
+        if more is not None:
+            line = _mapped(plan, more[:, None, None], (1, 1, 1), (1, 1, math.prod(shapes.box)))
+            args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
+    args["heads_together"] = q.shape[-2] if shapes.boxes_per_tile <= _FEW_BOXES else 1
+    jobs = _count_jobs(call, shapes)
+    plan.launch(variant, min(jobs, plan.multiprocessors), jobs=jobs, **args)
+    return True
+
+
+def _portable(plan: Plan, call: Call) -> None:
+    views = {"q": call.q, "k": call.k, "v": call.v}
+    if call.is_tiled:  # which passes as a raster whose rows all lie along W
+        views = {name: x[:, None, None] for name, x in views.items()}
+        kernel = kernels.PORTABLE_TILED
+        shapes = portable_shapes(call.axes, kernels.TILED_BOXES, QUERY_TILE)
+    else:
+        kernel = kernels.PORTABLE_RASTER
+        shapes = portable_shapes(call.axes, kernels.PORTABLE_BOXES, None)
+    args = _general_arguments(call, shapes) | views | strides(RASTER_AXES, **views)
+    for name, more in (("more_k", call.more_k), ("more_v", call.more_v)):
+        steps = (0, 0, 0) if more is None else outer_strides(more)
+        args |= {f"{name}_{a}": step for a, step in zip(kernels.TILED_AXES, steps, strict=True)}
+        args[name] = more
+    variant = kernel.variant(call.q.dtype, shapes.box, DIM=call.q.shape[-1])
+    plan.launch(variant, _count_jobs(call, shapes), **args)
+
+
+def _general_arguments(call: Call, shapes: Shapes) -> dict[str, Any]:
+    heads = call.q.shape[-2]
+    args: dict[str, Any] = {"out": call.out, "lse": call.lse, "has_lse": int(call.lse is not None)}
+    args |= {"heads": heads, "heads_per_key": heads // call.k.shape[-2]}
+    args |= {"additional": call.additional, "scale": call.scale}
+    for name, axis, side in zip("thw", call.axes, shapes.tile, strict=True):
+        values = zip(kernels.AXIS_FIELDS, (*axis, side, ceil_div(axis.line, side)), strict=True)
+        args |= {f"{field}_{name}": int(value) for field, value in values}
+    return args
+
+
+def _count_jobs(call: Call, shapes: Shapes) -> int:
+    tiles = math.prod(axis.tiles(side) for axis, side in zip(call.axes, shapes.tile, strict=True))
+    return call.q.shape[0] * call.q.shape[-2] * tiles
+
+
+def _channel_span(x: Tensor, dilations: Triple) -> int:
+    _, t, h, w, head = outer_strides(x)
+    lines = (dilations[0] - 1) * t + (dilations[1] - 1) * h + (dilations[2] - 1) * w
+    return lines + (x.shape[-2] - 1) * head + x.shape[-1]
+
+
+def _mapped(
+    plan: Plan, x: Tensor, dilations: Triple = (1, 1, 1), box: Triple | None = None
+) -> tuple[Array, list[int]]:
+    """`x` for a tensor map of `[B, T, H, W, channels]` whose steps span the dilations.
+
+    TMA takes only five axes, so the head and the line on each axis are offsets along the channels.
+    The second result is their steps, for T, H, W and heads.
+    """
+    if (span := _channel_span(x, dilations)) > MAX_COUNT:
+        return _mapped(plan, plan.copy(x), dilations, box)
+    batch, *steps, head = outer_strides(x)
+    lines = [ceil_div(n, d) for n, d in zip(x.shape[1:4], dilations, strict=True)]
+    along = [step * d for step, d in zip(steps, dilations, strict=True)]
+    own_box = (1, *box, min(x.shape[-1], 64)) if box else ()
+    array = plan.array(x, (x.shape[0], *lines, span), (batch, *along, 1), own_box)
+    return array, [*(step * (d > 1) for step, d in zip(steps, dilations, strict=True)), head]

@@ -1,0 +1,87 @@
+"""Joins results of attention over disjoint keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin.common import ceil_div
+from jitkern._builtin.neighborhood import MERGE, MERGE_CHUNKS, MERGE_PARTS
+from jitkern.ops._shared.checks import HALF_DTYPES, check_alike, check_gpu_inputs, check_tensor
+from jitkern.ops._shared.plan import Plan
+from jitkern.ops._shared.registration import register
+
+_OP = "merge_attentions"
+_CHUNK = 8  # channels
+
+
+def merge_attentions(
+    outputs: Sequence[Tensor],
+    lse_tensors: Sequence[Tensor],
+    torch_compile: bool = True,
+    use_autograd_fix: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp of attention over all the keys, from those over parts of them.
+
+    Outputs are `[B, S, heads, D]`, and their log-sum-exps fp32 `[B, S, heads]`. A part whose
+    log-sum-exp is -inf adds nothing. The last two parameters are NATTEN's, and have no effect.
+    """
+    if not 2 <= len(outputs) == len(lse_tensors):
+        raise ValueError(
+            f"{_OP} takes two or more outputs and as many lse_tensors, "
+            f"not {len(outputs)} and {len(lse_tensors)}"
+        )
+    return _merge(*[x for part in zip(outputs, lse_tensors, strict=True) for x in part])
+
+
+def _check(*parts: Tensor) -> None:
+    outputs, lse_tensors = parts[::2], parts[1::2]
+    # The tokens may lie on several axes, as na2d and na3d leave them.
+    rows = ("batch", *["tokens"] * max(getattr(parts[0], "ndim", 0) - 3, 1), "heads")
+    for out, lse in zip(outputs, lse_tensors, strict=True):
+        check_tensor(_OP, "each output", out, (*rows, "dim"), (*HALF_DTYPES, torch.float32))
+        check_tensor(_OP, "each lse", lse, rows, (torch.float32,))
+        if lse.shape != out.shape[:-1]:
+            raise ValueError(
+                f"{_OP}: the lse of an output {list(out.shape)} must be {list(out.shape[:-1])}, "
+                f"not {list(lse.shape)}"
+            )
+    check_gpu_inputs(_OP, *parts)
+    check_alike(_OP, "the outputs", *outputs)
+    if (dim := parts[0].shape[-1]) % _CHUNK or dim == 0:
+        raise ValueError(f"{_OP} takes a head size that is a multiple of {_CHUNK}, not {dim}")
+
+
+def _allocate(out: Tensor, lse: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    return out.new_empty(out.shape), lse.new_empty(lse.shape)
+
+
+def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    shape, dtype = tensors[0].shape, tensors[0].dtype
+    parts = list(zip(tensors[::2], tensors[1::2], strict=True))
+    chunks = shape.numel() // _CHUNK
+    args: dict[str, Any] = {"earlier": None, "earlier_lse": None}
+    while True:
+        taken, parts = parts[:MERGE_PARTS], parts[MERGE_PARTS:]
+        for i in range(MERGE_PARTS):
+            args[f"part{i}"] = args[f"lse{i}"] = None
+        for i, (part, part_lse) in enumerate(taken):
+            args[f"part{i}"] = plan.aligned(plan.contiguous(part))
+            args[f"lse{i}"] = plan.contiguous(part_lse)
+        # Between launches the sums stay in fp32.
+        out = plan.empty(shape, torch.float32 if parts else dtype)
+        lse = plan.empty(shape[:-1], torch.float32)
+        args |= {"out": None, "wide_out": out} if parts else {"out": out, "wide_out": None}
+        args |= {"has_earlier": int(args["earlier"] is not None), "is_last": int(not parts)}
+        args |= {"parts": len(taken), "chunks": chunks, "chunks_per_row": shape[-1] // _CHUNK}
+        plan.launch(MERGE.variant(dtype), ceil_div(chunks, MERGE_CHUNKS), lse=lse, **args)
+        if not parts:
+            return out, lse
+        args |= {"earlier": out, "earlier_lse": lse}
+
+
+# Each output is followed by its lse.
+_merge = register(
+    f"{_OP}(Tensor[] parts) -> (Tensor, Tensor)", check=_check, allocate=_allocate, plan=_plan
+)

@@ -1,0 +1,200 @@
+"""Neighbourhood attention in one, two and three dimensions, with NATTEN's interface."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin.neighborhood import HEAD_SIZES
+from jitkern.ops._neighborhood.axis import Axis
+from jitkern.ops._neighborhood.launch import attend
+from jitkern.ops._shared.checks import (
+    BSHD,
+    HALF_DTYPES,
+    MAX_COUNT,
+    check_alike,
+    check_gpu_inputs,
+    check_head_size,
+    check_scale,
+    check_tensor,
+    whole_number,
+)
+from jitkern.ops._shared.plan import Plan
+from jitkern.ops._shared.registration import register
+
+Sizes = int | Sequence[int]
+Flags = bool | Sequence[bool]
+
+MAX_LENGTH = 2**30  # of an axis, so that the kernels can add two positions
+
+_GRIDS = {1: ("tokens",), 2: ("H", "W"), 3: ("T", "H", "W")}
+_TUNING_KEYWORDS = frozenset(
+    {
+        *("attention_kwargs", "backend", "kernel_schedule", "run_persistent_kernel"),
+        *("q_tile_shape", "kv_tile_shape", "torch_compile", "backward_kv_splits"),
+        *("backward_q_tile_shape", "backward_kv_tile_shape", "backward_use_pt_reduction"),
+    }
+)
+
+
+def _for_rank(rank: int) -> Any:
+    op, grid = f"na{rank}d", ", ".join(_GRIDS[rank])
+
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = 1,
+        dilation: Sizes | None = 1,
+        is_causal: Flags | None = False,
+        scale: float | None = None,
+        additional_keys: Tensor | None = None,
+        additional_values: Tensor | None = None,
+        *,
+        return_lse: bool = False,
+        **tuning: object,
+    ) -> Any:
+        for name in tuning:
+            if name not in _TUNING_KEYWORDS:
+                raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
+        out, lse = _attend(
+            *(query, key, value, _sizes(op, "kernel_size", kernel_size, rank)),
+            _sizes(op, "stride", 1 if stride is None else stride, rank),
+            _sizes(op, "dilation", 1 if dilation is None else dilation, rank),
+            _flags(op, False if is_causal is None else is_causal, rank),
+            None if scale is None else float(scale),
+            *(additional_keys, additional_values, bool(return_lse)),
+        )
+        return (out, lse) if return_lse else out
+
+    attention.__name__ = attention.__qualname__ = op
+    attention.__doc__ = f"""Neighbourhood attention on `[B, {grid}, heads, D]` tensors.
+
+    Each of `kernel_size`, `stride`, `dilation` and `is_causal` is one value, or one for each axis.
+    Every query also sees `additional_keys`, `[B, S, key heads, D]`. With `return_lse` the result is
+    a pair, whose second is the softmax's log-sum-exp. NATTEN's tuning keywords have no effect.
+    """
+    return attention
+
+
+na1d, na2d, na3d = map(_for_rank, _GRIDS)
+
+
+def _per_axis(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{op}: {name} must be one value or {rank}, not {value!r:.80}")
+    return tuple(value)
+
+
+def _sizes(op: str, name: str, value: Any, rank: int) -> tuple[int, ...]:
+    if type(value) is int and value > 0:
+        return (value,) * rank
+    sizes = _per_axis(op, name, value, rank)
+    return tuple([whole_number(f"{op}: {name}", size, 1, MAX_LENGTH) for size in sizes])
+
+
+def _flags(op: str, value: Any, rank: int) -> tuple[bool, ...]:
+    flags = _per_axis(op, "is_causal", value, rank)
+    for flag in flags:
+        if flag not in (False, True):
+            raise ValueError(f"{op}: is_causal must be True or False on each axis, not {flag!r}")
+    return tuple([bool(flag) for flag in flags])
+
+
+def _check(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    is_causal: Sequence[bool],
+    scale: float | None,
+    additional_keys: Tensor | None,
+    additional_values: Tensor | None,
+    return_lse: bool,
+) -> None:
+    op, names = f"na{len(kernel_size)}d", _GRIDS[len(kernel_size)]
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        check_tensor(op, name, x, ("batch", *names, "heads", "dim"), HALF_DTYPES)
+    check_gpu_inputs(op, query, key, value)
+    check_alike(op, "key and value", key, value)
+    check_head_size(op, query, HEAD_SIZES)
+    check_scale(op, scale)
+    batch, *grid, heads, dim = query.shape
+    key_heads = key.shape[-2]
+    if list(key.shape) != [batch, *grid, key_heads, dim] or key.dtype != query.dtype:
+        raise ValueError(
+            f"{op}: key may differ from query only in its heads, but query is "
+            f"{list(query.shape)} {query.dtype} and key is {list(key.shape)} {key.dtype}"
+        )
+    if key_heads != heads and (key_heads == 0 or heads % key_heads):
+        raise ValueError(f"{op}: key's {key_heads} heads must divide query's {heads}")
+    if query.numel() > MAX_COUNT * dim:
+        raise ValueError(f"{op} takes at most {MAX_COUNT} queries over all heads and batches")
+    for name, *settings in zip(names, grid, kernel_size, stride, dilation, strict=True):
+        _check_axis(f"{op}: on axis {name}," if len(names) > 1 else f"{op}:", *settings)
+    if additional_keys is not None or additional_values is not None:
+        _check_additional(op, key, additional_keys, additional_values)
+
+
+def _check_axis(where: str, length: int, window: int, stride: int, dilation: int) -> None:
+    if length > MAX_LENGTH:
+        raise ValueError(f"{where} the length must be at most {MAX_LENGTH}, not {length}")
+    if not 1 <= stride <= window:
+        raise ValueError(f"{where} stride must be 1 to kernel_size, {window}, not {stride}")
+    if not window <= window * dilation <= length:
+        raise ValueError(
+            f"{where} kernel_size times dilation must be at most the length, {length}, "
+            f"not {window} x {dilation}"
+        )
+
+
+def _check_additional(op: str, key: Tensor, keys: Tensor | None, values: Tensor | None) -> None:
+    if keys is None or values is None:
+        raise ValueError(f"{op} takes both additional_keys and additional_values, or neither")
+    check_tensor(op, "additional_keys", keys, BSHD, (key.dtype,))
+    check_tensor(op, "additional_values", values, BSHD, (key.dtype,))
+    check_gpu_inputs(op, key, keys, values)
+    check_alike(op, "additional_keys and additional_values", keys, values)
+    shape = [key.shape[0], keys.shape[1], *key.shape[-2:]]
+    if list(keys.shape) != shape or keys.shape[1] > MAX_LENGTH:
+        raise ValueError(
+            f"{op}: additional_keys must have key's batch, heads and dim, as in {shape}, and at "
+            f"most {MAX_LENGTH} tokens, not {list(keys.shape)}"
+        )
+
+
+def _lse_shape(query: Tensor, return_lse: bool) -> Sequence[int]:
+    return query.shape[:-1] if return_lse else (0,)
+
+
+def _allocate(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    lse = query.new_empty(_lse_shape(query, args[-1]), dtype=torch.float32)
+    return query.new_empty(query.shape), lse
+
+
+def _plan(plan: Plan, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *options, scale, more_k, more_v, return_lse = args
+    out = plan.empty(query.shape, query.dtype)
+    lse = plan.empty(_lse_shape(query, return_lse), torch.float32)
+    missing = 3 - len(options[0])
+    t, h, w = *[Axis()] * missing, *map(Axis, query.shape[1:-2], *options)
+    q, k, v = map(operator.itemgetter((slice(None), *[None] * missing)), (query, key, value))
+    attend(plan, (q, k, v), (t, h, w), scale, more_k, more_v, lse if return_lse else None, out=out)
+    return out, lse
+
+
+_attend = register(
+    "neighborhood_attention(Tensor query, Tensor key, Tensor value, SymInt[] kernel_size, "
+    "SymInt[] stride, SymInt[] dilation, bool[] is_causal, float? scale, Tensor? additional_keys, "
+    "Tensor? additional_values, bool return_lse) -> (Tensor, Tensor)",
+    check=_check,
+    allocate=_allocate,
+    plan=_plan,
+)

@@ -1,0 +1,157 @@
+"""Shapes the general kernels' tiles of queries and boxes of keys, for the least work.
+
+A tile's halo is the keys that its queries see between them, and a kernel walks it a box at a time.
+The number of boxes is a product over the axes, so each axis is surveyed on its own.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from jitkern._builtin.common import ceil_div
+from jitkern._builtin.neighborhood import HOPPER_ROWS, PORTABLE_ROWS
+from jitkern.ops._neighborhood.axis import Axes, Axis
+from jitkern.ops._shared.checks import Triple
+
+# Costs, as shares of the arithmetic on one box.
+_START_TILE, _LOAD_BOX, _MASK_BOX = 1.5, 0.15, 0.1
+
+_TILES_SURVEYED = 12  # of each side, along each axis
+_FINALISTS = 6  # the tiles with the smallest halos, to which boxes are fitted
+
+
+class Shapes(NamedTuple):
+    tile: Triple
+    box: Triple
+    boxes_per_tile: float
+
+
+class _Survey(NamedTuple):
+    """Tiles of one side along one axis."""
+
+    side: int
+    tiles: int
+    # Shares of those tiles, by the length of the halo and the part of it that all queries see.
+    halos: tuple[tuple[tuple[int, int, int], float], ...]
+    mean_halo: float
+
+
+_Tile = tuple[_Survey, ...]
+
+
+class _Fit(NamedTuple):
+    """Boxes of one side on those tiles' halos."""
+
+    boxes: float  # for each tile
+    unmasked: float
+    least_side: int  # that needs no more boxes
+
+
+@lru_cache(maxsize=256)
+def hopper_shapes(axes: Axes, additional: int) -> Shapes:
+    """A tile and a box, each of any shape."""
+    finalists = heapq.nsmallest(_FINALISTS, _tiles(axes, HOPPER_ROWS), key=_least_cost)
+    return min(_with_box(axes, tile, additional) for tile in finalists)[1]
+
+
+@lru_cache(maxsize=256)
+def portable_shapes(axes: Axes, boxes: tuple[Triple, ...], sides: Triple | None) -> Shapes:
+    """One of these boxes, and a tile of any shape unless its sides are given."""
+    tiles = [tuple(map(_survey, axes, sides))] if sides else _tiles(axes, PORTABLE_ROWS)
+    choices = []
+    for tile, box in itertools.product(tiles, boxes):
+        count = math.prod(_fit(survey, side).boxes for survey, side in zip(tile, box, strict=True))
+        choices.append(_priced(tile, box, count, count))
+    return min(choices)[1]
+
+
+def _tiles(axes: Axes, rows: int) -> set[_Tile]:
+    return {tuple(map(_best_survey, axes, sides)) for sides in _fullest(axes, rows)}
+
+
+def _priced(tile: _Tile, box: Triple, boxes: float, cost: float) -> tuple[float, Shapes]:
+    """The cost of all tiles, given that of one's boxes, and the shapes."""
+    t, h, w = tile
+    shapes = Shapes((t.side, h.side, w.side), box, boxes)
+    return t.tiles * h.tiles * w.tiles * (_START_TILE + cost), shapes
+
+
+def _least_cost(tile: _Tile) -> tuple[float, Shapes]:
+    boxes = math.prod(survey.mean_halo for survey in tile) / HOPPER_ROWS
+    return _priced(tile, (1, 1, 1), boxes, boxes)
+
+
+def _with_box(axes: Axes, tile: _Tile, additional: int) -> tuple[float, Shapes]:
+    rows = HOPPER_ROWS
+    shapes = _fullest(axes, rows)
+    t, h, w = (
+        {side: _fit(survey, side) for side in set(sides)}
+        for survey, sides in zip(tile, zip(*shapes, strict=True), strict=True)
+    )
+    costs = []
+    for a, b, c in shapes:
+        boxes, box = t[a].boxes * h[b].boxes * w[c].boxes, (a, b, c)
+        least = t[a].least_side, h[b].least_side, w[c].least_side
+        keys = least[0] * least[1] * least[2]
+        all_boxes = boxes + ceil_div(additional, keys)
+        costs.append((all_boxes * (1 + _MASK_BOX + _LOAD_BOX * keys / rows), least, all_boxes))
+        if a * b * c == rows:  # only a full box can go without a mask
+            unmasked = t[a].unmasked * h[b].unmasked * w[c].unmasked
+            all_boxes = boxes + ceil_div(additional, rows)
+            cost = all_boxes * (1 + _MASK_BOX + _LOAD_BOX) - unmasked * _MASK_BOX
+            costs.append((cost, box, all_boxes))
+    cost, box, boxes = min(costs)
+    return _priced(tile, box, boxes, cost)
+
+
+def _fullest(axes: Axes, rows: int) -> list[Triple]:
+    return _fullest_shapes(rows, *(axis.line > 1 for axis in axes))
+
+
+@cache
+def _fullest_shapes(rows: int, *is_long: bool) -> list[Triple]:
+    """The shapes of at most `rows` tokens that cannot grow along any of the long axes."""
+    sides = sorted({rows // n for n in range(1, rows + 1)})
+    return [
+        (t, h, w)
+        for t, h, w in itertools.product(*(sides if long else [1] for long in is_long))
+        if (size := t * h * w) <= rows
+        if all(size + size // n > rows for n in itertools.compress((t, h, w), is_long))
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _best_survey(axis: Axis, most: int) -> _Survey:
+    """Of the side up to `most` with the least halos: itself, an even split, or one in step."""
+    most = min(most, axis.line)
+    in_step = most - most % axis.stride or next(
+        n for n in range(most, 0, -1) if not axis.stride % n
+    )
+    sides = {most, ceil_div(axis.line, ceil_div(axis.line, most)), in_step}
+    return min((_survey(axis, side) for side in sides), key=lambda s: s.tiles * (s.mean_halo + 1))
+
+
+def _survey(axis: Axis, side: int) -> _Survey:
+    tiles = ceil_div(axis.line, side)
+    count = min(tiles, _TILES_SURVEYED)
+    halos: Counter[tuple[int, int, int]] = Counter()
+    for i in range(count):
+        # The second term keeps the samples from falling into step with the stride.
+        first = (i * tiles // count + (i + tiles // count // 2) % (tiles // count)) * side
+        low, high = axis.seen(first), axis.seen(min(first + side, axis.line) - 1)
+        halos[high[1] - low[0], high[0] - low[0], low[1] - low[0]] += 1
+    shares = tuple((halo, n / count) for halo, n in halos.items())
+    return _Survey(side, axis.tiles(side), shares, sum(h[0] * n for h, n in shares))
+
+
+def _fit(survey: _Survey, side: int) -> _Fit:
+    boxes, unmasked, least_side = 0.0, 0.0, 1
+    for (halo, common_first, common_end), share in survey.halos:
+        count = ceil_div(halo, side)
+        boxes += share * count
+        unmasked += share * max(common_end // side - ceil_div(common_first, side), 0)
+        least_side = max(least_side, ceil_div(halo, count))
+    return _Fit(boxes, unmasked, least_side)

@@ -1,0 +1,51 @@
+"""Merges results of attention over disjoint keys: up to four parts, and what earlier launches left.
+
+Tensors are contiguous. A program takes CHUNKS runs of eight channels, and each run finds the
+weights of its row for itself.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def absorb(most, total, mixed, part, part_lse, elements, rows, real):
+    lse = tl.load(part_lse + rows, real)
+    values = tl.load(part + elements, real[:, None]).to(tl.float32)
+    raised = tl.maximum(most, lse)
+    shrink, weight = tl.exp(most - raised), tl.exp(lse - raised)
+    # A part with no keys may hold anything.
+    values = tl.where(lse[:, None] == float("-inf"), 0.0, values)
+    return raised, total * shrink + weight, mixed * shrink[:, None] + values * weight[:, None]
+
+
+@triton.jit
+def merge_attentions(
+    part0, lse0, part1, lse1, part2, lse2, part3, lse3, earlier, earlier_lse, out, wide_out, lse,
+    parts, has_earlier, is_last, chunks, chunks_per_row,
+    CHUNKS: tl.constexpr,
+):  # fmt: skip
+    chunk = tl.program_id(0).to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)
+    real, rows = chunk < chunks, chunk // chunks_per_row
+    elements = chunk[:, None] * 8 + tl.arange(0, 8)[None, :]
+
+    # The least finite number, so that parts with no keys give weights of zero rather than NaN.
+    most = tl.full([CHUNKS], -3.4028234e38, tl.float32)
+    total = tl.zeros([CHUNKS], tl.float32)
+    mixed = tl.zeros([CHUNKS, 8], tl.float32)
+    most, total, mixed = absorb(most, total, mixed, part0, lse0, elements, rows, real)
+    if parts > 1:
+        most, total, mixed = absorb(most, total, mixed, part1, lse1, elements, rows, real)
+    if parts > 2:
+        most, total, mixed = absorb(most, total, mixed, part2, lse2, elements, rows, real)
+    if parts > 3:
+        most, total, mixed = absorb(most, total, mixed, part3, lse3, elements, rows, real)
+    if has_earlier:
+        most, total, mixed = absorb(most, total, mixed, earlier, earlier_lse, elements, rows, real)
+
+    mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    if is_last:
+        tl.store(out + elements, mixed, real[:, None])
+    else:
+        tl.store(wide_out + elements, mixed, real[:, None])
+    tl.store(lse + rows, most + tl.log(total), real & (chunk == rows * chunks_per_row))
