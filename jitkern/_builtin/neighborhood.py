@@ -21,10 +21,12 @@ from jitkern._model.signature import TensorMap
 _FOLDER = SOURCES / "neighborhood"
 
 HEAD_SIZES = (32, *DIMS)
-PORTABLE_ROWS, HOPPER_ROWS = 64, 128  # the most queries in a tile, and keys in a box
+PORTABLE_ROWS, HOPPER_KEYS = 64, 128  # the most queries in a tile, or keys in a box
 TILED_BOXES = ((1, 8, 8), (2, 2, 16))
 PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
 MERGE_PARTS, MERGE_CHUNKS = 4, 256
+# The general Hopper kernel's two warpgroups share a tile, or with small heads have one each.
+HOPPER_TILES = {32: 64, 64: 64, 128: 128}
 
 
 class Slab(NamedTuple):
@@ -73,8 +75,11 @@ def _column_options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
+    small = values["DIM"] < 128
+    if values["arch"] == 90:  # where 128 registers let a fourth block in
+        return {"num_warps": 4, "num_stages": 3, **({"maxnreg": 128} if small else {})}
     # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
-    return {"num_warps": 4, "num_stages": 3 if values["DIM"] < 128 else 2}
+    return {"num_warps": 4, "num_stages": 3 if small else 2}
 
 
 _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
@@ -101,6 +106,7 @@ def _portable(op: str, tiled: bool) -> Kernel:
         args={
             **dict.fromkeys(_SOURCES, "*T:16"),
             **_GENERAL_ARGS,
+            **dict.fromkeys(("per_row", "per_frame"), "i32"),
             **{f"{x}_{axis}": "i64:8" for x in "qkv" for axis in RASTER_AXES},
             **{f"more_{x}_{axis}": "i64:8" for x in "kv" for axis in TILED_AXES},
         },
@@ -112,10 +118,6 @@ def _portable(op: str, tiled: bool) -> Kernel:
 
 
 def _column(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
-    def is_used(values: dict[str, Any]) -> bool:
-        slab = _slab(values)
-        return slab in COLUMN_SLABS[values["DIM"]] and (slab.square or layout == "tiled")
-
     return Kernel(
         op,
         source=_FOLDER / f"neighborhood_{layout}.cu",
@@ -129,8 +131,8 @@ def _column(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_SLABS[64]],
-        constants={"DIM": DIMS, "SQUARE_PATCH": [True, False]},
-        where=is_used,
+        constants={"DIM": DIMS if layout == "tiled" else [64], "SQUARE_PATCH": [True, False]},
+        where=lambda values: _slab(values) in COLUMN_SLABS[values["DIM"]],
         archs="sm_90",
         include_dirs=[HOPPER_HEADERS],
         options=_column_options,
@@ -158,8 +160,9 @@ HOPPER_GENERAL = Kernel(
         **dict.fromkeys(("more_k_head", "more_v_head"), "i32:8"),
     },
     dtypes=ATTENTION_DTYPES,
-    tiles=[{"QUERIES": HOPPER_ROWS, "KEYS": HOPPER_ROWS}],
+    tiles=[{"QUERIES": queries, "KEYS": HOPPER_KEYS} for queries in (64, 128)],
     constants={"DIM": HEAD_SIZES},
+    where=lambda values: values["QUERIES"] == HOPPER_TILES[values["DIM"]],
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},

@@ -72,9 +72,12 @@ template <class Element, int Dim, int Keys, bool Blind = false> struct Overlap :
     keep_weights();
   }
 
+  __device__ bool has_first_keys(const u32 (&masks)[2]) const {
+    return __any_sync(ALL_LANES, (is_blind(0) && masks[0]) | (is_blind(1) && masks[1]));
+  }
+
   // Gives a reference to the rows that meet their first keys. They have no sums yet to rescale.
   __device__ void open_eyes() {
-    if (!__any_sync(ALL_LANES, is_blind(0) | is_blind(1))) return;
     PerRow top;
     Base::find_tops(scores, top);
 #pragma unroll

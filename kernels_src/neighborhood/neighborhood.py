@@ -15,39 +15,39 @@ import triton.language as tl
 
 
 @triton.jit
-def place(index, length, dilation, side, tiles):
-    """Take an axis out of a program's index: the rest, the line, its length and the first query."""
-    line = 0
-    if dilation > 1:
-        line, index = index % dilation, index // dilation
-        length = tl.cdiv(length - line, dilation)
-    rest = index // tiles
-    return rest, line, length, (index - rest * tiles) * side
+def take(index, count):
+    """What is left of an index once its last digit is taken, and that digit."""
+    rest = (index.to(tl.uint32) // count.to(tl.uint32)).to(tl.int32)
+    return rest, index - rest * count
 
 
 @triton.jit
-def divide(row, divisor):
-    """Exact for both up to 64, and far cheaper than a division for each row."""
-    return row * tl.cdiv(1 << 16, divisor) >> 16
+def lead(query, stride, causal):
+    """The query whose window this one shares."""
+    return query + tl.where(causal != 0, stride - 1, stride // 2) - query % stride
 
 
 @triton.jit
-def seen(query, length, window, stride, causal):
+def seen(query, leader, length, window, causal):
     """The first key that a query sees on its line, and how many it sees."""
-    query = tl.minimum(query, length - 1)
-    lead = query
-    if stride > 1:
-        lead += tl.where(causal != 0, stride - 1, stride // 2) - query % stride
-    first = lead - tl.where(causal != 0, window - 1, window // 2)
+    first = leader - tl.where(causal != 0, window - 1, window // 2)
     first = tl.maximum(tl.minimum(first, length - window), 0)
     return first, tl.where(causal != 0, query + 1 - first, window)
 
 
 @triton.jit
-def halo(query, side, length, window, stride, causal):
-    """The first key that a tile sees on its line, and the end of them."""
-    last_first, count = seen(query + side - 1, length, window, stride, causal)
-    return seen(query, length, window, stride, causal)[0], last_first + count
+def survey(start, side, queries, length, window, stride, causal):
+    """On one line: what `seen` gives for a tile's queries, and the first and end of its halo."""
+    last = tl.minimum(start + side, length) - 1
+    start, queries = tl.minimum(start, last), tl.minimum(queries, last)
+    leaders, first_leader, last_leader = queries, start, last
+    if stride > 1:
+        leaders = lead(queries, stride, causal)
+        first_leader, last_leader = lead(start, stride, causal), lead(last, stride, causal)
+    firsts, counts = seen(queries, leaders, length, window, causal)
+    last_first, last_count = seen(last, last_leader, length, window, causal)
+    first = seen(start, first_leader, length, window, causal)[0]
+    return firsts, counts, first, last_first + last_count
 
 
 @triton.jit
@@ -86,6 +86,7 @@ def neighborhood_attention(
     length_h, window_h, stride_h, dilation_h, causal_h, tile_h, tiles_h,
     length_w, window_w, stride_w, dilation_w, causal_w, tile_w, tiles_w,
     heads, heads_per_key, additional, has_lse, scale,
+    per_row, per_frame,  # 2^16 over the tokens in a row and a frame of the tile, rounded up
     q_batch, q_t, q_h, q_w, q_head,
     k_batch, k_t, k_h, k_w, k_head,
     v_batch, v_t, v_h, v_w, v_head,
@@ -95,35 +96,45 @@ def neighborhood_attention(
 ):  # fmt: skip
     Q_TILE: tl.constexpr = 4 if TILED else 0
     KV_TILE: tl.constexpr = 8 if TILED else 0
-    # Programs that run together are neighbours in T and W, and share their halos in L2.
-    index, line_t, count_t, t0 = place(tl.program_id(0), length_t, dilation_t, tile_t, tiles_t)
-    index, line_w, count_w, w0 = place(index, length_w, dilation_w, tile_w, tiles_w)
-    index, line_h, count_h, h0 = place(index, length_h, dilation_h, tile_h, tiles_h)
-    batch, head = (index // heads).to(tl.int64), index % heads
-    key_head = (head // heads_per_key).to(tl.int64)
     row, channels = tl.arange(0, 64), tl.arange(0, DIM)[None, :]
+    index, count_t, count_h, count_w = tl.program_id(0), length_t, length_h, length_w
+    line_t, line_h, line_w = 0, 0, 0
+    if dilation_t * dilation_h * dilation_w > 1:
+        index, line_w = take(index, dilation_w)
+        index, line_h = take(index, dilation_h)
+        index, line_t = take(index, dilation_t)
+        count_t = tl.cdiv(length_t - line_t, dilation_t)
+        count_h = tl.cdiv(length_h - line_h, dilation_h)
+        count_w = tl.cdiv(length_w - line_w, dilation_w)
+        k += line_t * k_t + line_h * k_h + line_w * k_w
+        v += line_t * v_t + line_h * v_h + line_w * v_w
+        k_t, k_h, k_w = k_t * dilation_t, k_h * dilation_h, k_w * dilation_w
+        v_t, v_h, v_w = v_t * dilation_t, v_h * dilation_h, v_w * dilation_w
+    # Programs that run together are neighbours in T and W, and share their halos in L2.
+    index, t0 = take(index, tiles_t)
+    index, w0 = take(index, tiles_w)
+    index, h0 = take(index, tiles_h)
+    t0, h0, w0 = t0 * tile_t, h0 * tile_h, w0 * tile_w
+    batch, head = take(index, heads)
+    batch, key_head = batch.to(tl.int64), take(head, heads_per_key)[0].to(tl.int64)
 
-    t, h = divide(row, tile_h * tile_w), divide(row, tile_w)
+    t, h = row * per_frame >> 16, row * per_row >> 16
     t, h, w = t0 + t, h0 + h - t * tile_h, w0 + row - h * tile_w
     real = (t < tl.minimum(t0 + tile_t, count_t)) & (h < count_h) & (w < count_w)
-    from_t, size_t = seen(t, count_t, window_t, stride_t, causal_t)
-    from_h, size_h = seen(h, count_h, window_h, stride_h, causal_h)
-    from_w, size_w = seen(w, count_w, window_w, stride_w, causal_w)
+    from_t, size_t, first_t, end_t = survey(t0, tile_t, t, count_t, window_t, stride_t, causal_t)
+    from_h, size_h, first_h, end_h = survey(h0, tile_h, h, count_h, window_h, stride_h, causal_h)
+    from_w, size_w, first_w, end_w = survey(w0, tile_w, w, count_w, window_w, stride_w, causal_w)
     t, h, w = line_t + t * dilation_t, line_h + h * dilation_h, line_w + w * dilation_w
     q += batch * q_batch + head.to(tl.int64) * q_head + channels
     at_queries = offsets(t, h, w, q_t, q_h, q_w, tiles_t, tiles_h, Q_TILE)
     queries = tl.load(q + at_queries[:, None], real[:, None], 0.0)
     tokens = 64 * tiles_t * tiles_h * tiles_w if TILED else length_t * length_h * length_w
     token = offsets(t, h, w, length_h * length_w, length_w, 1, tiles_t, tiles_h, Q_TILE)
+    token = tl.where(real, token, ~token).to(tl.int32)  # so that one register a row holds both
 
-    first_t, end_t = halo(t0, tile_t, count_t, window_t, stride_t, causal_t)
-    first_h, end_h = halo(h0, tile_h, count_h, window_h, stride_h, causal_h)
-    first_w, end_w = halo(w0, tile_w, count_w, window_w, stride_w, causal_w)
+    k += batch * k_batch + key_head * k_head + channels
+    v += batch * v_batch + key_head * v_head + channels
     boxes = tl.cdiv(end_t - first_t, BOX_T) * tl.cdiv(end_h - first_h, BOX_H)
-    k += batch * k_batch + key_head * k_head + line_t * k_t + line_h * k_h + line_w * k_w + channels
-    v += batch * v_batch + key_head * v_head + line_t * v_t + line_h * v_h + line_w * v_w + channels
-    k_t, k_h, k_w = k_t * dilation_t, k_h * dilation_h, k_w * dilation_w
-    v_t, v_h, v_w = v_t * dilation_t, v_h * dilation_h, v_w * dilation_w
 
     # The maximum starts finite, so that a box with no visible key gives zeros rather than NaN.
     most = tl.full([64], -1e38, tl.float32)
@@ -159,7 +170,8 @@ def neighborhood_attention(
                 is_key, is_key[None, :], scale, most, total, mixed,
             )  # fmt: skip
 
-    rows = (batch * tokens + token) * heads + head
+    real = token >= 0
+    rows = (batch * tokens + tl.where(real, token, ~token)) * heads + head
     result = tl.where(real[:, None], mixed / total[:, None], 0.0)
     tl.store(out + rows[:, None] * DIM + channels, result, real[:, None] | TILED)
     if has_lse:

@@ -23,6 +23,9 @@ struct alignas(16) Place {
   int origin;  // of its copy, which slides back rather than pass the end of the line
   int first, last;  // its own queries, of which it may have none
   int length;  // of the line
+
+  // A query that is not the tile's own sees what the nearest of those does.
+  __device__ int nearest(int position) const { return min(max(position, first), last); }
 };
 
 struct Axis {
@@ -30,18 +33,19 @@ struct Axis {
   int tile, tiles, box;  // the side of a tile, the tiles in each line, and the side of a box
 
   __device__ Place place(int line, int index) const {
-    const int n = divide_up(length - line, dilation), first = index * tile;
+    const int n = dilation > 1 ? divide_up(length - line, dilation) : length, first = index * tile;
     return {min(first, n - tile), first, min(first + tile, n) - 1, n};
   }
 
-  // The keys that a query sees. One that is not the tile's own sees what the nearest such one does.
-  __device__ Span seen(const Place& place, int position) const {
-    const int query = min(max(position, place.first), place.last);
-    const int start = query - u32(query) % u32(stride);
-    const int lead = min(start + (causal ? stride - 1 : stride / 2), place.length - 1);
-    if (causal) return {max(lead - window + 1, 0), query + 1};
-    const int first = max(min(lead - window / 2, place.length - window), 0);
-    return {first, first + window};
+  // The query whose window this one shares.
+  __device__ int lead(int query) const {
+    if (stride == 1) return query;
+    return query + (causal ? stride - 1 : stride / 2) - u32(query) % u32(stride);
+  }
+
+  __device__ Span seen(const Place& place, int query, int lead) const {
+    const int first = max(min(lead - (causal ? window - 1 : window / 2), place.length - window), 0);
+    return {first, causal ? query + 1 : first + window};
   }
 };
 
@@ -53,7 +57,9 @@ struct Cover {
 
   Cover() = default;
   __device__ Cover(const Axis& axis, const Place& place) {
-    const Span low = axis.seen(place, place.first), high = axis.seen(place, place.last);
+    const int head = place.nearest(place.first), tail = place.last;
+    const Span low = axis.seen(place, head, axis.lead(head));
+    const Span high = axis.seen(place, tail, axis.lead(tail));
     count = divide_up(high.end - low.first, axis.box);
     first = min(low.first, place.length - count * axis.box);
     common = {high.first, low.end};
@@ -100,18 +106,21 @@ struct MaskTable {
     u32 mask = ~0u;
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) {
+      const u32* own = below[start(axes, axis)];
       const auto before = [&](int position) {
         const int bound = max(min(position - origin[axis], axes[axis].box), 0);
-        return below[start(axes, axis) + bound][threadIdx.x % 4];
+        u32 offset = sizeof(below[0]) * bound + sizeof(u32) * (threadIdx.x % 4);
+        asm("" : "+r"(offset));  // so that the rest of the address is one uniform register
+        return *reinterpret_cast<const u32*>(reinterpret_cast<const char*>(own) + offset);
       };
       mask &= before(seen[axis].end) & ~before(seen[axis].first);
     }
     return mask;
   }
 
-  // Those that are among a slab's first `count`.
-  __device__ static u32 leading(u32 count) {
-    const int bits = count / 8 * 2 + max(min(int(count % 8 - threadIdx.x % 4 * 2), 2), 0);
+  // A lane's keys that are among a slab's first `count`.
+  __device__ static u32 leading(u32 count, int lane) {
+    const int bits = count / 8 * 2 + max(min(int(count % 8 - 2 * lane), 2), 0);
     return (1ull << bits) - 1;
   }
 };

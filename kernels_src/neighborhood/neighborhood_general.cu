@@ -26,121 +26,152 @@ struct Group {
     int rows[2];  // of the output, or -1 for a query that is not the tile's own
   };
 
+  struct Masks {
+    u32 bits[2];
+    bool needed;
+  };
+
   const Problem& p;
   const Results& results;
-  Shared& shared;
+  Team team;
+  const MaskTable& table;
   float scale;
-  int warp;
-  u32 position = 0;  // of the keys in hand
+  int group, warp;  // the warp counts within the team
+  Stage stage;  // of the keys in hand
+  u32 in_tile[2];  // this thread's queries, with a byte for each coordinate
 
-  __device__ void attend_all() {
-    u32 turn = 0;
-#pragma unroll 1
-    for (u32 index = blockIdx.x; index < p.jobs; index += gridDim.x) attend(turn++);
+  __device__ void attend_all(int team_index) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int at[AXES];
+      locate(16 * warp + threadIdx.x % 32 / 4 + 8 * r, p.axes[1].tile, p.axes[2].tile, at);
+      in_tile[r] = at[0] | at[1] << 8 | at[2] << 16;
+    }
+    team.full(stage).wait(stage.parity);
+    p.for_each_job(team_index, [&](u32, u32 round) { attend(round); });
   }
 
-  __device__ void attend(u32 turn) {
+  __device__ void attend(u32 round) {
     Math math;
     math.scale = scale;
-    shared.query_ring().wait_full(turn);
-    load_queries(math, shared.queries(turn));
-    const Job& job = shared.job(turn);
-    // Through a reduction, so that the rings' addresses stay in uniform registers.
-    const u32 end = position + 2 * __reduce_or_sync(ALL_LANES, job.slabs);
+    pin(in_tile);  // or it is unpacked once for all jobs, into six registers
+    team.query_ring().wait_full(round);
+    const Job& job = team.job(round);
+    // Through a reduction, so that the stage stays in uniform registers.
+    int slabs = __reduce_or_sync(ALL_LANES, job.slabs);
+    load_queries(math);
+    math.start_scores(team.keys(stage));
     const Queries queries = find_queries(job);
-    shared.query_ring().release(turn);
+    Masks masks = find_masks(queries, job.first_slab);
+    __syncwarp();  // every lane has the job before one of them frees it
+    team.query_ring().release(round);
 
-    do {
-      math.start_scores(landed(position));
-      u32 masks[2];
-      const bool masked = find_masks(queries, masks);
+    while (true) {
+      const Masks next = find_masks(queries, team.following(stage));
       wait_for_products();
       pin(math.scores);
-      if (masked) Math::hide(math.scores, masks);
+      if (masks.needed) Math::hide(math.scores, masks.bits);
       math.weigh_exactly();
-      shared.key_ring().release(position);
-    } while (!run_ahead(math, queries, end));
+      masks = next;
+      move_on(stage.next());
+      if (run_ahead(math, queries, masks, slabs)) break;
+      math.start_scores(team.keys(stage));
+    }
 
     pin(math.out);
-    math.start_values(landed(position - 1));
+    team.full(stage).wait(stage.parity);
+    math.start_values(team.values(stage));
     math.finish_values();
-    shared.key_ring().release(position - 1);
     write(math, queries);
   }
 
   // Goes on to the job's end, or to a slab that must be scored again. True at the end.
-  __device__ bool run_ahead(Math& math, const Queries& queries, u32 end) {
+  __device__ bool run_ahead(Math& math, const Queries& queries, Masks& masks, int& slabs) {
 #pragma unroll 1
-    while ((position += 2) != end) {
+    while (--slabs) {
       pin(math.out);
-      math.start_scores(landed(position));
-      math.start_values(landed(position - 1));
-      u32 masks[2];
-      const bool masked = find_masks(queries, masks);
+      team.full(stage).wait(stage.parity);
+      math.start_scores(team.keys(stage));
+      const Slab& following = team.following(stage);
+      const bool masking = __any_sync(ALL_LANES, masks.needed | following.needs_mask);
+      const bool opening = math.has_first_keys(masks.bits);
+      math.start_values(team.values(stage));
+      const Stage next_stage = stage.next();
       wait_for_products<1>();
       pin(math.scores);
-      if (masked) Math::hide(math.scores, masks);
-      math.open_eyes();
-      math.exponentiate(scale);
-      const bool weighed = math.settle(warp / 4);
-      shared.key_ring().release(position - 1);
-      if (!weighed) return false;
-      shared.key_ring().release(position);
+      if (opening) {
+        Math::hide(math.scores, masks.bits);
+        math.open_eyes();
+      }
+      // In one branch with the exponentials, masking takes the issue slots that they leave.
+      Masks next{{~0u, ~0u}, false};
+      if (masking) {
+        Math::hide(math.scores, masks.bits);
+        next = find_masks(queries, following);
+        math.exponentiate(scale);
+        pin(next.bits);
+      } else {
+        math.exponentiate(scale);
+      }
+      if (!math.settle(group)) return false;
+      masks = next;
+      move_on(next_stage);
     }
     return true;
   }
 
-  __device__ u32 landed(u32 at) const {
-    shared.key_ring().wait_full(at);
-    return shared.keys(at);
+  __device__ void move_on(Stage next) {
+    team.empty(stage).arrive_for_warp();
+    stage = next;
   }
 
-  __device__ void load_queries(Math& math, u32 buffer) const {
+  __device__ void load_queries(Math& math) const {
     const int lane = fresh_lane();
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
       const u32 chunk = swizzled<Buffer::WIDTH>(16 * warp + lane % 16, step % 4 * 2 + lane / 16);
-      load_fragment(math.q + 4 * step, buffer + step / 4 * Buffer::PANEL_BYTES + chunk);
+      load_fragment(math.q + 4 * step, team.queries() + step / 4 * Buffer::PANEL_BYTES + chunk);
     }
     pin(math.q);
   }
 
   __device__ Queries find_queries(const Job& job) const {
     Queries queries;
+    int at[2][AXES], leads[2][AXES];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      int at[AXES];
-      locate(16 * warp + threadIdx.x % 32 / 4 + 8 * r, p.axes[1].tile, p.axes[2].tile, at);
       u32 row = job.first_row;
       bool own = true;
 #pragma unroll
-      for (int axis = 0; axis < AXES; ++axis) {
-        const Place place = job.places[axis];
-        const int query = place.origin + at[axis];
-        queries.seen[r][axis] = p.axes[axis].seen(place, query);
-        own &= query >= place.first && query <= place.last;
-        row += u32(query) * p.axes[axis].dilation * p.rows_per_token(axis);
+      for (int a = 0; a < AXES; ++a) {
+        const int position = job.places[a].origin + (in_tile[r] >> 8 * a & 255);
+        leads[r][a] = at[r][a] = job.places[a].nearest(position);
+        own &= at[r][a] == position && job.places[a].first <= position;
+        row += u32(at[r][a]) * job.row_steps[a];
       }
-      queries.rows[r] = own ? row : -1;
+      queries.rows[r] = own ? int(row) : -1;
     }
-    __syncwarp();  // every lane has the job before one of them frees it
+    if ((p.axes[0].stride | p.axes[1].stride | p.axes[2].stride) > 1) {
+#pragma unroll
+      for (int i = 0; i < 2 * AXES; ++i) leads[i % 2][i / 2] = p.axes[i / 2].lead(at[i % 2][i / 2]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * AXES; ++i) {
+      const int r = i % 2, a = i / 2;
+      queries.seen[r][a] = p.axes[a].seen(job.places[a], at[r][a], leads[r][a]);
+    }
     return queries;
   }
 
-  // False if every query sees the whole slab.
-  __device__ bool find_masks(const Queries& queries, u32 (&masks)[2]) const {
-    const Slab slab = shared.slab(position);
-    masks[0] = masks[1] = 0;
-    if (slab.kind == Slab::MASKED) {
+  __device__ Masks find_masks(const Queries& queries, const Slab& slab) const {
+    const int origin[AXES] = {slab.origin[0], slab.origin[1], slab.origin[2]};
+    Masks masks{{}, slab.needs_mask != 0};
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        masks[r] = shared.masks.within(p.axes, queries.seen[r], slab.origin);
-      }
-    } else if (slab.kind == Slab::ADDITIONAL) {
-      masks[0] = masks[1] = MaskTable::leading(slab.origin[0]);
+    for (int r = 0; r < 2; ++r) {
+      masks.bits[r] =
+          table.within(p.axes, queries.seen[r], origin) | slab.additional[threadIdx.x % 4];
     }
-    pin(masks);
-    return __any_sync(ALL_LANES, slab.kind != Slab::WHOLE);
+    return masks;
   }
 
   __device__ void write(Math& math, const Queries& queries) const {
@@ -177,24 +208,24 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_general(
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem p{{AXIS_OF(t), AXIS_OF(h), AXIS_OF(w)},
-                  heads, heads_per_key, heads_together, additional, jobs};
+                  heads, heads_per_key, additional, heads_together, jobs};
   const int warp = warp_index();
-  shared.query_ring().init(1, 4 * GROUPS);
-  shared.key_ring().init(1, 4 * GROUPS);
-  shared.zero_spare_rows(p.tile_rows(), p.box_rows());
+  for (int team = 0; team < TEAMS; ++team) shared.team(team).init(p);
   shared.masks.fill(p.axes, warp);
   fence_async_proxy();
   __syncthreads();
 
   if (warp / 4 == GROUPS) {
     shrink_registers<LOADER_REGISTERS>();
-    if (warp % 4 == 0 && is_elected()) {
-      Loader{p, shared, SOURCE_OF(q), SOURCE_OF(k), SOURCE_OF(v), Source{more_k, more_k_head},
-             Source{more_v, more_v_head}}.load_all();
+    if (const int team = warp % TEAMS; warp % 4 < TEAMS && is_elected()) {
+      Loader{p, shared.team(team), SOURCE_OF(q), SOURCE_OF(k), SOURCE_OF(v),
+             Source{more_k, more_k_head}, Source{more_v, more_v_head}}.load_all(team);
     }
   } else {
     grow_registers<GROUP_REGISTERS>();
-    Group{p, Results{out, lse, has_lse != 0}, shared, scale, warp}.attend_all();
+    const int team = warp / 4 % TEAMS;
+    Group{p, Results{out, lse, has_lse != 0}, shared.team(team), shared.masks, scale, warp / 4,
+          warp - 4 * team}.attend_all(team);
   }
 }
 

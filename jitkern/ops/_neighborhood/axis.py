@@ -19,6 +19,11 @@ class Axis(NamedTuple):
         """The length of the longest line."""
         return ceil_div(self.length, self.dilation)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every query sees all of it."""
+        return self.window == self.length and not self.causal
+
     def tiles(self, side: int) -> int:
         return self.dilation * ceil_div(self.line, side)
 

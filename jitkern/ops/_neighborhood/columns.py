@@ -12,6 +12,7 @@ from jitkern.ops._shared.checks import Triple, tile_counts
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
+_WIDEST_WINDOW = 13  # in H and W, whose patch is then four boxes of 8x8
 
 
 class Schedule(NamedTuple):
@@ -26,9 +27,8 @@ def total_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
 
 def suits_columns(axes: Axes, dim: int) -> bool:
     """Whether the column kernel is the faster one. The grid has no say, so a recording holds."""
-    widest = max(slab.width for slab in COLUMN_SLABS[64] if slab.square) - 3
     is_plain = all(a.window > 1 and (a.stride, a.dilation, a.causal) == (1, 1, False) for a in axes)
-    return dim == 64 and is_plain and max(axes[1].window, axes[2].window) <= widest
+    return dim == 64 and is_plain and max(axes[1].window, axes[2].window) <= _WIDEST_WINDOW
 
 
 def column_schedule(

@@ -8,10 +8,10 @@ from torch import Tensor
 from jitkern._builtin import neighborhood as kernels
 from jitkern._builtin.common import RASTER_AXES, ceil_div
 from jitkern._cuda.arguments import Array
-from jitkern.ops._neighborhood.axis import Axes
+from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._neighborhood.columns import QUERY_TILE, column_schedule, suits_columns
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
-from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, RASTER, Triple
+from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, outer_strides, strides
 
 # A tile with so few boxes is bound by memory, which is fastest when a token's heads go together.
@@ -54,20 +54,36 @@ def attend(
     if not out.numel():
         return
     q, k, v = map(plan.aligned, tensors)
-    if q.dim() == len(RASTER) and 1 in q.shape[2:4]:
-        # Axes of length 1 go first, since the portable kernel's boxes are long in the last ones.
-        t, h, w = sorted(range(3), key=lambda i: axes[i].length > 1)
-        axes = axes[t], axes[h], axes[w]
-        q, k, v = (x.permute(0, 1 + t, 1 + h, 1 + w, 4, 5) for x in (q, k, v))
     more_k, more_v = (
         plan.aligned(x) if x is not None and x.numel() else None for x in (more_k, more_v)
     )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     call = Call(q, k, v, axes, scale * math.log2(math.e), more_k, more_v, out, lse)
     # The Hopper kernels scale after masking with -inf, which only a positive scale preserves.
-    hopper = _in_columns if _suits_columns(call) else _in_boxes
-    if not (scale > 1 / MAX_SCALE and hopper(plan, call)):
+    is_positive = scale > 1 / MAX_SCALE
+    if _suits_columns(call):
+        done = is_positive and _in_columns(plan, call)
+    else:
+        call = _with_fewest_axes(call)
+        done = is_positive and _in_boxes(plan, call)
+    if not done:
         _portable(plan, call)
+
+
+def _with_fewest_axes(call: Call) -> Call:
+    """Drop axes of length 1 and join those that are seen whole, so that tiles fit them better."""
+    axes, tensors = [axis for axis in call.axes if axis.length > 1], call[:3]
+    tensors = tuple(x.squeeze((1, 2, 3)) for x in tensors)
+    for i in range(len(axes) - 1, 0, -1):
+        outer, inner = axes[i - 1 : i + 1]
+        is_flat = all(x.stride(i) == x.stride(i + 1) * inner.length for x in tensors)
+        if is_flat and outer.is_whole and inner.is_whole:
+            axes[i - 1 : i + 1] = [Axis(length := outer.length * inner.length, length)]
+            tensors = tuple(x.flatten(i, i + 1) for x in tensors)
+    missing = 3 - len(axes)
+    t, h, w = *[Axis()] * missing, *axes
+    q, k, v = (x[(slice(None), *[None] * missing)] for x in tensors)
+    return call._replace(q=q, k=k, v=v, axes=(t, h, w))
 
 
 def _suits_columns(call: Call) -> bool:
@@ -102,11 +118,12 @@ def _in_columns(plan: Plan, call: Call) -> bool:
 
 def _in_boxes(plan: Plan, call: Call) -> bool:
     q, k, v, axes, *_ = call
-    variant = kernels.HOPPER_GENERAL.variant(q.dtype, DIM=q.shape[-1])
+    queries = kernels.HOPPER_TILES[dim := q.shape[-1]]
+    variant = kernels.HOPPER_GENERAL.variant(q.dtype, (queries, kernels.HOPPER_KEYS), DIM=dim)
     dilations = axes[0].dilation, axes[1].dilation, axes[2].dilation
     if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT or not plan.can_use(variant):
         return False
-    shapes = hopper_shapes(axes, call.additional)
+    shapes = hopper_shapes(axes, queries, call.additional)
     args = _general_arguments(call, shapes)
     args |= {f"box_{name}": side for name, side in zip("thw", shapes.box, strict=True)}
     for name, x, box in (("q", q, shapes.tile), ("k", k, shapes.box), ("v", v, shapes.box)):
@@ -119,7 +136,8 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
     args["heads_together"] = q.shape[-2] if shapes.boxes_per_tile <= _FEW_BOXES else 1
     jobs = _count_jobs(call, shapes)
-    plan.launch(variant, min(jobs, plan.multiprocessors), jobs=jobs, **args)
+    blocks = min(ceil_div(jobs * queries, 128), plan.multiprocessors)
+    plan.launch(variant, blocks, jobs=jobs, **args)
     return True
 
 
@@ -137,6 +155,8 @@ def _portable(plan: Plan, call: Call) -> None:
         steps = (0, 0, 0) if more is None else outer_strides(more)
         args |= {f"{name}_{a}": step for a, step in zip(kernels.TILED_AXES, steps, strict=True)}
         args[name] = more
+    args["per_row"] = ceil_div(1 << 16, shapes.tile[2])
+    args["per_frame"] = ceil_div(1 << 16, shapes.tile[1] * shapes.tile[2])
     variant = kernel.variant(call.q.dtype, shapes.box, DIM=call.q.shape[-1])
     plan.launch(variant, _count_jobs(call, shapes), **args)
 

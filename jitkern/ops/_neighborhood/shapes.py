@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.neighborhood import HOPPER_ROWS, PORTABLE_ROWS
+from jitkern._builtin.neighborhood import HOPPER_KEYS, PORTABLE_ROWS
 from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._shared.checks import Triple
 
@@ -51,9 +51,9 @@ class _Fit(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def hopper_shapes(axes: Axes, additional: int) -> Shapes:
-    """A tile and a box, each of any shape."""
-    finalists = heapq.nsmallest(_FINALISTS, _tiles(axes, HOPPER_ROWS), key=_least_cost)
+def hopper_shapes(axes: Axes, queries: int, additional: int) -> Shapes:
+    """A tile of at most `queries`, and a box, each of any shape."""
+    finalists = heapq.nsmallest(_FINALISTS, _tiles(axes, queries), key=_least_cost)
     return min(_with_box(axes, tile, additional) for tile in finalists)[1]
 
 
@@ -80,12 +80,12 @@ def _priced(tile: _Tile, box: Triple, boxes: float, cost: float) -> tuple[float,
 
 
 def _least_cost(tile: _Tile) -> tuple[float, Shapes]:
-    boxes = math.prod(survey.mean_halo for survey in tile) / HOPPER_ROWS
+    boxes = math.prod(survey.mean_halo for survey in tile) / HOPPER_KEYS
     return _priced(tile, (1, 1, 1), boxes, boxes)
 
 
 def _with_box(axes: Axes, tile: _Tile, additional: int) -> tuple[float, Shapes]:
-    rows = HOPPER_ROWS
+    rows = HOPPER_KEYS
     shapes = _fullest(axes, rows)
     t, h, w = (
         {side: _fit(survey, side) for side in set(sides)}

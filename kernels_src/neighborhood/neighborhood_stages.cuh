@@ -1,0 +1,114 @@
+// The general Hopper kernel's jobs, and the shared memory through which they reach a team.
+//
+// A job is one head of a tile. A team is a loading thread and the groups that it serves: both of a
+// block's for tiles of 128 queries, and one for tiles of 64.
+#pragma once
+
+#include "hopper_overlap.cuh"
+#include "neighborhood_boxes.cuh"
+
+namespace neighborhood {
+
+constexpr int GROUPS = 2, TEAMS = GROUPS * 64 / QUERIES, STAGES = 3;
+using Buffer = Panels<DIM, KEYS>;  // for queries too
+
+struct Problem {
+  Axis axes[AXES];
+  int heads, heads_per_key, additional;
+  int heads_together, jobs;
+
+  __device__ int tile_rows() const { return axes[0].tile * axes[1].tile * axes[2].tile; }
+  __device__ int box_rows() const { return axes[0].box * axes[1].box * axes[2].box; }
+
+  // How many rows of the output lie between neighbouring tokens of an axis.
+  __device__ int rows_per_token(int axis) const {
+    return heads * (axis < 1 ? axes[1].length : 1) * (axis < 2 ? axes[2].length : 1);
+  }
+
+  // Calls `work(index, round)`. Tiles near a border have less to do, so in each round the teams move
+  // on by a step that is unlikely to fall in with the grid's.
+  template <class Work> __device__ void for_each_job(int team, Work work) const {
+    const u32 all = gridDim.x * TEAMS, step = all * 0x9E37 >> 16;
+    u32 seat = blockIdx.x * TEAMS + team;
+#pragma unroll 1
+    for (u32 round = 0; round * all + seat < jobs; ++round) {
+      work(round * all + seat, round);
+      seat += seat + step < all ? step : step - all;
+    }
+  }
+};
+
+// What a slab holds: the box at `origin`, or some additional keys.
+struct alignas(16) Slab {
+  int origin[AXES];
+  int needs_mask;
+  u32 additional[4];  // as a mask for each lane of a quad
+};
+
+struct Job {
+  Place places[AXES];
+  Slab first_slab;
+  int first_row, row_steps[AXES];  // in the output: position 0 of the lines, and the steps along them
+  int slabs;
+};
+
+// A stage holds what a group needs at one time: a slab's keys, and the values of the slab before,
+// even if that was the last job's. Masks are made a slab ahead, so it describes the slab after.
+struct Stage {
+  u32 index = 0, parity = 0;
+
+  __device__ Stage next() const {
+    return index == STAGES - 1 ? Stage{0, parity ^ 1} : Stage{index + 1, parity};
+  }
+};
+
+struct Labels {
+  Job jobs[2];
+  Slab following[STAGES];
+  char barriers[Ring<STAGES + 1>::BARRIER_BYTES];
+};
+
+struct Team {
+  static constexpr int BUFFERS = 1 + 2 * STAGES;
+
+  u32 buffers;
+  Labels& labels;
+
+  __device__ u32 queries() const { return buffers; }
+  __device__ u32 keys(Stage s) const { return buffers + (1 + 2 * s.index) * Buffer::BYTES; }
+  __device__ u32 values(Stage s) const { return keys(s) + Buffer::BYTES; }
+  __device__ Job& job(u32 round) const { return labels.jobs[round % 2]; }
+  __device__ Slab& following(Stage s) const { return labels.following[s.index]; }
+
+  __device__ Ring<1> query_ring() const { return {u32(__cvta_generic_to_shared(labels.barriers))}; }
+  __device__ Barrier full(Stage s) const { return {query_ring().barriers + 16 + 16 * s.index}; }
+  __device__ Barrier empty(Stage s) const { return {full(s).address + 8}; }
+
+  __device__ void init(const Problem& p) const {
+    query_ring().init(1, QUERIES / 16);
+    Ring<STAGES>{full({}).address}.init(2, QUERIES / 16);
+    // No copy writes the rows past a tile or a box, and a weight of zero would not cancel a NaN.
+#pragma unroll 1
+    for (int panel = 0; panel < BUFFERS * Buffer::COUNT; ++panel) {
+      const int used = (panel < Buffer::COUNT ? p.tile_rows() : p.box_rows()) * Buffer::WIDTH;
+#pragma unroll 1
+      for (int at = used + 16 * threadIdx.x; at < Buffer::PANEL_BYTES; at += 16 * JITKERN_THREADS) {
+        zero_16_bytes(buffers + panel * Buffer::PANEL_BYTES + at);
+      }
+    }
+  }
+};
+
+struct Shared {
+  char buffers[TEAMS][Team::BUFFERS][Buffer::BYTES];
+  Labels labels[TEAMS];
+  MaskTable masks;
+
+  __device__ Team team(int index) {
+    return {u32(__cvta_generic_to_shared(buffers[index])), labels[index]};
+  }
+};
+
+static_assert(sizeof(Shared) <= JITKERN_SHARED_BYTES);
+
+}  // namespace neighborhood
