@@ -54,8 +54,8 @@ def report(grid: tuple[int, ...], dim: int, times: dict[int, float], dense: floa
     steepest, slowest = max(steps, key=steps.get), max(times, key=times.get)
     share = times[slowest] / dense
     print(
-        f"{grid}, D = {dim}: {times[3]:.3f} ms at window 3, {times[grid[0]]:.3f} at the whole axis, "
-        f"dense {dense:.3f}; at most {share:.2f} of dense ({verdict(share <= MOST_OF_DENSE)}), "
+        f"{grid}, D = {dim}: {times[3]:.3f} ms at window 3, {times[grid[0]]:.3f} at the whole "
+        f"axis, dense {dense:.3f}; at most {share:.2f} of dense ({verdict(share <= MOST_OF_DENSE)}), "
         f"steepest step {steps[steepest]:.2f} to window {steepest} "
         f"({verdict(steps[steepest] <= CLIFF)})"
     )

@@ -26,7 +26,7 @@ TILED_BOXES = ((1, 8, 8), (2, 2, 16))
 PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
 MERGE_PARTS, MERGE_CHUNKS = 4, 256
 # The general Hopper kernel's two warpgroups share a tile, or with small heads have one each.
-HOPPER_TILES = {32: 64, 64: 64, 128: 128}
+HOPPER_BLOCK_QUERIES, HOPPER_TILES = 128, {32: 64, 64: 64, 128: 128}
 
 
 class Slab(NamedTuple):
@@ -45,6 +45,7 @@ COLUMN_SLABS = {
 }
 
 _HOPPER_SHARED_BYTES = 227 * 1024
+_LABEL_BYTES = 2944  # what the general kernel keeps beside its buffers
 
 
 class Block(NamedTuple):
@@ -72,6 +73,16 @@ def _slab(values: dict[str, Any]) -> Slab:
 def _column_options(values: dict[str, Any]) -> dict[str, Any]:
     block = column_block(_slab(values), values["DIM"])
     return {"threads": 128 * (block.groups + 1), "shared_bytes": block.shared_bytes}
+
+
+def _general_options(values: dict[str, Any]) -> dict[str, Any]:
+    buffers = (
+        7 * HOPPER_BLOCK_QUERIES // values["QUERIES"]
+    )  # for each team: Q, and three of K and V
+    return {
+        "threads": 384,
+        "shared_bytes": buffers * 2 * HOPPER_KEYS * values["DIM"] + _LABEL_BYTES,
+    }
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +176,7 @@ HOPPER_GENERAL = Kernel(
     where=lambda values: values["QUERIES"] == HOPPER_TILES[values["DIM"]],
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
-    options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
+    options=_general_options,
 )
 HOPPER_RASTER = _column(
     _OP,

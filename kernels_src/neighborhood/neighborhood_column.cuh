@@ -1,4 +1,4 @@
-// 3D neighbourhood attention on Hopper, for any layout of the tokens.
+// Hopper's column kernel: plain 3D neighbourhood attention, for any layout of the tokens.
 //
 // A warpgroup takes a tile of 4x4x4 queries, one frame (step of T) to a warp, and reads only that
 // tile's halo of keys. The tiles of a column, which differ only in T, want the same patch of each

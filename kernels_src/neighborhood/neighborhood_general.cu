@@ -1,9 +1,9 @@
 // Neighbourhood attention on Hopper in up to three dimensions, with every option at run time.
 //
-// A block takes a tile of up to QUERIES queries, and walks its halo in boxes of up to KEYS keys,
-// each of which is one TMA copy and one slab. The host shapes both for the grid and the window. Two
-// warpgroups share the slabs, and mask only those that some query does not see whole. Blocks are
-// persistent, and the loader runs ahead into the next job.
+// A team takes a tile of up to QUERIES queries, and walks its halo in boxes of up to KEYS keys, each
+// of which is one TMA copy and one slab. The host shapes both for the grid and the window. A slab is
+// masked only if some query does not see all of it. Blocks are persistent, and a team's loader runs
+// ahead into its next job.
 #include "hopper_rows.cuh"
 #include "neighborhood_loader.cuh"
 

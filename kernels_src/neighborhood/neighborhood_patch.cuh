@@ -1,4 +1,4 @@
-// Who sees what in the Hopper neighbourhood kernel: halos, runs of tiles, and masks.
+// Who sees what in the Hopper column kernel: halos, runs of tiles, and masks.
 //
 // A tile's halo is the keys that its queries see between them. One frame of it is a patch.
 #pragma once

@@ -1,11 +1,14 @@
-"""Neighbourhood attention in plain fp32 PyTorch, and the tiled layout."""
+"""Neighbourhood attention in plain fp32 PyTorch, its inputs, and the tiled layout."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
 
+from jitkern.ops import na1d, na2d, na3d
+
 QUERY_TILE, KEY_TILE = (4, 4, 4), (4, 4, 8)
+BY_RANK = {1: na1d, 2: na2d, 3: na3d}
 
 
 def axis_mask(length, window, stride=1, dilation=1, causal=False, queries=None):
@@ -21,6 +24,15 @@ def axis_mask(length, window, stride=1, dilation=1, causal=False, queries=None):
         last = first + window - 1
     key = torch.arange(length)
     return (key % dilation == line) & (first <= key // dilation) & (key // dilation <= last)
+
+
+def random_axis(rng, most):
+    length = rng.randint(1, most)
+    dilation = rng.choice([1, 1, rng.randint(1, min(length, 3)), rng.randint(1, length)])
+    widest = length // dilation
+    window = rng.choice([widest, rng.randint(1, widest), rng.randint(1, min(widest, 5))])
+    stride = rng.choice([1, 1, window, rng.randint(1, window)])
+    return length, window, stride, dilation, rng.random() < 0.3
 
 
 def settings(grid, *options):

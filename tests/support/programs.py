@@ -1,7 +1,7 @@
 """A program for each op, run on CPU tensors through the real launcher and the stand-in driver.
 
 As a script, it is a worker that starts afresh for each line of JSON on stdin. No kernel runs, so
-results mean nothing. Release 0.1.0 recorded `manifest_1_of_ops.json` from the same calls.
+results mean nothing. Release 0.1.0 recorded `manifest_1_of_ops.json` from those that it had.
 """
 
 import json
@@ -30,6 +30,24 @@ MAP = torch.ones(1, 1, 2, 2, dtype=torch.bool)
 def neighborhood_attention_3d(make, dim):
     for size in (5, 7):
         ops.neighborhood_attention_3d(*make(3, 1, *GRID, 1, dim), (3, size, size))
+
+
+def na1d(make, dim):
+    ops.na1d(*make(3, 1, 300, 1, dim), 100, is_causal=True)
+
+
+def na2d(make, dim):
+    keys, values = make(2, 1, 5, 1, dim)
+    ops.na2d(*make(3, 1, 20, 20, 1, dim), 4, 2, 2, False, None, keys, values, return_lse=True)
+
+
+def na3d(make, dim):
+    for size in (6, 8):
+        ops.na3d(*make(3, 1, *GRID, 1, dim), size)
+
+
+def merge_attentions(make, dim):
+    ops.merge_attentions(make(2, 1, 3, 1, dim), torch.zeros(2, 1, 3, 1))
 
 
 def fna3d(make, dim):

@@ -1,6 +1,7 @@
 """Plans a call of neighbourhood attention on the best kernel that can run it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,7 +43,7 @@ class Call(NamedTuple):
 
 def attend(
     plan: Plan,
-    tensors: tuple[Tensor, Tensor, Tensor],
+    tensors: Sequence[Tensor],
     axes: Axes,
     scale: float | None,
     more_k: Tensor | None = None,
@@ -51,6 +52,7 @@ def attend(
     *,
     out: Tensor,
 ) -> None:
+    """Plan the launch that fills `out`, and `lse` if it is given."""
     if not out.numel():
         return
     q, k, v = map(plan.aligned, tensors)
@@ -72,18 +74,23 @@ def attend(
 
 def _with_fewest_axes(call: Call) -> Call:
     """Drop axes of length 1 and join those that are seen whole, so that tiles fit them better."""
-    axes, tensors = [axis for axis in call.axes if axis.length > 1], call[:3]
-    tensors = tuple(x.squeeze((1, 2, 3)) for x in tensors)
+    axes = [axis for axis in call.axes if axis.length > 1]
+    tensors = [x.squeeze((1, 2, 3)) for x in (call.q, call.k, call.v)]
     for i in range(len(axes) - 1, 0, -1):
         outer, inner = axes[i - 1 : i + 1]
         is_flat = all(x.stride(i) == x.stride(i + 1) * inner.length for x in tensors)
         if is_flat and outer.is_whole and inner.is_whole:
             axes[i - 1 : i + 1] = [Axis(length := outer.length * inner.length, length)]
-            tensors = tuple(x.flatten(i, i + 1) for x in tensors)
+            tensors = [x.flatten(i, i + 1) for x in tensors]
+    (q, k, v), three = on_three_axes(tensors, axes)
+    return call._replace(q=q, k=k, v=v, axes=three)
+
+
+def on_three_axes(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> tuple[list[Tensor], Axes]:
+    """With as many leading axes of length 1 as it takes."""
     missing = 3 - len(axes)
-    t, h, w = *[Axis()] * missing, *axes
-    q, k, v = (x[(slice(None), *[None] * missing)] for x in tensors)
-    return call._replace(q=q, k=k, v=v, axes=(t, h, w))
+    t, h, w = [Axis()] * missing + list(axes)
+    return [x[(slice(None), *[None] * missing)] for x in tensors], (t, h, w)
 
 
 def _suits_columns(call: Call) -> bool:
@@ -94,6 +101,7 @@ def _suits_columns(call: Call) -> bool:
 
 
 def _in_columns(plan: Plan, call: Call) -> bool:
+    """Plan the Hopper column kernel, unless it cannot run."""
     q, k, v, (t, h, w), *_ = call
     batch, *_, heads, dim = q.shape
     grid, window = (t.length, h.length, w.length), (t.window, h.window, w.window)
@@ -117,10 +125,12 @@ def _in_columns(plan: Plan, call: Call) -> bool:
 
 
 def _in_boxes(plan: Plan, call: Call) -> bool:
+    """Plan the general Hopper kernel, unless it cannot run."""
     q, k, v, axes, *_ = call
     queries = kernels.HOPPER_TILES[dim := q.shape[-1]]
     variant = kernels.HOPPER_GENERAL.variant(q.dtype, (queries, kernels.HOPPER_KEYS), DIM=dim)
     dilations = axes[0].dilation, axes[1].dilation, axes[2].dilation
+    # If even a contiguous tensor's lines lie too far apart for a map, no copy would help.
     if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT or not plan.can_use(variant):
         return False
     shapes = hopper_shapes(axes, queries, call.additional)
@@ -136,7 +146,7 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
     args["heads_together"] = q.shape[-2] if shapes.boxes_per_tile <= _FEW_BOXES else 1
     jobs = _count_jobs(call, shapes)
-    blocks = min(ceil_div(jobs * queries, 128), plan.multiprocessors)
+    blocks = min(ceil_div(jobs * queries, kernels.HOPPER_BLOCK_QUERIES), plan.multiprocessors)
     plan.launch(variant, blocks, jobs=jobs, **args)
     return True
 

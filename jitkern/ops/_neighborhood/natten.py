@@ -1,6 +1,5 @@
 """Neighbourhood attention in one, two and three dimensions, with NATTEN's interface."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from jitkern._builtin.neighborhood import HEAD_SIZES
 from jitkern.ops._neighborhood.axis import Axis
-from jitkern.ops._neighborhood.launch import attend
+from jitkern.ops._neighborhood.launch import attend, on_three_axes
 from jitkern.ops._shared.checks import (
     BSHD,
     HALF_DTYPES,
@@ -183,10 +182,8 @@ def _plan(plan: Plan, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> 
     *options, scale, more_k, more_v, return_lse = args
     out = plan.empty(query.shape, query.dtype)
     lse = plan.empty(_lse_shape(query, return_lse), torch.float32)
-    missing = 3 - len(options[0])
-    t, h, w = *[Axis()] * missing, *map(Axis, query.shape[1:-2], *options)
-    q, k, v = map(operator.itemgetter((slice(None), *[None] * missing)), (query, key, value))
-    attend(plan, (q, k, v), (t, h, w), scale, more_k, more_v, lse if return_lse else None, out=out)
+    tensors, axes = on_three_axes((query, key, value), [*map(Axis, query.shape[1:-2], *options)])
+    attend(plan, tensors, axes, scale, more_k, more_v, lse if return_lse else None, out=out)
     return out, lse
 
 

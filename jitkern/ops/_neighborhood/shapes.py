@@ -8,6 +8,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _START_TILE, _LOAD_BOX, _MASK_BOX = 1.5, 0.15, 0.1
 
 _TILES_SURVEYED = 12  # of each side, along each axis
 _FINALISTS = 6  # the tiles with the smallest halos, to which boxes are fitted
+_ENDLESS = 2**40  # a length at which borders do not count
 
 
 class Shapes(NamedTuple):
@@ -59,7 +61,15 @@ def hopper_shapes(axes: Axes, queries: int, additional: int) -> Shapes:
 
 @lru_cache(maxsize=256)
 def portable_shapes(axes: Axes, boxes: tuple[Triple, ...], sides: Triple | None) -> Shapes:
-    """One of these boxes, and a tile of any shape unless its sides are given."""
+    """One of these boxes, and a tile of any shape unless its sides are given.
+
+    A box is a variant of the kernel. The grid has no say in it, so a recording serves every size.
+    """
+    t, h, w = (a._replace(length=_ENDLESS if a.window > 1 else 1, dilation=1) for a in axes)
+    return _among_boxes(axes, [_among_boxes((t, h, w), boxes, sides).box], sides)
+
+
+def _among_boxes(axes: Axes, boxes: Iterable[Triple], sides: Triple | None) -> Shapes:
     tiles = [tuple(map(_survey, axes, sides))] if sides else _tiles(axes, PORTABLE_ROWS)
     choices = []
     for tile, box in itertools.product(tiles, boxes):
@@ -85,6 +95,7 @@ def _least_cost(tile: _Tile) -> tuple[float, Shapes]:
 
 
 def _with_box(axes: Axes, tile: _Tile, additional: int) -> tuple[float, Shapes]:
+    """The box that costs this tile least."""
     rows = HOPPER_KEYS
     shapes = _fullest(axes, rows)
     t, h, w = (
@@ -125,11 +136,9 @@ def _fullest_shapes(rows: int, *is_long: bool) -> list[Triple]:
 
 @lru_cache(maxsize=1024)
 def _best_survey(axis: Axis, most: int) -> _Survey:
-    """Of the side up to `most` with the least halos: itself, an even split, or one in step."""
+    """Of `most`, or of a shorter side that splits the line evenly or keeps step with the stride."""
     most = min(most, axis.line)
-    in_step = most - most % axis.stride or next(
-        n for n in range(most, 0, -1) if not axis.stride % n
-    )
+    in_step = max(n for n in range(1, most + 1) if n % axis.stride == 0 or axis.stride % n == 0)
     sides = {most, ceil_div(axis.line, ceil_div(axis.line, most)), in_step}
     return min((_survey(axis, side) for side in sides), key=lambda s: s.tiles * (s.mean_halo + 1))
 

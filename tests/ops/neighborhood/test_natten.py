@@ -7,10 +7,15 @@ from torch._subclasses import FakeTensorMode
 
 from jitkern.ops import na1d, na2d, na3d, neighborhood_attention_3d
 from tests.support.devices import both_kernels, fake, half
-from tests.support.neighborhood import assert_accurate, axis_mask, inputs, reference
+from tests.support.neighborhood import (
+    BY_RANK,
+    assert_accurate,
+    axis_mask,
+    inputs,
+    random_axis,
+    reference,
+)
 from tests.support.views import STRIDED
-
-BY_RANK = {1: na1d, 2: na2d, 3: na3d}
 
 
 def make(device, grid, heads=1, dim=64, batch=1, dtype=torch.bfloat16):
@@ -40,15 +45,6 @@ def check(q, k, v, *args, **options):
 def test_the_reference_on_windows_worked_out_by_hand(axis, windows):
     rows = ("".join(str(int(key)) for key in row.nonzero()) for row in axis_mask(*axis))
     assert " ".join(rows) == windows
-
-
-def random_axis(rng, most):
-    length = rng.randint(1, most)
-    dilation = rng.choice([1, 1, rng.randint(1, min(length, 3)), rng.randint(1, length)])
-    widest = length // dilation
-    window = rng.choice([widest, rng.randint(1, widest), rng.randint(1, min(widest, 5))])
-    stride = rng.choice([1, 1, window, rng.randint(1, window)])
-    return length, window, stride, dilation, rng.random() < 0.3
 
 
 @both_kernels

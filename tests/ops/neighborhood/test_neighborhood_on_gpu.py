@@ -24,8 +24,8 @@ def check_samples(q, k, v, window):
     out = neighborhood_attention_3d(q, k, v, window, scale=1)
     assert_accurate(*sample(out, q, k, v, window, 1))
     tiled = from_tiles(fna3d(*tile_inputs(q, k, v), shape=grid, window=window), grid)
-    assert torch.equal(tiled, out), "the layouts share one algorithm"
-    return out
+    assert_accurate(*sample(tiled, q, k, v, window, 1))
+    return out, tiled
 
 
 @pytest.mark.xdist_group("large")
@@ -56,14 +56,14 @@ def test_many_runs_in_each_block(monkeypatch, jitkern_cache, window, dim):
     """Grids on which the ring wraps, at each length of the last tile. Every output is compared."""
     for frames in (41, 42, 43, 44):
         q, k, v = inputs(2, (frames, 50, 45), 3, dim, torch.bfloat16, "cuda")
-        out = check_samples(q, k, v, window)
+        out, tiled = check_samples(q, k, v, window)
         assert torch.equal(out, neighborhood_attention_3d(q, k, v, window, scale=1))
         with monkeypatch.context() as patch:
             patch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
             portable = neighborhood_attention_3d(q, k, v, window, scale=1)
         reference = attention_by_frame(q, k, v, window)
-        assert_accurate(out, reference)
-        assert_accurate(portable, reference)
+        for result in (out, tiled, portable):
+            assert_accurate(result, reference)
     assert jitkern_cache.fallbacks == 0
 
 
