@@ -151,18 +151,23 @@ def attention_calls() -> dict[str, Launch]:
     raster = q, k, v = torch.randn(
         3, 1, 3, 3, 7, 2, 64, dtype=torch.bfloat16, device="cuda"
     ).unbind()
-    tokens = [x.flatten(1, 3).transpose(1, 2) for x in raster]
+    sequences = [x.flatten(1, 3) for x in raster]
+    tokens = [x.transpose(1, 2) for x in sequences]
     padded = [F.pad(x, (0, 0, 0, 65)) for x in tokens]
     block_map = torch.ones(1, 2, 2, 2, dtype=torch.bool, device="cuda")
     sizes, gate = torch.tensor([63, 0], dtype=torch.int32, device="cuda"), torch.zeros_like(q)
     calls = {
         "torch attention": lambda: F.scaled_dot_product_attention(*tokens),
         "neighbourhood": lambda: ops.neighborhood_attention_3d(q, k, v, (3, 3, 7)),
+        "na1d": lambda: ops.na1d(*sequences, 63),
         "block-sparse": lambda: ops.block_sparse_attn(*padded, block_map, sizes),
         "video sparse": lambda: ops.video_sparse_attn_3d(q, k, v, sparsity=0, gate=gate),
     }
-    expected, near, (blocks, _), video = (call() for call in calls.values())
-    for result in (*(x.flatten(1, 3).transpose(1, 2) for x in (near, video)), blocks[:, :, :63]):
+    expected, near, line, (blocks, _), video = (call() for call in calls.values())
+    for result in (
+        *(x.flatten(1, -3).transpose(1, 2) for x in (near, line, video)),
+        blocks[:, :, :63],
+    ):
         torch.testing.assert_close(result, expected, atol=0.02, rtol=0.02)
     return calls
 
@@ -219,7 +224,7 @@ def main(folder: str) -> None:
         name: first_call(name)[0] for name in GATHERS | MORE_GATHERS | PACKS
     } | attention_calls()
     host = host_us(calls, rounds=21, calls=500)
-    planning = planning_us({name: calls[name] for name in (*OPS, "fused_pack_qkv")})
+    planning = planning_us({name: calls[name] for name in (*OPS, "na1d", "fused_pack_qkv")})
     warm = first_results_ms([*GATHERS, "fused_pack_qkv"], repeats=3)
     adoption = adopted_us(ADOPTED)
 

@@ -55,7 +55,8 @@ def report(grid: tuple[int, ...], dim: int, times: dict[int, float], dense: floa
     share = times[slowest] / dense
     print(
         f"{grid}, D = {dim}: {times[3]:.3f} ms at window 3, {times[grid[0]]:.3f} at the whole "
-        f"axis, dense {dense:.3f}; at most {share:.2f} of dense ({verdict(share <= MOST_OF_DENSE)}), "
+        f"axis, dense {dense:.3f}\n"
+        f"  at most {share:.2f} of dense ({verdict(share <= MOST_OF_DENSE)}), "
         f"steepest step {steps[steepest]:.2f} to window {steepest} "
         f"({verdict(steps[steepest] <= CLIFF)})"
     )

@@ -1,4 +1,4 @@
-"""The built-in ops. docs/ops.md says what each computes."""
+"""The built-in ops. docs/ops.md and the pages it links to say what each computes."""
 
 from jitkern.ops._block_sparse.attention import (
     block_sparse_attn,

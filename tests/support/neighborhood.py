@@ -12,7 +12,7 @@ BY_RANK = {1: na1d, 2: na2d, 3: na3d}
 
 
 def axis_mask(length, window, stride=1, dilation=1, causal=False, queries=None):
-    """Which keys each query sees on one axis, straight from the rule in docs/ops.md."""
+    """Which keys each query sees on one axis, by NATTEN's rule."""
     i = (torch.arange(length) if queries is None else queries)[:, None]
     line, j = i % dilation, i // dilation
     n = (length - line + dilation - 1) // dilation

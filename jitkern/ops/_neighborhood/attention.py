@@ -45,7 +45,7 @@ def fna3d(
     """`neighborhood_attention_3d` with scale 1, on tiled `[B, rows, heads, D]` tensors.
 
     Query and output tiles are (4, 4, 4), and key and value tiles (4, 4, 8). Padded output rows are
-    zero. docs/ops.md gives the order of the rows.
+    zero. docs/neighborhood-attention.md gives the order of the rows.
     """
     for x in (query, key, value):
         if not (isinstance(x, Tensor) and checks.on_gpu(x) and x.dtype in HALF_DTYPES):

@@ -48,7 +48,8 @@ def column_schedule(
     fits = _frames_kept(grid[0], window[0], block) * per_frame[slab] <= block.stages
     lengths = [min(tiles, block.groups)]  # in so short a run no group has a second tile
     if fits:
-        lengths += (ceil_div(tiles, count) for count in range(1, _MOST_RUNS_PER_COLUMN + 1))
+        counts = range(1, min(tiles, _MOST_RUNS_PER_COLUMN) + 1)
+        lengths += (ceil_div(tiles, count) for count in counts)
 
     def runs(length: int) -> int:
         return columns * ceil_div(tiles, length)

@@ -50,20 +50,6 @@ def test_tensors_past_two_to_the_31(device):
     assert torch.equal(merged, out)
 
 
-def test_no_memory_beyond_the_results_and_no_synchronisation():
-    q, k, v = torch.randn(2, 64, 64, 3, 4, 64, dtype=torch.bfloat16, device="cuda").unbind(3)
-    more = {"additional_keys": k[:, 1, :, :2], "additional_values": v[:, 2, :, :2]}
-    run = partial(na2d, q, k[..., :2, :], v[..., :2, :], 8, 2, 3, **more, return_lse=True)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = run()
-    graph.replay()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    assert torch.cuda.max_memory_allocated() - before == sum(x.nbytes for x in captured)
-    assert all(map(torch.equal, captured, run()))
-
-
 def test_after_warming_no_call_compiles():
     ops = "neighborhood_attention_3d,merge_attentions"
     cli("warm", "--arch", "native", "--op", ops, "--dtype", "fp16")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jitkern
-from jitkern.ops import fna3d, neighborhood_attention_3d
+from jitkern.ops import fna3d, na3d, neighborhood_attention_3d
 from tests.support.devices import ON_GPU
 from tests.support.neighborhood import (
     assert_accurate,
@@ -71,9 +71,11 @@ def test_no_memory_beyond_the_output_and_no_synchronisation():
     grid, window = (16, 32, 32), (11, 11, 11)
     raster = torch.randn(1, *grid, 3, 4, 64, dtype=torch.bfloat16, device="cuda").unbind(4)
     tiled = tile_inputs(*raster)
+    q, k, v = raster[0], *(x[..., :2, :] for x in raster[1:])
     for run in (
-        lambda: neighborhood_attention_3d(*raster, window),
-        lambda: fna3d(*tiled, shape=grid, window=window),
+        lambda: [neighborhood_attention_3d(*raster, window)],
+        lambda: [fna3d(*tiled, shape=grid, window=window)],
+        lambda: na3d(q, k, v, 4, 2, 3, True, None, k[:, 1, 1], v[:, 2, 2], return_lse=True),
     ):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = run()
@@ -81,8 +83,8 @@ def test_no_memory_beyond_the_output_and_no_synchronisation():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run()
-        assert torch.cuda.max_memory_allocated() - before == captured.nbytes
-        assert torch.equal(captured, run())
+        assert torch.cuda.max_memory_allocated() - before == sum(x.nbytes for x in captured)
+        assert all(map(torch.equal, captured, run()))
 
 
 def test_after_warming_no_window_compiles():
