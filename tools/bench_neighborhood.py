@@ -47,7 +47,7 @@ CASES = {
     "ltx2-5": Case((69, 64, 96), 8, 64, (3, 5, 5), target=1.0),
     "ltx2-7": Case((18, 32, 48), 16, 64, (3, 7, 7), target=0.28),
 }
-# As far as two results that are each within bf16's 0.005 of the truth may lie apart.
+# From NATTEN: the output's relative L2 error, and the largest error of its log-sum-exp.
 MOST_ERROR, MOST_LSE_ERROR = 0.005, 0.001
 
 

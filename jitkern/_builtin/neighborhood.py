@@ -22,6 +22,7 @@ _FOLDER = SOURCES / "neighborhood"
 
 HEAD_SIZES = (32, *DIMS)
 PORTABLE_ROWS, HOPPER_KEYS = 64, 128  # the most queries in a tile, or keys in a box
+HOPPER_FEWER_KEYS = 112  # a box of at most so many takes a shorter slab
 TILED_BOXES = ((1, 8, 8), (2, 2, 16))
 PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
 MERGE_PARTS, MERGE_CHUNKS = 4, 256
@@ -128,7 +129,9 @@ def _portable(op: str, tiled: bool) -> Kernel:
     )
 
 
-def _column(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
+def _column(
+    op: str, layout: str, constants: dict[str, Any], args: dict[str, str | TensorMap]
+) -> Kernel:
     return Kernel(
         op,
         source=_FOLDER / f"neighborhood_{layout}.cu",
@@ -142,7 +145,7 @@ def _column(op: str, layout: str, args: dict[str, str | TensorMap]) -> Kernel:
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_SLABS[64]],
-        constants={"DIM": DIMS if layout == "tiled" else [64], "SQUARE_PATCH": [True, False]},
+        constants=constants,
         where=lambda values: _slab(values) in COLUMN_SLABS[values["DIM"]],
         archs="sm_90",
         include_dirs=[HOPPER_HEADERS],
@@ -166,13 +169,13 @@ HOPPER_GENERAL = Kernel(
         # A plan gives each map its own box.
         **dict.fromkeys(_SOURCES, TensorMap("T", (1, 1, 1, "KEYS", 32), swizzle=64)),
         **_GENERAL_ARGS,
-        **dict.fromkeys(("box_t", "box_h", "box_w", "heads_together", "jobs"), "i32"),
+        **dict.fromkeys(("box_t", "box_h", "box_w", "jobs"), "i32"),
         **{f"{x}_{axis}": "i32:8" for x in "qkv" for axis in RASTER_AXES[1:]},
         **dict.fromkeys(("more_k_head", "more_v_head"), "i32:8"),
     },
     dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": queries, "KEYS": HOPPER_KEYS} for queries in (64, 128)],
-    constants={"DIM": HEAD_SIZES},
+    constants={"DIM": HEAD_SIZES, "FEWER_KEYS": [HOPPER_FEWER_KEYS]},
     where=lambda values: values["QUERIES"] == HOPPER_TILES[values["DIM"]],
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
@@ -181,6 +184,7 @@ HOPPER_GENERAL = Kernel(
 HOPPER_RASTER = _column(
     _OP,
     "raster",
+    {"DIM": [64], "SQUARE_PATCH": [True]},
     {
         **dict.fromkeys("kv", TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)),
         **{f"q_{axis}": "i64:8" for axis in RASTER_AXES},
@@ -190,6 +194,7 @@ HOPPER_RASTER = _column(
 HOPPER_TILED = _column(
     "fna3d",
     "tiled",
+    {"DIM": DIMS, "SQUARE_PATCH": [True, False]},
     {f"{x}_{axis}": "i32:8" if axis == "row" else "i64:8" for x in "qkv" for axis in TILED_AXES},
 )
 

@@ -17,12 +17,14 @@ template <int Dim, int Rows> struct Panels {
   static constexpr int BYTES = COUNT * PANEL_BYTES;
 };
 
-// With `Blind`, a row may go through slabs before it meets its first key.
-template <class Element, int Dim, int Keys, bool Blind = false> struct Overlap : Softmax<Dim> {
+// A slab is the first `Keys` of a buffer's `Rows`. With `Blind`, a row may go through slabs before
+// it meets its first key.
+template <class Element, int Dim, int Keys, int Rows = Keys, bool Blind = false>
+struct Overlap : Softmax<Dim> {
   using Base = Softmax<Dim>;
   using Base::out, Base::reference, Base::sum, Base::row_of;
   using PerRow = typename Base::PerRow;
-  using Layout = Panels<Dim, Keys>;
+  using Layout = Panels<Dim, Rows>;
 
   // Bounds on the sum of a thread's weights in one slab: what fp16 holds, and what can be rescaled.
   static constexpr float NARROW_SUM = 0x1p15f, WIDE_SUM = 0x1p100f;

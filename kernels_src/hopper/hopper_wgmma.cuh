@@ -127,7 +127,8 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
 #define SLOTS_52 SLOTS_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51"
-#define SLOTS_64 SLOTS_52 ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SLOTS_56 SLOTS_52 ", %52, %53, %54, %55"
+#define SLOTS_64 SLOTS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SLOTS_128 SLOTS_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
@@ -138,6 +139,7 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
 #define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
 #define BIND_32 BIND_16(0), BIND_16(16)
 #define BIND_52 BIND_32, BIND_16(32), BIND_4(48)
+#define BIND_56 BIND_52, BIND_4(52)
 #define BIND_64 BIND_32, BIND_16(32), BIND_16(48)
 #define BIND_128 BIND_64, BIND_16(64), BIND_16(80), BIND_16(96), BIND_16(112)
 #define WGMMA(columns, ...)                                                                     \
@@ -171,10 +173,12 @@ __device__ inline void multiply(float* d, const u32* a, Swizzled<RowBytes> b) {
     WGMMA(32, "{" SLOTS_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;" : BIND_16(0) : OPERANDS)
   } else if constexpr (Columns == 64) {
     WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" : BIND_32 : OPERANDS)
+  } else if constexpr (Columns == 112) {
+    WGMMA(112, "{" SLOTS_56 "}, {%56, %57, %58, %59}, %60, %61, 1, 1, %62;" : BIND_56 : OPERANDS)
   } else if constexpr (Columns == 128) {
     WGMMA(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" : BIND_64 : OPERANDS)
   } else {
-    static_assert(Columns == 256, "only 32, 64, 128 and 256 columns are written out");
+    static_assert(Columns == 256, "only 32, 64, 112, 128 and 256 columns are written out");
     WGMMA(256, "{" SLOTS_128 "}, {%128, %129, %130, %131}, %132, %133, 1, 1, %134;"
           : BIND_128 : OPERANDS)
   }
@@ -205,6 +209,7 @@ template <bool Add> __device__ inline void multiply_int8(u32 (&d)[64], const u32
 #undef SLOTS_16
 #undef SLOTS_32
 #undef SLOTS_52
+#undef SLOTS_56
 #undef SLOTS_64
 #undef SLOTS_128
 #undef BIND
@@ -212,6 +217,7 @@ template <bool Add> __device__ inline void multiply_int8(u32 (&d)[64], const u32
 #undef BIND_16
 #undef BIND_32
 #undef BIND_52
+#undef BIND_56
 #undef BIND_64
 #undef BIND_128
 #undef WGMMA

@@ -1,9 +1,9 @@
 // Neighbourhood attention on Hopper in up to three dimensions, with every option at run time.
 //
-// A team takes a tile of up to QUERIES queries, and walks its halo in boxes of up to KEYS keys, each
-// of which is one TMA copy and one slab. The host shapes both for the grid and the window. A slab is
-// masked only if some query does not see all of it. Blocks are persistent, and a team's loader runs
-// ahead into its next job.
+// A team takes a tile of up to QUERIES queries, and walks its halo in boxes of up to KEYS keys.
+// The host shapes both for the grid and the window. A box is one TMA copy, and one slab of KEYS or
+// FEWER_KEYS, which is masked unless every query sees all of it. Blocks are persistent, and a
+// team's loader runs ahead into its next job.
 #include "hopper_rows.cuh"
 #include "neighborhood_loader.cuh"
 
@@ -17,8 +17,8 @@ struct Results {
   bool has_lse;
 };
 
-struct Group {
-  using Math = Overlap<T, DIM, KEYS, true>;
+template <int Keys> struct Group {
+  using Math = Overlap<T, DIM, Keys, KEYS, true>;
 
   // This thread's two queries.
   struct Queries {
@@ -36,19 +36,21 @@ struct Group {
   Team team;
   const MaskTable& table;
   float scale;
-  int group, warp;  // the warp counts within the team
+  int warp;
   Stage stage;  // of the keys in hand
   u32 in_tile[2];  // this thread's queries, with a byte for each coordinate
 
-  __device__ void attend_all(int team_index) {
+  __device__ int first_row() const { return 16 * warp % QUERIES; }  // of this warp, in a tile
+
+  __device__ void attend_all() {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int at[AXES];
-      locate(16 * warp + threadIdx.x % 32 / 4 + 8 * r, p.axes[1].tile, p.axes[2].tile, at);
+      locate(first_row() + threadIdx.x % 32 / 4 + 8 * r, p.axes[1].tile, p.axes[2].tile, at);
       in_tile[r] = at[0] | at[1] << 8 | at[2] << 16;
     }
     team.full(stage).wait(stage.parity);
-    p.for_each_job(team_index, [&](u32, u32 round) { attend(round); });
+    p.for_each_job(warp / 4 % TEAMS, [&](u32, u32 round) { attend(round); });
   }
 
   __device__ void attend(u32 round) {
@@ -113,7 +115,7 @@ struct Group {
       } else {
         math.exponentiate(scale);
       }
-      if (!math.settle(group)) return false;
+      if (!math.settle(warp / 4)) return false;
       masks = next;
       move_on(next_stage);
     }
@@ -129,7 +131,7 @@ struct Group {
     const int lane = fresh_lane();
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
-      const u32 chunk = swizzled<Buffer::WIDTH>(16 * warp + lane % 16, step % 4 * 2 + lane / 16);
+      const u32 chunk = swizzled<Buffer::WIDTH>(first_row() + lane % 16, step % 4 * 2 + lane / 16);
       load_fragment(math.q + 4 * step, team.queries() + step / 4 * Buffer::PANEL_BYTES + chunk);
     }
     pin(math.q);
@@ -203,12 +205,12 @@ struct Group {
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_general(
     MAP q, MAP k, MAP v, MAP more_k, MAP more_v, T* out, float* lse,
     AXIS(t), AXIS(h), AXIS(w), int heads, int heads_per_key, int additional, int has_lse,
-    float scale, int box_t, int box_h, int box_w, int heads_together, int jobs,
+    float scale, int box_t, int box_h, int box_w, int jobs,
     STEPS(q), STEPS(k), STEPS(v), int more_k_head, int more_v_head) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem p{{AXIS_OF(t), AXIS_OF(h), AXIS_OF(w)},
-                  heads, heads_per_key, additional, heads_together, jobs};
+                  heads, heads_per_key, additional, jobs};
   const int warp = warp_index();
   for (int team = 0; team < TEAMS; ++team) shared.team(team).init(p);
   shared.masks.fill(p.axes, warp);
@@ -223,9 +225,13 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_general(
     }
   } else {
     grow_registers<GROUP_REGISTERS>();
-    const int team = warp / 4 % TEAMS;
-    Group{p, Results{out, lse, has_lse != 0}, shared.team(team), shared.masks, scale, warp / 4,
-          warp - 4 * team}.attend_all(team);
+    const Results results{out, lse, has_lse != 0};
+    const Team team = shared.team(warp / 4 % TEAMS);
+    if (p.slab_keys() == KEYS) {
+      Group<KEYS>{p, results, team, shared.masks, scale, warp}.attend_all();
+    } else {
+      Group<FEWER_KEYS>{p, results, team, shared.masks, scale, warp}.attend_all();
+    }
   }
 }
 

@@ -50,11 +50,11 @@ struct Walk {
   __device__ void describe(Slab& slab) const {
     if (is_additional()) {
       const u32 keys = min(p.additional - taken, p.box_rows());
-      slab = {{-KEYS}, keys < KEYS};  // a box that nobody sees
+      slab = {{-KEYS}, keys < p.slab_keys()};  // a box that nobody sees
 #pragma unroll
       for (int lane = 0; lane < 4; ++lane) slab.additional[lane] = MaskTable::leading(keys, lane);
     } else {
-      bool needs_mask = p.box_rows() < KEYS;
+      bool needs_mask = p.box_rows() < p.slab_keys();
 #pragma unroll
       for (int a = 0; a < AXES; ++a) needs_mask |= covers[a].needs_mask(at[a], p.axes[a].box);
       slab = {{at[0], at[1], at[2]}, needs_mask};
@@ -82,7 +82,7 @@ struct Loader {
       return digit;
     };
     Job& job = team.job(round);
-    int head = take(p.heads_together), lines[AXES], corner[AXES], row = 0, slabs = 1;
+    int lines[AXES], corner[AXES], row = 0, slabs = 1;
     Cover covers[AXES];
 #pragma unroll
     for (int a = AXES - 1; a >= 0; --a) {
@@ -93,8 +93,7 @@ struct Loader {
       job.row_steps[a] = axis.dilation * p.rows_per_token(a);
       row += lines[a] * p.rows_per_token(a), slabs *= covers[a].count;
     }
-    head += take(u32(p.heads) / p.heads_together) * p.heads_together;
-    const int batch = index, key_head = u32(head) / p.heads_per_key;
+    const int head = take(p.heads), batch = index, key_head = u32(head) / p.heads_per_key;
     job.first_row = batch * p.axes[0].length * p.rows_per_token(0) + row + head;
     job.slabs = slabs += p.additional ? divide_up(p.additional, p.box_rows()) : 0;
     Walk walk{p, covers, {covers[0].first, covers[1].first, covers[2].first}};

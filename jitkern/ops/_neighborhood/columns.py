@@ -12,7 +12,6 @@ from jitkern.ops._shared.checks import Triple, tile_counts
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
-_WIDEST_WINDOW = 13  # in H and W, whose patch is then four boxes of 8x8
 
 
 class Schedule(NamedTuple):
@@ -27,8 +26,9 @@ def total_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
 
 def suits_columns(axes: Axes, dim: int) -> bool:
     """Whether the column kernel is the faster one. The grid has no say, so a recording holds."""
-    is_plain = all(a.window > 1 and (a.stride, a.dilation, a.causal) == (1, 1, False) for a in axes)
-    return dim == 64 and is_plain and max(axes[1].window, axes[2].window) <= _WIDEST_WINDOW
+    t, h, w = (a.window if (a.stride, a.dilation, a.causal) == (1, 1, False) else 0 for a in axes)
+    is_small = min(t, h, w) >= 3 and max(t, h, w) <= 7
+    return dim == 64 and (is_small or (t >= 7 and {h, w} <= {10, 11}))
 
 
 def column_schedule(

@@ -15,9 +15,6 @@ from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_sha
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, outer_strides, strides
 
-# A tile with so few boxes is bound by memory, which is fastest when a token's heads go together.
-_FEW_BOXES = 4
-
 
 class Call(NamedTuple):
     """Q, K and V are `[B, T, H, W, heads, D]`, or `[B, rows, heads, D]` in fna3d's tiles."""
@@ -144,7 +141,6 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
         if more is not None:
             line = _mapped(plan, more[:, None, None], (1, 1, 1), (1, 1, math.prod(shapes.box)))
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
-    args["heads_together"] = q.shape[-2] if shapes.boxes_per_tile <= _FEW_BOXES else 1
     jobs = _count_jobs(call, shapes)
     blocks = min(ceil_div(jobs * queries, kernels.HOPPER_BLOCK_QUERIES), plan.multiprocessors)
     plan.launch(variant, blocks, jobs=jobs, **args)

@@ -13,12 +13,12 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.neighborhood import HOPPER_KEYS, PORTABLE_ROWS
+from jitkern._builtin.neighborhood import HOPPER_FEWER_KEYS, HOPPER_KEYS, PORTABLE_ROWS
 from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._shared.checks import Triple
 
-# Costs, as shares of the arithmetic on one box.
-_START_TILE, _LOAD_BOX, _MASK_BOX = 1.5, 0.15, 0.1
+# Costs, as shares of the arithmetic on one full box.
+_START_TILE, _START_BOX, _LOAD_BOX, _MASK_BOX = 1.5, 0.25, 0.15, 0.15
 
 _TILES_SURVEYED = 12  # of each side, along each axis
 _FINALISTS = 6  # the tiles with the smallest halos, to which boxes are fitted
@@ -28,7 +28,6 @@ _ENDLESS = 2**40  # a length at which borders do not count
 class Shapes(NamedTuple):
     tile: Triple
     box: Triple
-    boxes_per_tile: float
 
 
 class _Survey(NamedTuple):
@@ -55,8 +54,9 @@ class _Fit(NamedTuple):
 @lru_cache(maxsize=256)
 def hopper_shapes(axes: Axes, queries: int, additional: int) -> Shapes:
     """A tile of at most `queries`, and a box, each of any shape."""
+    slabs = HOPPER_KEYS, HOPPER_FEWER_KEYS
     finalists = heapq.nsmallest(_FINALISTS, _tiles(axes, queries), key=_least_cost)
-    return min(_with_box(axes, tile, additional) for tile in finalists)[1]
+    return min(_with_box(axes, tile, rows, additional) for tile in finalists for rows in slabs)[1]
 
 
 @lru_cache(maxsize=256)
@@ -74,7 +74,7 @@ def _among_boxes(axes: Axes, boxes: Iterable[Triple], sides: Triple | None) -> S
     choices = []
     for tile, box in itertools.product(tiles, boxes):
         count = math.prod(_fit(survey, side).boxes for survey, side in zip(tile, box, strict=True))
-        choices.append(_priced(tile, box, count, count))
+        choices.append(_priced(tile, box, count))
     return min(choices)[1]
 
 
@@ -82,40 +82,39 @@ def _tiles(axes: Axes, rows: int) -> set[_Tile]:
     return {tuple(map(_best_survey, axes, sides)) for sides in _fullest(axes, rows)}
 
 
-def _priced(tile: _Tile, box: Triple, boxes: float, cost: float) -> tuple[float, Shapes]:
+def _priced(tile: _Tile, box: Triple, cost: float) -> tuple[float, Shapes]:
     """The cost of all tiles, given that of one's boxes, and the shapes."""
     t, h, w = tile
-    shapes = Shapes((t.side, h.side, w.side), box, boxes)
+    shapes = Shapes((t.side, h.side, w.side), box)
     return t.tiles * h.tiles * w.tiles * (_START_TILE + cost), shapes
 
 
 def _least_cost(tile: _Tile) -> tuple[float, Shapes]:
-    boxes = math.prod(survey.mean_halo for survey in tile) / HOPPER_KEYS
-    return _priced(tile, (1, 1, 1), boxes, boxes)
+    return _priced(tile, (1, 1, 1), math.prod(survey.mean_halo for survey in tile) / HOPPER_KEYS)
 
 
-def _with_box(axes: Axes, tile: _Tile, additional: int) -> tuple[float, Shapes]:
-    """The box that costs this tile least."""
-    rows = HOPPER_KEYS
+def _with_box(axes: Axes, tile: _Tile, rows: int, additional: int) -> tuple[float, Shapes]:
+    """The box that costs this tile least, in slabs of `rows`."""
     shapes = _fullest(axes, rows)
     t, h, w = (
         {side: _fit(survey, side) for side in set(sides)}
         for survey, sides in zip(tile, zip(*shapes, strict=True), strict=True)
     )
+
+    def cost(boxes: float, keys: int) -> float:
+        each = _START_BOX + _MASK_BOX + (rows + _LOAD_BOX * keys) / HOPPER_KEYS
+        return each * (boxes + ceil_div(additional, keys))
+
     costs = []
     for a, b, c in shapes:
-        boxes, box = t[a].boxes * h[b].boxes * w[c].boxes, (a, b, c)
+        boxes = t[a].boxes * h[b].boxes * w[c].boxes
         least = t[a].least_side, h[b].least_side, w[c].least_side
-        keys = least[0] * least[1] * least[2]
-        all_boxes = boxes + ceil_div(additional, keys)
-        costs.append((all_boxes * (1 + _MASK_BOX + _LOAD_BOX * keys / rows), least, all_boxes))
+        costs.append((cost(boxes, math.prod(least)), least))
         if a * b * c == rows:  # only a full box can go without a mask
             unmasked = t[a].unmasked * h[b].unmasked * w[c].unmasked
-            all_boxes = boxes + ceil_div(additional, rows)
-            cost = all_boxes * (1 + _MASK_BOX + _LOAD_BOX) - unmasked * _MASK_BOX
-            costs.append((cost, box, all_boxes))
-    cost, box, boxes = min(costs)
-    return _priced(tile, box, boxes, cost)
+            costs.append((cost(boxes, rows) - unmasked * _MASK_BOX, (a, b, c)))
+    least_cost, box = min(costs)
+    return _priced(tile, box, least_cost)
 
 
 def _fullest(axes: Axes, rows: int) -> list[Triple]:

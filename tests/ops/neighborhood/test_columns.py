@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from jitkern._builtin.neighborhood import column_block
-from jitkern.ops._neighborhood.columns import column_schedule
+from jitkern._builtin.neighborhood import HOPPER_RASTER, column_block
+from jitkern.ops._neighborhood.axis import Axis
+from jitkern.ops._neighborhood.columns import column_schedule, suits_columns
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -32,6 +33,14 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
 def test_the_ltx2_windows_get_their_own_boxes_and_whole_columns(window, box):
     plan = column_schedule(1, (31, 136, 192), 4, 64, window, 132)
     assert (plan.slab, plan.tiles_per_run) == ((*box, True), 8)
+
+
+def test_a_raster_has_a_variant_for_every_window_that_suits_columns():
+    for window, extra in itertools.product(itertools.product(range(1, 14), repeat=3), (0, 1, 9)):
+        grid = [size + extra for size in window]
+        if suits_columns(tuple(map(Axis, grid, window)), 64):
+            slab = column_schedule(1, grid, 1, 64, window, 132).slab
+            assert HOPPER_RASTER.variant("bf16", slab[:2], SQUARE_PATCH=slab.square)
 
 
 def test_few_columns_are_cut_into_runs_to_fill_the_device():

@@ -73,6 +73,7 @@ def test_every_option_against_an_explicit_mask(device, rank):
 @both_kernels
 def test_windows_that_need_no_mask_and_a_ring_that_wraps(device):
     check(*make(device, (32, 24), dim=128), (16, 24), (16, 8), scale=1)
+    check(*make(device, (448,)), 336, 64, scale=1)  # in the shorter slabs
 
 
 @both_kernels
@@ -132,7 +133,7 @@ def test_axes_of_length_one_cost_nothing(device, grid):
 @both_kernels
 def test_even_windows_on_the_column_kernel(device):
     tensors = make(device, (9, 6, 7))
-    assert_accurate(na3d(*tensors, (2, 4, 6)), reference(*tensors, (2, 4, 6))[0])
+    assert_accurate(na3d(*tensors, (4, 4, 6)), reference(*tensors, (4, 4, 6))[0])
 
 
 def test_options_as_people_write_them(device):

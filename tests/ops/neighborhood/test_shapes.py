@@ -24,7 +24,7 @@ def test_tiles_and_boxes_fit_their_buffers():
     for _ in range(100):
         axes = tuple(Axis(*random_axis(rng, rng.choice([1, 9, 300, 2**30]))) for _ in range(3))
         queries = rng.choice([64, 128])
-        tile, box, _ = hopper_shapes(axes, queries, rng.choice([0, 77]))
+        tile, box = hopper_shapes(axes, queries, rng.choice([0, 77]))
         assert 0 < math.prod(tile) <= queries and 0 < math.prod(box) <= 128
         assert 0 < math.prod(portable_shapes(axes, PORTABLE_BOXES, None).tile) <= 64
 
@@ -38,9 +38,10 @@ def test_tiles_and_boxes_fit_their_buffers():
     ],
 )
 def test_a_stride_that_suits_the_tiles_wastes_no_key(axes):
-    tile, box, boxes = hopper_shapes(axes, 128, 0)
+    tile, box = hopper_shapes(axes, 128, 0)
     assert math.prod(tile) == math.prod(box) == 128
-    assert 128 * boxes == pytest.approx(math.prod(axis.window for axis in axes))
+    for axis, tile_side, box_side in zip(axes, tile, box, strict=True):
+        assert axis.stride % tile_side == axis.window % box_side == 0
 
 
 @pytest.mark.parametrize("window", [(1, 1, 40), (1, 7, 7), (3, 5, 5), (11, 11, 11), (5, 9, 20)])
