@@ -39,10 +39,10 @@ class Slab(NamedTuple):
 
 
 # A frame's patch is 8x8 keys at window 5, 10x10 at window 7, and 14x14 at window 11.
-_GENERAL = Slab(8, 8, square=False)
+_ANY = Slab(8, 8, square=False)
 COLUMN_SLABS = {
-    64: (Slab(8, 8, square=True), Slab(10, 10, square=True), Slab(7, 14, square=True), _GENERAL),
-    128: (_GENERAL,),
+    64: (Slab(8, 8, square=True), Slab(10, 10, square=True), Slab(7, 14, square=True), _ANY),
+    128: (_ANY,),
 }
 
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -77,13 +77,9 @@ def _column_options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _general_options(values: dict[str, Any]) -> dict[str, Any]:
-    buffers = (
-        7 * HOPPER_BLOCK_QUERIES // values["QUERIES"]
-    )  # for each team: Q, and three of K and V
-    return {
-        "threads": 384,
-        "shared_bytes": buffers * 2 * HOPPER_KEYS * values["DIM"] + _LABEL_BYTES,
-    }
+    # Each team has a buffer for Q, and three each for K and V.
+    teams, buffer_bytes = HOPPER_BLOCK_QUERIES // values["QUERIES"], 2 * HOPPER_KEYS * values["DIM"]
+    return {"threads": 384, "shared_bytes": 7 * teams * buffer_bytes + _LABEL_BYTES}
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
