@@ -34,18 +34,18 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "ltx2": Case((31, 136, 192), 4, 64, 11, target=6.3),
+    "ltx2-long": Case((121, 128, 192), 4, 64, 11, target=23.5),
+    "ltx2-5": Case((69, 64, 96), 8, 64, (3, 5, 5), target=1.0),
+    "ltx2-7": Case((18, 32, 48), 16, 64, (3, 7, 7), target=0.28),
+    "window-15": Case((31, 68, 96), 4, 64, 15, target=3.0),
+    "window-11": Case((31, 68, 96), 4, 128, 11),
     "sequence": Case((65536,), 16, 128, 2048, target=2.2),
     "flux": Case((256, 256), 24, 128, 80, target=13.0),
     "flux-stride": Case((256, 256), 24, 128, 80, 16, target=8.8),
     "image": Case((256, 256), 8, 64, 7, target=0.14),
     "hunyuan": Case((30, 48, 80), 24, 128, (18, 24, 24), target=45),
     "hunyuan-stride": Case((30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), target=25),
-    "window-15": Case((31, 68, 96), 4, 64, 15, target=3.0),
-    "window-11": Case((31, 68, 96), 4, 128, 11),
-    "ltx2": Case((31, 136, 192), 4, 64, 11, target=6.3),
-    "ltx2-long": Case((121, 128, 192), 4, 64, 11, target=23.5),
-    "ltx2-5": Case((69, 64, 96), 8, 64, (3, 5, 5), target=1.0),
-    "ltx2-7": Case((18, 32, 48), 16, 64, (3, 7, 7), target=0.28),
 }
 # From NATTEN: the output's relative L2 error, and the largest error of its log-sum-exp.
 MOST_ERROR, MOST_LSE_ERROR = 0.005, 0.001

@@ -41,9 +41,12 @@ def na2d(make, dim):
     ops.na2d(*make(3, 1, 20, 20, 1, dim), 4, 2, 2, False, None, keys, values, return_lse=True)
 
 
-def na3d(make, dim):
-    for size in (6, 8):
-        ops.na3d(*make(3, 1, *GRID, 1, dim), size)
+def na3d(make, dim, grid=GRID):
+    ops.na3d(*make(3, 1, *grid, 9, dim), 6)
+
+
+def na3d_on_an_awkward_grid(make, dim):
+    na3d(make, dim, (9, 13, 13))
 
 
 def merge_attentions(make, dim):

@@ -1,5 +1,6 @@
 """A passing check is a promise: record on one arch, warm for another, and serve there strictly."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -91,6 +92,16 @@ def test_8_bit_attention_serves_on_another_arch_with_fp8(
     calls, manifest = [("in_8_bits", "bfloat16", 128)], tmp_path / "kernels.json"
     assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
     assert_served(manifest, served, calls)
+
+
+@pytest.mark.parametrize("arch", [90, 80])
+@pytest.mark.parametrize("names", [*itertools.permutations(["na3d", "na3d_on_an_awkward_grid"])])
+def test_one_grids_recording_serves_another(
+    worker, assert_served, _session_cache, tmp_path, names, arch
+):
+    recorded, served = ([(name, "float16", 64)] for name in names)
+    worker(arch, recorded, cache_dir=_session_cache, record=tmp_path / "kernels.json")
+    assert_served(tmp_path / "kernels.json", arch, served)
 
 
 @pytest.mark.parametrize("arch", [90, 80])

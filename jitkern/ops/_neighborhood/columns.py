@@ -12,6 +12,7 @@ from jitkern.ops._shared.checks import Triple, tile_counts
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
+_MOST_PADDED = 1.2  # of a grid's size, in whole tiles
 
 
 class Schedule(NamedTuple):
@@ -25,10 +26,20 @@ def total_tiles(lengths: Sequence[int], sides: Sequence[int]) -> int:
 
 
 def suits_columns(axes: Axes, dim: int) -> bool:
-    """Whether the column kernel is the faster one. The grid has no say, so a recording holds."""
+    """Whether the column kernel is the faster one for this window, on a large grid."""
     t, h, w = (a.window if (a.stride, a.dilation, a.causal) == (1, 1, False) else 0 for a in axes)
     is_small = min(t, h, w) >= 3 and max(t, h, w) <= 7
     return dim == 64 and (is_small or (t >= 7 and {h, w} <= {10, 11}))
+
+
+def fills_columns(axes: Axes, sequences: int, multiprocessors: int) -> bool:
+    """Whether it is the faster one on this grid too, though its tiles and patches never shrink."""
+    t, h, w = axes
+    tiles = ceil_div(t.length, 4) * ceil_div(h.length, 4) * ceil_div(w.length, 4)
+    if sequences * tiles <= multiprocessors:  # the host's time counts most, and it has less to do
+        return True
+    is_wide = h.length >= 2 * h.window and w.length >= 2 * w.window
+    return is_wide and 64 * tiles <= _MOST_PADDED * t.length * h.length * w.length
 
 
 def column_schedule(

@@ -9,8 +9,14 @@ from torch import Tensor
 from jitkern._builtin import neighborhood as kernels
 from jitkern._builtin.common import RASTER_AXES, ceil_div
 from jitkern._cuda.arguments import Array
+from jitkern._declare.variant import Variant
 from jitkern.ops._neighborhood.axis import Axes, Axis
-from jitkern.ops._neighborhood.columns import QUERY_TILE, column_schedule, suits_columns
+from jitkern.ops._neighborhood.columns import (
+    QUERY_TILE,
+    column_schedule,
+    fills_columns,
+    suits_columns,
+)
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, outer_strides, strides
@@ -59,14 +65,16 @@ def attend(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     call = Call(q, k, v, axes, scale * math.log2(math.e), more_k, more_v, out, lse)
     # The Hopper kernels scale after masking with -inf, which only a positive scale preserves.
-    is_positive = scale > 1 / MAX_SCALE
-    if _suits_columns(call):
-        done = is_positive and _in_columns(plan, call)
-    else:
+    on_hopper = scale > 1 / MAX_SCALE
+    # Each kernel that the window may need is asked for, so that one grid's recording serves all.
+    on_hopper = on_hopper and (call.is_tiled or plan.can_use(_general_variant(q)))
+    if on_hopper and _suits_columns(call) and _in_columns(plan, call):
+        return
+    if not call.is_tiled:
         call = _with_fewest_axes(call)
-        done = is_positive and _in_boxes(plan, call)
-    if not done:
-        _portable(plan, call)
+        if on_hopper and _in_boxes(plan, call):
+            return
+    _portable(plan, call)
 
 
 def _with_fewest_axes(call: Call) -> Call:
@@ -98,7 +106,7 @@ def _suits_columns(call: Call) -> bool:
 
 
 def _in_columns(plan: Plan, call: Call) -> bool:
-    """Plan the Hopper column kernel, unless it cannot run."""
+    """Plan the Hopper column kernel, unless it cannot run or the general one is faster."""
     q, k, v, (t, h, w), *_ = call
     batch, *_, heads, dim = q.shape
     grid, window = (t.length, h.length, w.length), (t.window, h.window, w.window)
@@ -108,6 +116,8 @@ def _in_columns(plan: Plan, call: Call) -> bool:
     kernel = kernels.HOPPER_TILED if call.is_tiled else kernels.HOPPER_RASTER
     variant = kernel.variant(q.dtype, slab[:2], DIM=dim, SQUARE_PATCH=slab.square)
     if not plan.can_use(variant):
+        return False
+    if not (call.is_tiled or fills_columns(call.axes, batch * heads, plan.multiprocessors)):
         return False
     args: dict[str, Any] = dict(zip(kernels.SIZES, (*grid, *window, heads), strict=True))
     if call.is_tiled:
@@ -121,14 +131,18 @@ def _in_columns(plan: Plan, call: Call) -> bool:
     return True
 
 
+def _general_variant(q: Tensor) -> Variant:
+    tile = kernels.HOPPER_TILES[dim := q.shape[-1]], kernels.HOPPER_KEYS
+    return kernels.HOPPER_GENERAL.variant(q.dtype, tile, DIM=dim)
+
+
 def _in_boxes(plan: Plan, call: Call) -> bool:
-    """Plan the general Hopper kernel, unless it cannot run."""
+    """Plan the general Hopper kernel, unless the dilation is too wide for it."""
     q, k, v, axes, *_ = call
-    queries = kernels.HOPPER_TILES[dim := q.shape[-1]]
-    variant = kernels.HOPPER_GENERAL.variant(q.dtype, (queries, kernels.HOPPER_KEYS), DIM=dim)
+    variant, queries = _general_variant(q), kernels.HOPPER_TILES[q.shape[-1]]
     dilations = axes[0].dilation, axes[1].dilation, axes[2].dilation
     # If even a contiguous tensor's lines lie too far apart for a map, no copy would help.
-    if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT or not plan.can_use(variant):
+    if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT:
         return False
     shapes = hopper_shapes(axes, queries, call.additional)
     args = _general_arguments(call, shapes)

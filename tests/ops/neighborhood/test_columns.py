@@ -6,7 +6,7 @@ import pytest
 
 from jitkern._builtin.neighborhood import HOPPER_RASTER, column_block
 from jitkern.ops._neighborhood.axis import Axis
-from jitkern.ops._neighborhood.columns import column_schedule, suits_columns
+from jitkern.ops._neighborhood.columns import column_schedule, fills_columns, suits_columns
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -41,6 +41,15 @@ def test_a_raster_has_a_variant_for_every_window_that_suits_columns():
         if suits_columns(tuple(map(Axis, grid, window)), 64):
             slab = column_schedule(1, grid, 1, 64, window, 132).slab
             assert HOPPER_RASTER.variant("bf16", slab[:2], SQUARE_PATCH=slab.square)
+
+
+def test_the_grid_decides_between_the_kernels():
+    def takes_columns(grid, window):
+        return fills_columns(tuple(map(Axis, grid, window)), 16, 132)
+
+    assert takes_columns((31, 136, 192), (11, 11, 11)) and takes_columns((18, 32, 48), (3, 7, 7))
+    assert not takes_columns((13, 33, 33), (5, 5, 5)), "mostly padding"
+    assert not takes_columns((32, 12, 12), (11, 11, 11)), "patches larger than the frames"
 
 
 def test_few_columns_are_cut_into_runs_to_fill_the_device():

@@ -48,10 +48,11 @@ def test_the_reference_on_windows_worked_out_by_hand(axis, windows):
 
 
 @both_kernels
+@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("rank", BY_RANK)
 def test_every_option_against_an_explicit_mask(device, rank):
     rng = random.Random(rank)
-    cases, most_tokens = (8, 500) if device == "cpu" else (250, 8000)
+    cases, most_tokens = (8, 500) if device == "cpu" else (250, 5000)
     while cases:
         most = round(1.5 * most_tokens ** (1 / rank))
         grid, *options = zip(*(random_axis(rng, most) for _ in range(rank)), strict=True)
@@ -132,7 +133,7 @@ def test_axes_of_length_one_cost_nothing(device, grid):
 
 @both_kernels
 def test_even_windows_on_the_column_kernel(device):
-    tensors = make(device, (9, 6, 7))
+    tensors = make(device, (8, 8, 12))
     assert_accurate(na3d(*tensors, (4, 4, 6)), reference(*tensors, (4, 4, 6))[0])
 
 

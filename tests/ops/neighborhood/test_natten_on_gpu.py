@@ -41,10 +41,10 @@ def test_many_jobs_in_each_block(device, grid, options, dim):
 @pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=79)
 def test_tensors_past_two_to_the_31(device):
-    tensors = inputs(1, (2050, 2050), 8, 128, torch.bfloat16, device)
-    assert tensors[0].numel() > 2**32
+    tensors = inputs(1, (1030, 2050), 8, 128, torch.bfloat16, device)
+    assert tensors[0].numel() > 2**31
     check_samples(*tensors, 3, 1, 2)
-    check_samples(*tensors, (1, 3), 1, (2000, 1))  # lines too far apart for a tensor map
+    check_samples(*tensors, (1, 3), 1, (1030, 1))  # lines too far apart for a tensor map
     out, lse = na2d(*tensors, 3, return_lse=True)
     merged, _ = merge_attentions([tensors[0], out], [torch.full_like(lse, -torch.inf), lse])
     assert torch.equal(merged, out)

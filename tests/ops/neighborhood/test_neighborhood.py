@@ -55,7 +55,7 @@ def test_against_an_explicit_mask(device, batch, grid, window):
 @pytest.mark.parametrize("device", ["emulator"], indirect=True)
 def test_the_hopper_kernels_logic(device):
     """Enough frames for the ring to wrap, and more runs than blocks."""
-    check_both_layouts(*make(device, 1, (23, 6, 7), heads=1), (3, 5, 5))
+    check_both_layouts(*make(device, 1, (23, 11, 12), heads=1), (3, 5, 5))
 
 
 def test_random_grids_and_windows(device):

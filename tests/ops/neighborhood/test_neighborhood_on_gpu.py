@@ -55,7 +55,7 @@ def test_the_1080p_grid_past_two_to_the_31(device):
 def test_many_runs_in_each_block(monkeypatch, jitkern_cache, window, dim):
     """Grids on which the ring wraps, at each length of the last tile. Every output is compared."""
     for frames in (41, 42, 43, 44):
-        q, k, v = inputs(2, (frames, 50, 45), 3, dim, torch.bfloat16, "cuda")
+        q, k, v = inputs(2, (frames, 51, 47), 3, dim, torch.bfloat16, "cuda")
         out, tiled = check_samples(q, k, v, window)
         assert torch.equal(out, neighborhood_attention_3d(q, k, v, window, scale=1))
         with monkeypatch.context() as patch:
@@ -132,10 +132,10 @@ for portable in (False, True):
     if portable:
         jitkern.Variant.try_load = lambda variant, device: False
     for dim, size in ((64, 11), (64, 7), (64, 5), (128, 11)):
-        raster = inputs(2, (21, 12, 17), 2, dim, torch.bfloat16, "cpu")
+        raster = inputs(2, (23, 23, 27), 2, dim, torch.bfloat16, "cpu")
         tiled = [x.cuda() for x in tile_inputs(*raster)]
         neighborhood_attention_3d(*(x.cuda() for x in raster), [size] * 3).cpu()
-        fna3d(*tiled, shape=(21, 12, 17), window=[size] * 3).cpu()
+        fna3d(*tiled, shape=(23, 23, 27), window=[size] * 3).cpu()
 """
 
 
