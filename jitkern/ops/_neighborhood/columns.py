@@ -12,7 +12,7 @@ from jitkern.ops._shared.checks import Triple, tile_counts
 QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
-_MOST_PADDED = 1.2  # of a grid's size, in whole tiles
+_MOST_PADDED = 1.4  # of a grid's size, in whole tiles
 
 
 class Schedule(NamedTuple):

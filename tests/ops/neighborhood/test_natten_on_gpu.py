@@ -10,7 +10,7 @@ from tests.support.devices import ON_GPU
 from tests.support.neighborhood import BY_RANK, assert_accurate, inputs, random_axis, sample
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache", "freed_memory")]
 
 
 def check_samples(q, k, v, window, *options):
@@ -37,7 +37,6 @@ def test_many_jobs_in_each_block(device, grid, options, dim):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=79)
 def test_tensors_past_two_to_the_31(device):

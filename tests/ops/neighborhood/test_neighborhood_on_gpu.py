@@ -16,7 +16,7 @@ from tests.support.neighborhood import (
 )
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache", "freed_memory")]
 
 
 def check_samples(q, k, v, window):
@@ -29,7 +29,6 @@ def check_samples(q, k, v, window):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=79)
 def test_the_1080p_grid_past_two_to_the_31(device):
