@@ -7,17 +7,18 @@ namespace block_sparse {
 
 struct Format {
   static constexpr Cut CUT = Cut::FROM_LAST_ROW;
-  static constexpr int PANELS = DIM / ROW_ELEMENTS, PANEL_BYTES = KEYS * ROW_BYTES;
-  static constexpr int KEY_BYTES = PANELS * PANEL_BYTES, VALUE_BYTES = KEY_BYTES;
+  using Layout = Panels<DIM, KEYS>;
+  static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES;
 
   const Problem& p;
   const jitkern::TensorMap &k_tall, &k_short, &v_tall, &v_short;
 
   __device__ static void load(const Copy& copy, const jitkern::TensorMap& map) {
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      load_box(copy.buffer + panel * PANEL_BYTES + copy.slot * SHORT * ROW_BYTES, map, copy.landed,
-               panel * ROW_ELEMENTS, copy.piece.row, copy.piece.block, copy.head, copy.batch);
+    for (int panel = 0; panel < Layout::COUNT; ++panel) {
+      load_box(copy.buffer + panel * Layout::PANEL_BYTES + copy.slot * SHORT * Layout::WIDTH, map,
+               copy.landed, panel * Layout::CHANNELS, copy.piece.row, copy.piece.block, copy.head,
+               copy.batch);
     }
   }
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._model.arch import arch_name
-from jitkern.ops._block_sparse.launch import Keys, as_int32, optional
+from jitkern.ops._block_sparse.launch import Keys, as_int32
 from jitkern.ops._block_sparse.pooling import pool
-from jitkern.ops._shared.plan import Plan, strides
+from jitkern.ops._shared.plan import Plan, optional, strides
 
 PRECISIONS = ("16bit", "8bit")
 

@@ -20,7 +20,7 @@ from jitkern.ops._shared.checks import (
     check_head_size,
     check_tensor,
 )
-from jitkern.ops._shared.plan import Plan, strides
+from jitkern.ops._shared.plan import Plan, optional, strides
 
 
 class Keys(NamedTuple):
@@ -89,11 +89,6 @@ def as_int32(plan: Plan, indices: Tensor) -> Tensor:
         return (x.clamp(-1, MAX_COUNT) if x.dtype == torch.int64 else x).int().contiguous()
 
     return plan.made_by(narrow, indices.shape, torch.int32, indices)
-
-
-def optional(**tensors: Tensor | None) -> dict[str, Any]:
-    """Each tensor, and the `has_<name>` by which a kernel knows whether it is there."""
-    return tensors | {f"has_{name}": int(x is not None) for name, x in tensors.items()}
 
 
 def attend(

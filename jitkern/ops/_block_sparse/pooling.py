@@ -6,10 +6,10 @@ from torch import Tensor
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import DIMS
-from jitkern.ops._block_sparse.launch import as_int32, check_rows, check_sizes, optional
+from jitkern.ops._block_sparse.launch import as_int32, check_rows, check_sizes
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import BSHD, HALF_DTYPES, MAX_COUNT, check_tensor, whole_number
-from jitkern.ops._shared.plan import Plan, strides
+from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.registration import register
 
 _OP = "mean_pool_tiles"

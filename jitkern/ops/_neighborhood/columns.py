@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import COLUMN_SLABS, Block, Slab, column_block
-from jitkern.ops._neighborhood.axis import Axes
+from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._shared.checks import Triple, tile_counts
 
 QUERY_TILE = (4, 4, 4)
@@ -35,7 +35,7 @@ def suits_columns(axes: Axes, dim: int) -> bool:
 def fills_columns(axes: Axes, sequences: int, multiprocessors: int) -> bool:
     """Whether it is the faster one on this grid too, though its tiles and patches never shrink."""
     t, h, w = axes
-    tiles = ceil_div(t.length, 4) * ceil_div(h.length, 4) * ceil_div(w.length, 4)
+    tiles = total_tiles((t.length, h.length, w.length), QUERY_TILE)
     if sequences * tiles <= multiprocessors:  # the host's time counts most, and it has less to do
         return True
     is_wide = h.length >= 2 * h.window and w.length >= 2 * w.window
@@ -77,11 +77,8 @@ def _frames_kept(frames: int, window: int, block: Block) -> int:
 
     Windows slide inward at the borders, so the first or the last such pair shares the most.
     """
-
-    def start(frame: int) -> int:
-        return max(0, min(frame - window // 2, frames - window))
-
     last = (frames - 1) // 4 - block.groups
     if last < 0:
         return 0
-    return max(start(4 * i + 3) + window - start(4 * (i + block.groups)) for i in (0, last))
+    seen = Axis(frames, window).seen
+    return max(seen(4 * i + 3)[1] - seen(4 * (i + block.groups))[0] for i in (0, last))

@@ -19,7 +19,7 @@ from jitkern.ops._neighborhood.columns import (
 )
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
-from jitkern.ops._shared.plan import Plan, outer_strides, strides
+from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
 
 
 class Call(NamedTuple):
@@ -183,7 +183,7 @@ def _portable(plan: Plan, call: Call) -> None:
 
 def _general_arguments(call: Call, shapes: Shapes) -> dict[str, Any]:
     heads = call.q.shape[-2]
-    args: dict[str, Any] = {"out": call.out, "lse": call.lse, "has_lse": int(call.lse is not None)}
+    args = {"out": call.out, **optional(lse=call.lse)}
     args |= {"heads": heads, "heads_per_key": heads // call.k.shape[-2]}
     args |= {"additional": call.additional, "scale": call.scale}
     for name, axis, side in zip("thw", call.axes, shapes.tile, strict=True):

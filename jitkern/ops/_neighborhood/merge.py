@@ -9,7 +9,7 @@ from torch import Tensor
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import MERGE, MERGE_CHUNKS, MERGE_PARTS
 from jitkern.ops._shared.checks import HALF_DTYPES, check_alike, check_gpu_inputs, check_tensor
-from jitkern.ops._shared.plan import Plan
+from jitkern.ops._shared.plan import Plan, optional
 from jitkern.ops._shared.registration import register
 
 _OP = "merge_attentions"
@@ -61,7 +61,7 @@ def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     shape, dtype = tensors[0].shape, tensors[0].dtype
     parts = list(zip(tensors[::2], tensors[1::2], strict=True))
     chunks = shape.numel() // _CHUNK
-    args: dict[str, Any] = {"earlier": None, "earlier_lse": None}
+    args: dict[str, Any] = {"earlier_lse": None, **optional(earlier=None)}
     while True:
         taken, parts = parts[:MERGE_PARTS], parts[MERGE_PARTS:]
         for i in range(MERGE_PARTS):
@@ -73,12 +73,12 @@ def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         out = plan.empty(shape, torch.float32 if parts else dtype)
         lse = plan.empty(shape[:-1], torch.float32)
         args |= {"out": None, "wide_out": out} if parts else {"out": out, "wide_out": None}
-        args |= {"has_earlier": int(args["earlier"] is not None), "is_last": int(not parts)}
+        args["is_last"] = int(not parts)
         args |= {"parts": len(taken), "chunks": chunks, "chunks_per_row": shape[-1] // _CHUNK}
         plan.launch(MERGE.variant(dtype), ceil_div(chunks, MERGE_CHUNKS), lse=lse, **args)
         if not parts:
             return out, lse
-        args |= {"earlier": out, "earlier_lse": lse}
+        args |= {"earlier_lse": lse, **optional(earlier=out)}
 
 
 # Each output is followed by its lse.

@@ -216,6 +216,11 @@ def planned(
     return run
 
 
+def optional(**tensors: Tensor | None) -> dict[str, Any]:
+    """Each tensor, and the `has_<name>` by which a kernel knows whether it is there."""
+    return tensors | {f"has_{name}": int(x is not None) for name, x in tensors.items()}
+
+
 def outer_strides(x: Tensor) -> list[int]:
     """Every stride but the last. That of an axis of one element means nothing, and becomes 0."""
     return [step if n > 1 else 0 for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
