@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from jitkern._adopt.cupy.adoption import adopt_cupy
+    from jitkern._adopt.inductor.adoption import adopt_inductor
+    from jitkern._adopt.others.adoption import watch_others
     from jitkern._adopt.triton.adoption import adopt_triton
     from jitkern._base.errors import (
         CacheMiss,
@@ -36,6 +39,8 @@ __all__ = [
     "TensorMap",
     "Variant",
     "WarmResult",
+    "adopt_cupy",
+    "adopt_inductor",
     "adopt_triton",
     "canonicalize_device",
     "configure",
@@ -45,10 +50,14 @@ __all__ = [
     "stats",
     "subscribe",
     "warm",
+    "watch_others",
 ]
 
 # Imported on first use, because pytest imports this package in every suite for the plugin.
 _MODULES = {
+    "_adopt.cupy.adoption": "adopt_cupy",
+    "_adopt.inductor.adoption": "adopt_inductor",
+    "_adopt.others.adoption": "watch_others",
     "_adopt.triton.adoption": "adopt_triton",
     "_cuda.device_cache": "device_cache",
     "_cuda.devices": "canonicalize_device device_info",

@@ -28,12 +28,12 @@ def serve() -> None:
 
 
 def main() -> None:
-    has_gpu = torch.cuda.is_available()
-    arch = "native" if has_gpu else "sm_90"
+    gpu_names = torch.cuda.is_available()
+    arch = "native" if gpu_names else "sm_90"
     run_jitkern("ops")
     run_jitkern("warm", "--arch", arch)
     run_jitkern("verify")
-    if has_gpu:
+    if gpu_names:
         serve()
     else:
         print("\nThere is no GPU here, so nothing was launched. The cache is ready for an H100.")

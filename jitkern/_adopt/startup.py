@@ -18,7 +18,7 @@ _NOTHING = {"0", "false", "no", "none", "off"}
 
 
 def known_names() -> list[str]:
-    """The folders of this package. Each names its `LIBRARY`, and has `adoption.adopt`."""
+    """The folders of this package. Each names its `LIBRARIES`, and has `adoption.adopt`."""
     folders = os.scandir(os.path.dirname(__file__))
     return sorted(f.name for f in folders if f.is_dir() and not f.name.startswith("_"))
 
@@ -54,8 +54,8 @@ def watch() -> None:
         print(f"jitkern: {error}", file=sys.stderr)
         names = known_names()
     for name in names:
-        library = import_module(f"{__package__}.{name}").LIBRARY
-        after_import(library, partial(_adopt, name))
+        for library in import_module(f"{__package__}.{name}").LIBRARIES:
+            after_import(library, partial(_adopt, name))
 
 
 def _adopt(name: str, library: ModuleType) -> None:

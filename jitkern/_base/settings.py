@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     compile_timeout: float = 900.0
     exact: bool = False
     background: bool = False
+    trust: tuple[Path, ...] = ()
 
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -139,6 +140,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compile_timeout": _positive_seconds,
     "exact": _switch,
     "background": _switch,
+    "trust": _paths,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 

@@ -11,7 +11,7 @@ from jitkern._base.memo import Memo
 from jitkern._base.settings import Settings, current_settings, log
 from jitkern._cache.tiers import Found, Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
-from jitkern._cuda.driver import can_load, has_gpu
+from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 
@@ -73,11 +73,11 @@ def obtain(tiers: Tiers, key: Key, make: Make) -> Found:
     return tiers.loadable(key, found)
 
 
-def look_up(key: Key) -> Entry | None:
+def look_up(key: Key, settings: Settings | None = None, insist: bool = False) -> Entry | None:
     """`get`, but `None` where that would make the entry or wait for it."""
     if entry := _recall(name := digest(key.recipe()), key):
         return entry
-    found = Tiers(current_settings()).serving(key)
+    found = Tiers(settings or current_settings()).serving(key, insist)
     return found and _remember(name, key, *found)
 
 
@@ -85,7 +85,7 @@ def would_serve(key: Key, settings: Settings) -> Entry | None:
     """The entry that a new worker on this machine would run, with no shared tier to ask."""
     found = Tiers(settings._replace(remote=None)).serving(key)
     # A build machine's driver says nothing of the workers' unless it has their GPU.
-    if found and not can_load(found[0].cuda_version) and has_gpu(key.arch):
+    if found and not can_load(found[0].cuda_version) and gpu_names(key.arch):
         return None
     return found and found[0]
 

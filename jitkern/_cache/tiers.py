@@ -110,8 +110,8 @@ class Tiers:
         path, timeout = self._store.lock_path(key.recipe()), self.settings.lock_timeout
         return key_lock(path, str(key), timeout, done=lambda: bool(self.find_local(key)))
 
-    def put(self, key: Key, entry: Entry) -> None:
-        """Write `entry` to the cache, and evict down to the size cap."""
+    def put(self, key: Key, entry: Entry, trusted: bool = False) -> None:
+        """Write `entry` to the cache, and evict down to the cap. `trusted` marks an artifact."""
         in_memory = "kernels are kept in memory only"
         if (store := self._store) is None:
             return warn_once(None, f"cannot write to a kernel cache ({NO_HOME}); {in_memory}")
@@ -120,6 +120,8 @@ class Tiers:
                 _publish_under_cap(store, entry, max_size)
             else:
                 store.publish(entry)
+            if trusted:
+                store.trust(str(key.constants["id"]), key.options["artifact"])
         except OSError as error:
             count("write_errors", key)
             if self.warming:

@@ -23,7 +23,7 @@ from jitkern._cli.common import (
 )
 from jitkern._declare.registry import discover
 from jitkern._model.entry import Entry
-from jitkern._model.key import NO_DTYPE
+from jitkern._model.key import NO_DTYPE, artifact_digest
 from jitkern._storage.store import Store
 
 _REMOVALS_AT_ONCE = 8
@@ -68,12 +68,22 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
                 "constants": recipe.get("constants", {}) | types,
                 "path": str(path),
                 "bytes": status.st_size,
+                "runs_on": "host" if artifact_digest(recipe) else "gpu",
             }
         )
     if as_json:
         print_json(rows)
     else:
-        columns = ("op", "dtype", "tile", "arch", "compiler", "compiler_version", "bytes")
+        columns = (
+            "op",
+            "dtype",
+            "tile",
+            "arch",
+            "compiler",
+            "compiler_version",
+            "bytes",
+            "runs_on",
+        )
         table = ([*(row[name] for name in columns), _values(row["constants"])] for row in rows)
         print_table((*columns, "constants"), table)
 

@@ -21,6 +21,7 @@ from jitkern._cli.common import (
     user_input,
 )
 from jitkern._cuda.devices import arch_of
+from jitkern._manifest.artifacts import UNTRUSTED
 from jitkern._manifest.ecosystems import Wanted
 from jitkern._model.arch import KNOWN, arch_name
 from jitkern._model.key import Key
@@ -83,12 +84,14 @@ def _values(key: Key) -> str:
 def _row(wanted: Wanted, settings: Settings) -> dict[str, Any]:
     key = wanted.key
     row = {"op": key.op, "dtype": key.dtype, "tile": key.tile, "arch": arch_name(key.arch)}
-    cached = satisfies(would_serve(key, settings), wanted)
+    cached = satisfies(entry := would_serve(key, settings), wanted, settings)
     result: dict[str, Any] = {**row, "constants": key.constants, "cached": cached}
     if not cached:
         reason, nearest, differences = diagnose(key, settings)
         if wanted.metadata and nearest and not differences:
             reason = "The cache holds another choice than the manifest."
+        elif key.kind.is_artifact:
+            reason = f"It is cached, but {UNTRUSTED}." if entry else "It is not installed."
         result |= {"reason": reason, "nearest": nearest and str(nearest)}
         result |= {"differences": differences, "fix": warm_command(key, settings, wanted.manifest)}
     return result

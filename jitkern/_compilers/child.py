@@ -39,6 +39,10 @@ class Binary(NamedTuple):
     metadata: dict[str, Any] = {}  # noqa: RUF012
     compiler_version: str | None = None  # if it is not the usual one
 
+    def entry(self, key: Key, usual_version: str) -> Entry:
+        built_by = self.compiler_version or usual_version, self.cuda_version
+        return Entry(key.recipe(), *built_by, self.launch, self.cubin, self.metadata)
+
 
 class Backend(Protocol):
     SURE_ARCHS: tuple[int, ...]  # those that it takes in every supported version
@@ -141,10 +145,7 @@ def _build(backend: Backend, key: Key, tools: Tools) -> Entry:
     binary = backend.build(key, tools)
     if key.args:  # an adopted kernel declares none, and its worker compares the sizes
         _check_parameters(key, binary)
-    version = binary.compiler_version or tools["version"]
-    return Entry(
-        key.recipe(), version, binary.cuda_version, binary.launch, binary.cubin, binary.metadata
-    )
+    return binary.entry(key, tools["version"])
 
 
 def _check_parameters(key: Key, binary: Binary) -> None:

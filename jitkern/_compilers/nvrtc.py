@@ -12,7 +12,7 @@ from jitkern._base.errors import CompileError
 class Output(NamedTuple):
     cubin: bytes
     ptx: str
-    symbol: str
+    symbols: list[str]
 
 
 class Library:
@@ -33,23 +33,27 @@ class Library:
         return list(archs)
 
     def compile(
-        self, unit: str, headers: Mapping[str, str], function: str, flags: Sequence[str]
+        self, unit: str, headers: Mapping[str, str], functions: Sequence[str], flags: Sequence[str]
     ) -> Output:
         """Compile `unit`. An include finds `headers` by exact spelling, before any folder."""
-        program, symbol = c_void_p(), c_char_p()
+        program = c_void_p()
         files = len(headers), _strings([*headers.values()]), _strings([*headers])
         self._call("CreateProgram", byref(program), unit.encode(), b"declaration", *files)
         try:
-            self._call("AddNameExpression", program, function.encode())
+            for function in functions:
+                self._call("AddNameExpression", program, function.encode())
             try:
                 self._call("CompileProgram", program, len(flags), _strings(flags))
             except CompileError as error:
                 raise CompileError(self._text(program, "ProgramLog").strip() or error) from None
-            self._call("GetLoweredName", program, function.encode(), byref(symbol))
-            name = (symbol.value or b"").decode()
-            return Output(self._bytes(program, "CUBIN"), self._text(program, "PTX"), name)
+            symbols = [self._symbol(program, function) for function in functions]
+            return Output(self._bytes(program, "CUBIN"), self._text(program, "PTX"), symbols)
         finally:
             self._call("DestroyProgram", byref(program))
+
+    def _symbol(self, program: c_void_p, function: str) -> str:
+        self._call("GetLoweredName", program, function.encode(), byref(symbol := c_char_p()))
+        return (symbol.value or b"").decode()
 
     def _bytes(self, program: c_void_p, what: str) -> bytes:
         size = c_size_t()

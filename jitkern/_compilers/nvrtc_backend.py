@@ -3,16 +3,17 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from jitkern._base.errors import CompileError
 from jitkern._compilers import standard_headers
 from jitkern._compilers.child import Binary, Tools
-from jitkern._compilers.nvrtc import Library
+from jitkern._compilers.nvrtc import Library, Output
 from jitkern._model.arch import OLDEST, compile_target
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
-from jitkern._model.key import Constant, Key
+from jitkern._model.key import Constant, Key, Snapshot
 from jitkern._model.signature import Arg
 from jitkern._sources.cuda import rewrite
 from jitkern._sources.cuda_directives import directives
@@ -69,26 +70,42 @@ def build(key: Key, tools: Tools) -> Binary:
 
 
 def _build(key: Key, include_dirs: list[str]) -> Binary:
-    library, main = _loaded[0], next(iter(key.files))
-    headers = {name: _confined(name, key) for name in key.files}
-    headers[_CHECKS_HEADER] = Path(__file__).with_name(_CHECKS_HEADER).read_text()
+    main = next(iter(key.files))
+    checks = {_CHECKS_HEADER: Path(__file__).with_name(_CHECKS_HEADER).read_text()}
     unit = "\n".join([*_prelude(key), f'#include "{main}"', *_signature_checks(key), ""])
-    flags = [
-        f"--gpu-architecture={compile_target(key.arch)}",
-        "--std=c++20",
-        *(_NEWER_FLAGS if library.version >= (12, 9) else ()),
-        *(f"--include-path={folder}" for folder in include_dirs),
-        *key.options["flags"],
-    ]
-    output = library.compile(unit, headers, key.function, flags)
+    flags = [f"--gpu-architecture={compile_target(key.arch)}", "--std=c++20"]
+    output = compile_unit(key, unit, checks, [key.function], flags, include_dirs)
     launch = Launch(
-        symbol=output.symbol,
+        symbol=output.symbols[0],
         threads=key.options["threads"],
         shared_bytes=key.options["shared_bytes"],
         cluster=key.options["cluster"],
         tensor_maps=[(list(a.box), a.swizzle) for a in key.args if a.kind == "tensor_map"],
     )
-    return Binary(output.cubin, output.ptx, "{}.{}".format(*library.version), launch)
+    return Binary(output.cubin, output.ptx, cuda_version(), launch)
+
+
+def compile_unit(
+    key: Key,
+    unit: str,
+    headers: Snapshot,
+    functions: Sequence[str],
+    flags: Sequence[str],
+    include_dirs: Sequence[str],
+) -> Output:
+    """Compile `unit`, which can include `headers` and the key's files. The key's flags go last."""
+    files = {name: _confined(name, key) for name in key.files} | headers
+    flags = [
+        *flags,
+        *(_NEWER_FLAGS if _loaded[0].version >= (12, 9) else ()),
+        *(f"--include-path={folder}" for folder in include_dirs),
+        *key.options["flags"],
+    ]
+    return _loaded[0].compile(unit, files, functions, flags)
+
+
+def cuda_version() -> str:
+    return "{}.{}".format(*_loaded[0].version)
 
 
 def _confined(name: str, key: Key) -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 from jitkern._base.errors import CompilerMissing
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
-from jitkern._model.key import Key
+from jitkern._model.key import ARTIFACT_FORMAT, Key
 from jitkern._model.kinds import KINDS
 
 _PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
@@ -83,20 +83,27 @@ def toolchain(kind: str) -> Triton | Nvrtc | None:
 
 
 def installed_version(kind: str) -> str | None:
-    return found.version if (found := toolchain(kind)) else None
+    return next(installed_versions(kind), None)
 
 
 def installed_versions(kind: str) -> Iterator[str]:
     """Each version that the installed compiler may give an entry, the usual one first."""
-    if found := toolchain(kind):
+    if KINDS[kind].is_artifact:
+        yield ARTIFACT_FORMAT
+    elif found := toolchain(kind):
         yield found.version
-    if isinstance(found, Nvrtc) and found.version_with_crt != found.version:
-        yield found.version_with_crt
+        if isinstance(found, Nvrtc) and found.version_with_crt != found.version:
+            yield found.version_with_crt
 
 
 def triton_release() -> str | None:
     """The version of Triton's runtime, whichever ptxas this process has."""
     return found.release if isinstance(found := toolchain("triton"), Triton) else None
+
+
+def cupy_release() -> str | None:
+    package = find_package("cupy")
+    return _version(package, _wheels(), "cupy_cuda13x", "cupy_cuda12x") if package else None
 
 
 def missing_compiler(key: Key, cause: str = "is not installed") -> CompilerMissing:
@@ -107,14 +114,13 @@ def missing_compiler(key: Key, cause: str = "is not installed") -> CompilerMissi
 
 
 def find_triton() -> Triton | None:
-    return Triton(package) if (package := _package("triton")) else None
+    return Triton(package) if (package := find_package("triton")) else None
 
 
 def find_nvrtc() -> Nvrtc | None:
-    if (cupy := _package("cupy")) is None:
+    if (cupy := find_package("cupy")) is None:
         return None
-    wheels = _wheels()
-    cupy_version = _version(cupy, wheels, "cupy_cuda13x", "cupy_cuda12x")
+    wheels, cupy_version = _wheels(), cupy_release()
     # With the wheels of both CUDA versions installed, CuPy's build says which was meant.
     prefers_12 = "cupy_cuda13x" not in wheels and "cupy_cuda12x" in wheels
     for suffix in ("_cu12", "") if prefers_12 else ("", "_cu12"):
@@ -143,7 +149,7 @@ def _toolkits() -> Iterator[tuple[Path, Path]]:
                     yield file, place / "include"
 
 
-def _package(module: str) -> Path | None:
+def find_package(module: str) -> Path | None:
     with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(module)
         if spec and not getattr(spec, "origin", None):  # a proxy has taken the module's place

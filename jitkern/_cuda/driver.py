@@ -121,10 +121,12 @@ def _uninitialised(name: str) -> ctypes.CDLL | None:
     return None
 
 
-def has_gpu(arch: int) -> bool:
+def gpu_names(arch: int) -> set[str]:
+    """The models of this machine's GPUs of that arch."""
     with suppress(DriverError):
-        return any(device_facts(i).arch == arch for i in range(query("cuDeviceGetCount")))
-    return False
+        devices = map(device_facts, range(query("cuDeviceGetCount")))
+        return {device.name for device in devices if device.arch == arch}
+    return set()
 
 
 def _device(ordinal: int) -> int:

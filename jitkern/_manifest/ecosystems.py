@@ -1,13 +1,15 @@
 """What a manifest needs of an ecosystem whose kernels are adopted.
 
 Each is a folder of `jitkern._adopt`, found by listing it, so that nothing outside names one. Its
-`manifest` module is an `Ecosystem`, and must import without the library that it is for.
+`manifest` module, if it records anything, is an `Ecosystem`. That must import without the library
+that it is for.
 """
 
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
@@ -26,6 +28,7 @@ class Section(NamedTuple):
     required: dict[str, type]
     optional: dict[str, type]
     check: Callable[[Row], None] | None = None  # raises `ValueError` for what types cannot catch
+    format: int = 1  # the first to have it
 
 
 class Wanted(NamedTuple):
@@ -57,7 +60,14 @@ class Note(NamedTuple):
     message: str
 
 
-Finding = Wanted | Gap | Spare | Note
+class Requirement(NamedTuple):
+    """What a worker's installation must be like. Only a check asks, since a build's may differ."""
+
+    op: str
+    unmet: Callable[[], Iterable[str]]
+
+
+Finding = Wanted | Gap | Spare | Note | Requirement
 
 
 class Ecosystem(Protocol):
@@ -72,4 +82,4 @@ def ecosystems() -> list[Ecosystem]:
     with importing:
         folders = pkgutil.iter_modules(import_module("jitkern._adopt").__path__)
         names = [f"jitkern._adopt.{folder.name}.manifest" for folder in folders if folder.ispkg]
-        return cast(list[Ecosystem], list(map(import_module, names)))
+        return cast(list[Ecosystem], [import_module(name) for name in names if find_spec(name)])

@@ -65,8 +65,9 @@ class ManifestFile:
                 new = [source for source in sources if source.name not in manifest.sources]
                 size, self._seen = self._seen[1] if self._seen else 0, None  # until it is written
                 manifest.sources.update((source.name, source) for source in new)
+                stated = manifest.format
                 manifest.add(section, row)
-                if self._tail:
+                if self._tail and manifest.format == stated:
                     self._append(recent_item(section, row, new))
                 else:
                     self._rewrite(leave_open=size > REWRITTEN_BYTES)

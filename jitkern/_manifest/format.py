@@ -14,7 +14,7 @@ from jitkern._model.arch import arch_name, parse_arch
 from jitkern._model.dtypes import parse_dtype
 from jitkern._model.key import NO_DTYPE, canonical_json, is_op_name
 
-FORMAT = 1
+FORMAT = 2
 MAX_MANIFEST_BYTES = 32 << 20
 
 _DECLARED = Section(
@@ -23,7 +23,7 @@ _DECLARED = Section(
     | {"revision": int, "environment": dict},
 )
 _SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
-_SOURCE_NAME = re.compile(r"\w[\w.]*\.py@\w+", re.ASCII)
+_SOURCE_NAME = re.compile(r"\w[\w.]*\.(py|cu)@\w+", re.ASCII)
 _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
 
 
@@ -34,7 +34,7 @@ def _sections() -> dict[str, Section]:
 
 
 class Source(NamedTuple):
-    """One function of an adopted kernel, as a file that needs nothing but Triton."""
+    """A file of an adopted kernel: one Triton function that stands alone, or CUDA C++."""
 
     file: str
     text: str
@@ -78,9 +78,14 @@ class Manifest:
     def sources_of(self, row: Row) -> list[Source]:
         return [self.sources[name] for name in row["sources"]]
 
+    @property
+    def format(self) -> int:
+        """The oldest that has all its sections, so that older releases read it if they can."""
+        return max((_sections()[name].format for name in self.rows if self.rows[name]), default=1)
+
     def encode(self) -> bytes:
         """The file's bytes: sorted, a row to a line, so that a diff shows only real changes."""
-        parts = [f'  "jitkern_manifest": {FORMAT}']
+        parts = [f'  "jitkern_manifest": {self.format}']
         for section, rows in self.rows.items():
             if rows:
                 lines = ",\n".join(sorted(f"    {json.dumps(row)}" for row in rows))
@@ -160,9 +165,10 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(path: Path, document: Any) -> Manifest:
     if not isinstance(document, dict) or "jitkern_manifest" not in document:
         raise ValueError('not a manifest: it has no "jitkern_manifest" field')
-    if (version := document.pop("jitkern_manifest")) != FORMAT:
+    if (version := document.pop("jitkern_manifest")) not in range(1, FORMAT + 1):
         advice = "; upgrade jitkern" if type(version) is int and version > FORMAT else ""
-        raise ValueError(f"it has format {version!r:.40}, and this jitkern reads {FORMAT}{advice}")
+        known = f"this jitkern reads 1 to {FORMAT}"
+        raise ValueError(f"it has format {version!r:.40}, and {known}{advice}")
     _check_fields(
         document, {}, {**dict.fromkeys(_sections(), list), "sources": dict, "recent": list}
     )
@@ -214,7 +220,7 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
     for name in ("tile", "arch"):
         if isinstance(row, dict) and type(row.get(name)) in (int, float):
             row[name] = str(row[name])
-    required, optional, check = _sections()[section]
+    required, optional, check, _ = _sections()[section]
     _check_fields(row, required, optional)
     if section != "unrecorded" and not is_op_name(row["op"]):
         raise ValueError(f"{row['op']!r:.120} cannot be the name of an op")

@@ -6,7 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._model.key import FORMAT, Key, canonical_json
+from jitkern._model.key import FORMAT, Key, artifact_digest, canonical_json
 
 MAX_BYTES = 256 << 20
 
@@ -27,6 +27,9 @@ class Launch(NamedTuple):
     tensor_map_extents: bool = False  # whether shape and strides follow each map, as in Triton
     hidden_pointers: int = 0  # after the declared arguments; the first is scratch memory
     scratch_bytes: int = 0  # for each block
+
+
+NO_LAUNCH = Launch("", [], 0, [])
 
 
 class Entry(NamedTuple):
@@ -51,9 +54,9 @@ class Entry(NamedTuple):
         return body + hashlib.sha256(body).digest()
 
 
-def without_binary(key: Key, compiler_version: str, metadata: dict[str, Any]) -> Entry:
-    """An entry of a kind that a worker makes, such as an autotuning choice."""
-    return Entry(key.recipe(), compiler_version, "", Launch("", [], 0, []), b"", metadata)
+def unlaunched(key: Key, version: str, metadata: dict[str, Any], content: bytes = b"") -> Entry:
+    """An entry of a kind that a worker makes, such as an autotuning choice or an artifact."""
+    return Entry(key.recipe(), version, "", NO_LAUNCH, content, metadata)
 
 
 def decode(data: bytes) -> Entry:
@@ -68,6 +71,10 @@ def decode(data: bytes) -> Entry:
     cubin_start = _PREFIX.size + header_bytes
     try:
         fields = json.loads(body[_PREFIX.size : cubin_start])
-        return Entry(**{**fields, "launch": Launch(**fields["launch"])}, cubin=body[cubin_start:])
-    except (ValueError, TypeError, KeyError) as error:
+        entry = Entry(**{**fields, "launch": Launch(**fields["launch"])}, cubin=body[cubin_start:])
+        named = artifact_digest(entry.recipe)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DamagedEntry(f"its header cannot be read: {error}") from None
+    if named and named != hashlib.sha256(entry.cubin).hexdigest():
+        raise DamagedEntry("it is not the artifact that its key names")
+    return entry

@@ -12,6 +12,7 @@ from jitkern._model.signature import Arg
 FORMAT = 1
 NO_DTYPE = "any"
 NO_TILE = "none"
+ARTIFACT_FORMAT = "1"  # in place of a compiler's version
 
 Constant = bool | int | float | str
 Snapshot = dict[str, str]  # each source file's name and text; the kernel's own comes first
@@ -65,6 +66,12 @@ def is_op_name(name: str) -> bool:
     """Whether it is 1 to 100 letters, digits, `_`, `.` or `-`, and starts with no `.` or `-`."""
     plain = name[:1].replace("_", "a") + name[1:].translate(str.maketrans("_.-", "aaa"))
     return len(name) <= 100 and plain.isascii() and plain.isalnum()
+
+
+def artifact_digest(recipe: Mapping[str, Any]) -> str | None:
+    """The SHA-256 that an artifact's bytes must have. `None` for any other entry."""
+    digest: str | None = recipe.get("options", {}).get("artifact")
+    return digest
 
 
 def canonical_json(value: object) -> str:

@@ -9,7 +9,8 @@ KINDS: dict[str, "Kind"] = {}
 
 class Kind:
     name: str
-    toolchain: str  # the compiler whose version names its entries
+    toolchain: str  # the compiler whose version names its entries, unless they are artifacts
+    is_artifact = False  # host code, which a worker makes and a key names by its SHA-256
     backend: str | None  # the module that builds it in the child, or None if a worker makes it
     label = "{op} ({dtype}, tile {tile}, {arch})"
     listed: tuple[str, ...] = ("constants", "types")  # the fields that `explain` shows

@@ -57,18 +57,20 @@ def _plain_includes(text: str) -> list[Directive]:
     return found
 
 
-def snapshot_cuda(source: Path, include_dirs: Sequence[Path], function: str) -> Sources:
+def snapshot_cuda(
+    source: Path, include_dirs: Sequence[Path], function: str, text: str | None = None
+) -> Sources:
     """Read a source and its headers, with each `#include` rewritten to the snapshot's name.
 
     NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and
-    a project's `info.h` must not stand in for NVIDIA's.
+    a project's `info.h` must not stand in for NVIDIA's. `text` is for a source that is in no file.
     """
     with suppress(_NotPlain):
-        return _Includes(include_dirs, _plain_includes).follow(source)
+        return _Includes(include_dirs, _plain_includes).follow(source, text)
     with importing:
         from jitkern._sources.cuda_directives import directives
 
-    return _Includes(include_dirs, directives).follow(source)
+    return _Includes(include_dirs, directives).follow(source, text)
 
 
 class _Includes:
@@ -80,12 +82,13 @@ class _Includes:
         self._definitions: dict[str, list[Directive]] = {}
         self._macro_uses: list[tuple[Directive, Path, str]] = []
 
-    def follow(self, source: Path) -> Sources:
+    def follow(self, source: Path, text: str | None) -> Sources:
         self._name(source)
         aliases: Snapshot = {}
         while self._pending:
             while self._pending:
-                self._read(self._pending.pop(0))
+                path = self._pending.pop(0)
+                self._read(path, text if path is source else None)
             aliases = self._aliases()
         self._refuse_unknown_macros()
         return self._files | aliases, ()
@@ -98,9 +101,9 @@ class _Includes:
             self._pending.append(path)
         return self._names[real]
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Path, given: str | None) -> None:
         name, replacements = self._name(path), []
-        text = add_file(self._files, name, path)
+        text = add_file(self._files, name, path) if given is None else given
         for found in self._scan(text):
             if found.keyword == "define":
                 self._definitions.setdefault(found.macro, []).append(found)

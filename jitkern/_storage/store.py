@@ -3,6 +3,7 @@
     v1/<arch>/<op>/<dtype>-<tile>-<digest>/<compiler>-<version>.jkc
     v1/locks/<digest>.lock
     v1/owners/<digest>, v1/owners/received
+    v1/trusted/<id>/<sha256>
     v1/tmp/<random>.part
 
 A key has a folder of its own, so finding another compiler's entry never lists the whole cache.
@@ -125,11 +126,11 @@ class Store:
     def has_arch(self, name: str) -> bool:
         return os.path.isdir(self._root / name)
 
-    def paths(self) -> Iterator[Path]:
+    def paths(self, only_op: str | None = None) -> Iterator[Path]:
         """Every file that lies where an entry would, sound or not."""
         for arch in _children(self._root):
             if re.fullmatch(_ARCH_FOLDER, arch):
-                for op in _children(self._root / arch):
+                for op in [only_op] if only_op else _children(self._root / arch):
                     yield from self._paths_of_op(self._root / arch / op)
 
     def _paths_of_op(self, op: Path) -> Iterator[Path]:
@@ -184,6 +185,14 @@ class Store:
     def received(self) -> Callable[[Path], bool]:
         digests = set(self._lines(_RECEIVED))
         return lambda path: digest_of(path) in digests
+
+    def trust(self, name: str, sha256: str) -> None:
+        """Let workers load an artifact. No bundle and no shared tier can carry this mark."""
+        os.makedirs(folder := self._root / "trusted" / name, exist_ok=True)
+        (folder / sha256).touch()
+
+    def trusted(self, name: str) -> list[str]:
+        return _children(self._root / "trusted" / name)
 
     def _lines(self, name: str) -> list[str]:
         try:

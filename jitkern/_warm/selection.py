@@ -6,12 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from jitkern._base.settings import Settings
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import discover
-from jitkern._manifest.ecosystems import Finding, Gap, Note, Spare, Wanted, ecosystems
+from jitkern._manifest.artifacts import is_trusted
+from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Spare, Wanted, ecosystems
 from jitkern._manifest.format import Manifest, read_manifest
 from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
 from jitkern._model.dtypes import parse_dtype
@@ -29,6 +31,7 @@ class Selection(NamedTuple):
     errors: list[str]  # variants that have no key
     spares: list[Spare]
     notes: list[str]
+    requirements: list[Requirement]
 
 
 def select_archs(
@@ -99,7 +102,9 @@ def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
 def _op_and_dtype(item: _Item) -> tuple[str, str]:
     if isinstance(item, Asked):
         return item.variant.kernel.op, item.variant.dtype
-    return (item.op, NO_DTYPE) if isinstance(item, Gap | Note) else (item.key.op, item.key.dtype)
+    if isinstance(item, Wanted | Spare):
+        return item.key.op, item.key.dtype
+    return item.op, NO_DTYPE
 
 
 def _with_keys(items: Sequence[_Item]) -> Selection:
@@ -117,7 +122,8 @@ def _with_keys(items: Sequence[_Item]) -> Selection:
     gaps = dict.fromkeys(item for item in items if isinstance(item, Gap))
     spares = [s for s in items if isinstance(s, Spare) and digest(s.key.recipe()) not in unique]
     notes = [item.message for item in items if isinstance(item, Note)]
-    return Selection(list(unique.values()), list(gaps), errors, spares, notes)
+    requirements = [item for item in items if isinstance(item, Requirement)]
+    return Selection(list(unique.values()), list(gaps), errors, spares, notes, requirements)
 
 
 def _keys(asked: Asked) -> list[Key]:
@@ -130,9 +136,11 @@ def _keys(asked: Asked) -> list[Key]:
     return [then, here] if "environment" in here.options else [then]
 
 
-def satisfies(entry: Entry | None, wanted: Wanted) -> bool:
-    """Whether `entry` will do. An autotuning choice must be the one that was recorded."""
-    return entry is not None and (wanted.metadata or {}).items() <= entry.metadata.items()
+def satisfies(entry: Entry | None, wanted: Wanted, settings: Settings) -> bool:
+    """Whether `entry` will do. A choice must be the recorded one, and an artifact trusted."""
+    if entry is None or (wanted.key.kind.is_artifact and not is_trusted(wanted.key, settings)):
+        return False
+    return (wanted.metadata or {}).items() <= entry.metadata.items()
 
 
 def _words(values: Sequence[str]) -> list[str]:

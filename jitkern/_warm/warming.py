@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from jitkern._base.errors import JitkernError
 from jitkern._base.settings import Settings, current_settings, log
@@ -12,8 +13,9 @@ from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
 from jitkern._cuda.driver import can_load
 from jitkern._declare.kernel import listed
+from jitkern._manifest import artifacts
 from jitkern._manifest.ecosystems import Row, Spare, Wanted
-from jitkern._model.entry import without_binary
+from jitkern._model.entry import unlaunched
 from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
 from jitkern._storage.store import cache_store
@@ -92,7 +94,12 @@ def warm_selection(
         note("failed", message)
     for gap in selection.gaps:
         note("missing" if check else "failed", gap.message)
-    store, tiers = cache_store(settings), Tiers(settings._replace(strict=False), warming=True)
+    for requirement in selection.requirements if check else ():
+        for message in requirement.unmet():
+            note("missing", message)
+    # What is installed must serve workers that name no manifest.
+    builder = settings._replace(strict=False, trust=(), record=None)
+    store, tiers = cache_store(settings), Tiers(builder, warming=True)
     spares, lacking = [] if settings.exact else selection.spares, []
 
     def build(keys: Sequence[Key], refused: str) -> Iterator[Outcome]:
@@ -101,17 +108,19 @@ def warm_selection(
                 yield from track(outcomes, len(keys))
 
     for one in selection.wanted:
-        if satisfies(would_serve(one.key, settings), one) if check else _is_stored(tiers, one):
+        if _would_hit(one, settings) if check else _is_stored(tiers, one):
             note("cached")
         elif check:
-            note("missing", f"missing {one.key}{_too_new(tiers, one.key)}")
+            note("missing", f"missing {one.key}{_why_unusable(tiers, one.key)}")
         else:
             lacking.append(one)
     with many_writes(store, settings.max_size):
         for one in lacking:
             if one.metadata is not None:
                 note(*_copy_from_manifest(tiers, one, one.metadata))
-        for outcome in build([one.key for one in lacking if one.metadata is None], "failed"):
+            elif one.manifest and one.key.kind.is_artifact:
+                note(*_install(tiers, one.key, one.manifest))
+        for outcome in build([one.key for one in lacking if one.key.kind.backend], "failed"):
             note(*outcome)
         for result, error in build([] if check else _absent(tiers, spares), "refused"):
             if result == "failed":
@@ -132,16 +141,29 @@ def _absent(tiers: Tiers, spares: Sequence[Spare]) -> list[Key]:
     return [key for key in unique.values() if not tiers.find_local(key)]
 
 
+def _would_hit(wanted: Wanted, settings: Settings) -> bool:
+    return satisfies(would_serve(wanted.key, settings), wanted, settings)
+
+
 def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
     found = tiers.find_local(wanted.key)
-    return satisfies(found and found[0], wanted)
+    return satisfies(found and found[0], wanted, tiers.settings)
 
 
-def _too_new(tiers: Tiers, key: Key) -> str:
+def _why_unusable(tiers: Tiers, key: Key) -> str:
     found = tiers.find_local(key, any_version=True)
+    if found and key.kind.is_artifact:
+        return f": {artifacts.UNTRUSTED}"
     if found is None or can_load((entry := found[0]).cuda_version):
         return ""
     return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
+
+
+def _install(tiers: Tiers, key: Key, manifest: Path) -> Outcome:
+    try:
+        return "compiled" if artifacts.install(tiers, key, manifest) else "cached", ""
+    except JitkernError as error:
+        return "failed", str(error)
 
 
 def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> Outcome:
@@ -150,7 +172,7 @@ def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> Outcome:
     if (version := installed_version(key.compiler)) is None:
         return "failed", str(missing_compiler(key))
     try:
-        tiers.put(key, without_binary(key, version, metadata))
+        tiers.put(key, unlaunched(key, version, metadata))
     except JitkernError as error:
         return "failed", str(error)
     if not _is_stored(tiers, wanted):

@@ -1,1 +1,1 @@
-LIBRARY = "triton"
+LIBRARIES = ("triton",)

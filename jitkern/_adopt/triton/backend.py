@@ -30,23 +30,26 @@ def build(key: Key, tools: Tools) -> Binary:
     del options["triton"]
     options.pop("environment", None)
     symbol = options.pop("symbol", None)
-    run_time_count = 0
 
     def source(module: ModuleType) -> Any:
-        nonlocal run_time_count
         function = getattr(module, key.function)
         if symbol:
             function._repr = lambda specialization: symbol
         signature, constants, attributes = _specialization(function.arg_names, key)
-        run_time_count = sum(kind != "constexpr" for kind in _flat(tuple(signature.values())))
         return source_type(function)(function, signature, constants, attributes)
 
     kernel = compile_source(key, source, options)
-    fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
-    if unknown := sorted(options.keys() - fields.keys()):
+    if unknown := sorted(options.keys() - kernel.metadata._asdict().keys()):
         raise CompileError(f"this version of Triton has no option {unknown[0]}")
+    return for_runtime(kernel, key)
+
+
+def for_runtime(kernel: Any, key: Key) -> Binary:
+    """Triton's output, with all that `CachedKernel` needs to stand for it."""
+    fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
     fields.update(hash=None, extern_libs=None)  # they hold this machine's paths
     sizes = parameter_sizes(kernel.asm["ptx"], kernel.metadata.name)
+    run_time_count = sum(k != "constexpr" for k in _flat(tuple(kernel.src.signature.values())))
     metadata = {"triton": fields, "parameter_bytes": sizes}
     return binary(kernel, key, run_time_count)._replace(metadata=metadata)
 

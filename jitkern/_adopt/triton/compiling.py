@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import triton
 from triton.runtime.errors import OutOfResources
 
+from jitkern._adopt import uncached
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.forms import general_forms
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
@@ -22,7 +23,7 @@ from jitkern._adopt.triton.substitution import (
     untyped_of,
 )
 from jitkern._base.errors import CacheMiss, CompileError, DriverError
-from jitkern._base.events import count, warn_once
+from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import compile_key, get, look_up
@@ -32,6 +33,8 @@ from jitkern._model.key import Key
 
 _left_to_triton: ContextVar[bool] = ContextVar("left_to_triton", default=False)
 _trying: ContextVar[bool] = ContextVar("trying", default=False)
+# The modules whose calls of `triton.compile` another adoption answers for, by their start.
+covered_modules: list[str] = []
 functions: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a kernel
 
 
@@ -145,19 +148,15 @@ def record_row(section: str, row: Row, extraction: Extraction | None = None) -> 
 
 
 def forbid_if_strict(function: Any, obstacle: Unreplayable) -> None:
-    if current_settings().strict:
-        name_unrecorded(function, str(obstacle))
-        raise CacheMiss(
-            f"strict mode forbids compiling {function.__module__}.{function.__name__}, "
-            f"and it cannot be cached: {obstacle}"
-        )
+    uncached.forbid_if_strict(function.__name__, _full_name(function), str(obstacle))
 
 
 def name_unrecorded(function: Any, reason: str) -> None:
-    name = f"{function.__module__}.{function.__name__}"
-    count("uncached", name)
-    warn_once((name, reason), f"{name} cannot be recorded or cached: {reason}")
-    record_row("unrecorded", {"op": function.__name__, "reason": reason})
+    uncached.note(function.__name__, _full_name(function), reason)
+
+
+def _full_name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
 
 
 def listen() -> Callable[..., None] | None:
@@ -168,8 +167,10 @@ def listen() -> Callable[..., None] | None:
     earlier: Callable[..., None] | None = triton.knobs.compilation.listener
 
     def listener(*, src: Any, **facts: Any) -> None:
-        if not _left_to_triton.get() and hasattr(src, "fn"):
-            name_unrecorded(src.fn, "it is given straight to triton.compile, as by torch.compile")
+        is_unseen = not _left_to_triton.get() and hasattr(src, "fn")
+        if is_unseen and not _full_name(src.fn).startswith(tuple(covered_modules)):
+            advice = "for torch.compile's kernels, add inductor to JITKERN_ADOPT"
+            name_unrecorded(src.fn, f"it is given straight to triton.compile; {advice}")
         if earlier:
             earlier(src=src, **facts)
 

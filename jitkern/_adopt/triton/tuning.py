@@ -21,7 +21,7 @@ from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import get
 from jitkern._compilers.toolchain import installed_version
 from jitkern._manifest.ecosystems import Row
-from jitkern._model.entry import Entry, without_binary
+from jitkern._model.entry import Entry, unlaunched
 from jitkern._model.key import Key
 
 tuners: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # those that hold a choice
@@ -78,7 +78,7 @@ def _decide(problem: Problem, call: Call | None, bench: Callable[[], None]) -> b
     def make(key: Key) -> Entry:
         earlier = problem.recorded_choice()
         outcome = {"config": earlier} if earlier and problem.config(earlier) else benchmark()
-        return without_binary(key, str(installed_version(Choice.name)), outcome)
+        return unlaunched(key, str(installed_version(Choice.name)), outcome)
 
     may_borrow = may_substitute(settings)
     entry = problem.stored() if may_borrow or len(problem.keys) > 1 else None

@@ -1,0 +1,109 @@
+"""Stands where CuPy calls NVRTC, and asks the cache instead."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jitkern._adopt import uncached
+from jitkern._adopt.cupy.keys import SOURCE, cupy_key
+from jitkern._base.errors import CacheMiss, CompileError
+from jitkern._base.locking import importing
+from jitkern._base.settings import current_settings
+from jitkern._cache.lookup import get
+from jitkern._manifest.ecosystems import Row
+from jitkern._model.arch import OLDEST, arch_name
+from jitkern._model.key import Snapshot
+from jitkern._sources.cuda import snapshot_cuda
+
+_FOLDER_FLAG = re.compile(r"\s*(?:-I|--include-path)[=\s]*(.*)", re.DOTALL)
+# Flags that read or link files which no key would hold.
+_OUTSIDE_FLAG = re.compile(r"\s*--?(pre-include|include(?!-)|[\w-]*pch|dlto|DCUPY_USE_JITIFY)")
+_KERNEL = re.compile(r"__global__\s[^;{]*?\b(?!__launch_bounds__)([A-Za-z_]\w*)\s*\(", re.ASCII)
+_NOWHERE = Path("/jitkern/absent")  # CuPy puts a source in an empty folder
+
+
+def compile_cached(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **options)
+    call.apply_defaults()
+    given, compiler = call.arguments, sys.modules[original.__module__]
+    op = (_KERNEL.findall(given["source"]) or ["cupy_module"])[0][:100]
+    arch = str(given["arch"] or compiler._get_arch())
+    if reason := _obstacle(given, arch, compiler):
+        uncached.forbid_if_strict(op, f"CuPy's {op}", reason)
+    else:
+        try:
+            return _module(op, given, int(arch), compiler)
+        except CompileError as error:
+            reason = f"it does not compile apart from CuPy: {str(error).strip()[-300:]}"
+            uncached.forbid_if_strict(op, f"CuPy's {op}", reason)
+    module = original(*args, **options)  # if the source is at fault, this raises CuPy's own error
+    uncached.note(op, f"CuPy's {op}", reason)
+    return module
+
+
+def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
+    flag = next(filter(_OUTSIDE_FLAG.match, given["options"]), None)
+    obstacles = {
+        f"it is compiled by {given['backend']}": given["backend"] != "nvrtc",
+        "it is compiled through Jitify": given["jitify"],
+        "it is compiled for linking": given["to_ltoir"]
+        or compiler._is_cudadevrt_needed(given["options"]),
+        f"it is compiled with {flag}": flag,
+        "CUPY_COMPILE_WITH_PTX is set": compiler._use_ptx,
+        "CUPY_CUDA_COMPILE_WITH_DEBUG is set": compiler._get_bool_env_variable(
+            "CUPY_CUDA_COMPILE_WITH_DEBUG", False
+        ),
+        f"it is for sm_{arch}": not arch.isdecimal() or int(arch) < OLDEST,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _module(op: str, given: Mapping[str, Any], arch: int, compiler: Any) -> Any:
+    flags, folders = _without_folders([*given["options"], "-ftz=true"])  # as CuPy adds
+    files, _ = snapshot_cuda(_NOWHERE / SOURCE, folders, op, given["source"])
+    names = sorted(given["name_expressions"] or ())
+    row: Row = {"op": op, "cupy": sys.modules["cupy"].__version__, "flags": flags}
+    row |= {"names": names} if names else {}
+    try:
+        entry = get(cupy_key(row, files, arch))
+    except CacheMiss:
+        _record(row, files, arch)
+        raise
+    _record(row, files, arch)
+    module = compiler.function.Module()
+    module.load(entry.cubin)
+    if names:
+        module._set_mapping(dict(zip(names, entry.metadata["symbols"], strict=True)))
+    return module
+
+
+def _without_folders(options: Iterable[str]) -> tuple[list[str], list[Path]]:
+    """The flags that hold no path, and the program's own folders of headers.
+
+    CuPy's and the toolkit's are left out, since the compiler's version stands for them.
+    """
+    flags, folders, rest = [], [], iter(options)
+    for flag in rest:
+        if named := _FOLDER_FLAG.fullmatch(flag):
+            folders.append(Path(os.path.abspath(named[1].strip() or next(rest, ""))))
+        else:
+            flags.append(flag)
+    cupy = Path(sys.modules["cupy"].__file__ or "").parent
+    own = [f for f in folders if cupy not in f.parents and not (f / "cuda_fp16.h").is_file()]
+    return flags, own
+
+
+def _record(row: Row, files: Snapshot, arch: int) -> None:
+    if current_settings().record:
+        with importing:
+            from jitkern._manifest.format import Source
+            from jitkern._manifest.recording import record
+
+        sources = [Source(f"{row['op']}.cu", text, None) for text in files.values()]
+        headers = {"headers": [*files][1:]} if len(files) > 1 else {}
+        names = [source.name for source in sources]
+        record("cupy", row | {"arch": arch_name(arch), **headers, "sources": names}, sources)

@@ -1,0 +1,80 @@
+"""The changes that one adoption makes to a library, each made as its module is imported."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jitkern._adopt.startup import after_import, pass_on
+from jitkern._base.errors import JitkernError
+from jitkern._base.events import warn_once
+from jitkern._base.locking import importing
+from jitkern._declare.registry import adoptions
+
+_active: dict[str, "Patches"] = {}
+
+
+class Patches(ExitStack):
+    """Closing it undoes them all, as the pytest fixture does."""
+
+    def when_imported(self, module: str, action: Callable[[ModuleType], object]) -> None:
+        def act(loaded: ModuleType) -> None:
+            with importing:
+                if self in _active.values():
+                    action(loaded)
+
+        after_import(module, act)
+
+    def wrap(self, place: str, replacement: Callable[..., Any], optional: bool = False) -> None:
+        """Send the calls of `module:name` or `module:Class.name` to `replacement(original, ...)`.
+
+        If this version of the library has no such function, `optional` makes that only a warning.
+        """
+        module, _, path = place.partition(":")
+        *holders, name = path.split(".")
+
+        def replace(loaded: ModuleType) -> None:
+            try:
+                holder = functools.reduce(getattr, holders, loaded)
+                before = vars(holder)[name]
+            except (AttributeError, KeyError):
+                problem = f"jitkern cannot see {module} compile: this version has no {path}"
+                if optional:
+                    return warn_once(place, problem)
+                raise JitkernError(f"{problem}. Upgrade jitkern.") from None
+            original = getattr(before, "__func__", before)
+
+            @functools.wraps(original)
+            def wrapper(*args: Any, **options: Any) -> Any:
+                return replacement(original, *args, **options)
+
+            setattr(holder, name, wrapper if original is before else type(before)(wrapper))
+            self.callback(setattr, holder, name, before)
+
+        self.when_imported(module, replace)
+
+
+def begin(name: str, owner: str | None) -> Patches | None:
+    """Start an adoption, unless it has begun. `owner` is the module that asks for it."""
+    if _active.setdefault(name, patches := Patches()) is not patches:
+        return None
+    patches.callback(_active.pop, name)
+    patches.callback(pass_on(name))
+    adoptions.append((owner, patches.close))
+    return patches
+
+
+def can_write(folder: Path) -> bool:
+    """Whether this user may write in the folder, or make it."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return folder.is_absolute() and os.access(existing, os.W_OK)
+
+
+def use_temporary_folder(variable: str, prefix: str) -> None:
+    """For a library whose default folder needs a user's name or home, which this user lacks."""
+    if variable not in os.environ:
+        os.environ[variable] = os.path.join(tempfile.gettempdir(), f"{prefix}_uid_{os.getuid()}")

@@ -1,0 +1,74 @@
+"""Real workers: recorded, warmed with the GPU hidden, and served with no compiler."""
+
+import pytest
+
+from tests.support.compiled import Deployment, assert_compiled_nothing
+from tests.support.processes import python
+
+pytestmark = pytest.mark.gpu
+
+OTHER_SIZES = {"dynamic": ["dynamic_at_new_sizes"], "cupy_images": ["cupy_images_of_new_sizes"]}
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *("flex", "dynamic", "regional", "cuda_graphs", "users_triton"),
+        *("branches_and_cpu_tensors", "forward_with_gradients", "cupy_images"),
+    ],
+)
+def test_a_strict_worker_gives_the_recordings_bits_and_compiles_nothing(tmp_path, program):
+    import torch
+
+    deployment, arch = (
+        Deployment(tmp_path, "all"),
+        "{}{}".format(*torch.cuda.get_device_capability()),
+    )
+    recorded = deployment.record(program, CXX="g++")
+    assert recorded["stats"]["compiles"] > 0
+    deployment.warm(arch=arch)
+    deployment.warm("--check", arch=arch)
+    served = deployment.serve(*OTHER_SIZES.get(program, ()), program)
+    assert served["misses"] == {}
+    assert served["outputs"][program] == recorded["outputs"][program]
+    assert_compiled_nothing(served)
+
+
+def test_cupy_gives_the_same_bits_as_with_its_own_compiler(tmp_path):
+    ours, theirs = (Deployment(tmp_path, name).run("cupy_images") for name in ("cupy", "0"))
+    assert ours["outputs"] == theirs["outputs"]
+    assert ours["stats"]["compiles"] > 8 and "_NVRTCProgram.compile" not in ours["work"]
+
+
+def test_an_unrecorded_graph_is_a_miss_before_any_benchmark(tmp_path):
+    served = Deployment(tmp_path).serve("regional", "flex")
+    assert served["misses"].keys() == {"regional", "flex"} and served["work"] == {}
+
+
+def test_the_jiterator_and_cudnn_are_counted_and_warn_a_strict_worker(tmp_path):
+    code = """
+    import jitkern, torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from tests.support.processes import wait_until
+
+    seen = []
+    jitkern.subscribe(lambda event: seen.append(event.subject))
+    x = torch.randn(1, 2, 256, 64, dtype=torch.bfloat16, device="cuda")
+
+    @torch.compile(backend="eager")
+    def attend(x):
+        eager = torch.compiler.disable(torch.nn.functional.scaled_dot_product_attention, False)
+        return eager(x + 1, x, x)
+
+    expected = torch.softmax((x + 1).float() @ x.float().mT / 8, -1) @ x.float()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for _ in range(3):
+            torch.testing.assert_close(attend(x).float(), expected, atol=0.02, rtol=0.02)
+            attend(x[:, :, :128])
+    assert seen == [f"cuDNN: attention for [1, 2, {n}, 64] and {n} keys" for n in (256, 128)], seen
+    torch.special.i1(x.float())
+    wait_until(lambda: "torch's jiterator: i1" in seen, 10)
+    assert jitkern.stats()["uncached"] == 3, seen
+    """
+    log = python(code, JITKERN_ADOPT="others", JITKERN_STRICT=1, HOME=tmp_path).stderr
+    assert log.count("which strict mode cannot prevent") == 2

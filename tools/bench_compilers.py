@@ -1,0 +1,63 @@
+"""The first request of workers that use torch.compile or CuPy. It needs transformers and diffusers.
+
+Each program runs cold, then in turns from its library's own warm folders and as a strict worker of
+jitkern with no compiler. The programs run side by side, each in new processes.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import print_machine, verdict
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.compiled import Deployment, assert_compiled_nothing
+
+PROGRAMS = {"llama": "inductor", "wan": "inductor", "flex": "inductor", "cupy_images": "cupy"}
+
+
+def measure(program: str, rounds: int, arch: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        deployment = Deployment(Path(folder), PROGRAMS[program])
+        # Wan's own kernels are jitkern's either way, and stay warm in this folder too.
+        plain = partial(deployment.run, program, scratch="own", JITKERN_ADOPT=None)
+        cold = plain()
+        # From the same folders, so that it keeps the same tuning and must give the same bits.
+        recorded = deployment.record(program, scratch="own")
+        deployment.warm(arch=arch)
+        deployment.warm("--check", arch=arch)
+        runs = [(plain(), deployment.serve(program)) for _ in range(rounds)]
+        size = sum(path.stat().st_size for path in deployment.cache.rglob("*.jkc"))
+    for _, served in runs:
+        assert_compiled_nothing(served)
+        assert served["outputs"] == recorded["outputs"], f"{program} gave other bits when served"
+    (warm, warm_next), (ours, our_next) = (
+        [statistics.median(run["seconds"][program][n] for run in one) for n in (0, 1)]
+        for one in zip(*runs, strict=True)
+    )
+    same = "the same" if cold["outputs"] == recorded["outputs"] else "NOT the same"
+    return (
+        f"{program}: cold {cold['seconds'][program][0]:.2f} s, own warm folders {warm:.3f}, "
+        f"jitkern {ours:.3f} ({verdict(ours <= warm)}); {same} bits as cold; {size / 1e6:.1f} MB\n"
+        f"  the second request: {1e3 * warm_next:.2f} ms from its own, {1e3 * our_next:.2f} ours\n"
+        f"  still done from its own warm folders: {runs[-1][0]['work'] or 'nothing'}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print_machine()
+    arch = "{}{}".format(*torch.cuda.get_device_capability())
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(measure, program, options.rounds, arch) for program in options.only]
+        for job in jobs:
+            print(job.exception() or job.result(), flush=True)
+    sys.exit(any(job.exception() for job in jobs))
