@@ -7,7 +7,6 @@ jitkern with no compiler. The programs run side by side, each in new processes.
 import argparse
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,8 +21,7 @@ PROGRAMS = {"llama": "inductor", "wan": "inductor", "flex": "inductor", "cupy_im
 
 
 def measure(program: str, rounds: int, arch: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        deployment = Deployment(Path(folder), PROGRAMS[program])
+    with Deployment(PROGRAMS[program]) as deployment:
         # Wan's own kernels are jitkern's either way, and stay warm in this folder too.
         plain = partial(deployment.run, program, scratch="own", JITKERN_ADOPT=None)
         cold = plain()

@@ -1,6 +1,7 @@
 """The changes that one adoption makes to a library, each made as its module is imported."""
 
 import functools
+import inspect
 import os
 import tempfile
 from collections.abc import Callable
@@ -50,6 +51,9 @@ class Patches(ExitStack):
 
             @functools.wraps(original)
             def wrapper(*args: Any, **options: Any) -> Any:
+                if options:  # by position, so that a replacement may name them as it likes
+                    call = inspect.signature(original).bind(*args, **options)
+                    args, options = call.args, call.kwargs
                 return replacement(original, *args, **options)
 
             setattr(holder, name, wrapper if original is before else type(before)(wrapper))
@@ -71,10 +75,10 @@ def begin(name: str, owner: str | None) -> Patches | None:
 def can_write(folder: Path) -> bool:
     """Whether this user may write in the folder, or make it."""
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    return folder.is_absolute() and os.access(existing, os.W_OK)
+    return folder.is_absolute() and existing.is_dir() and os.access(existing, os.W_OK)
 
 
 def use_temporary_folder(variable: str, prefix: str) -> None:
-    """For a library whose default folder needs a user's name or home, which this user lacks."""
+    """For a library whose default folder is in a home that this user cannot write."""
     if variable not in os.environ:
         os.environ[variable] = os.path.join(tempfile.gettempdir(), f"{prefix}_uid_{os.getuid()}")

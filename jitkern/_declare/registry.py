@@ -103,7 +103,7 @@ def temporary_declarations() -> Iterator[None]:
         yield
     finally:
         declared[kernels:] = [k for k in declared[kernels:] if k._module in sys.modules]
-        for module, undo in adoptions[adopted:]:
+        for module, undo in reversed(adoptions[adopted:]):
             if module not in sys.modules:
                 adoptions.remove((module, undo))
                 undo()

@@ -2,6 +2,7 @@
 
 import pytest
 
+import jitkern
 from tests.support.compiled import Deployment, assert_compiled_nothing
 from tests.support.processes import python
 
@@ -14,34 +15,32 @@ OTHER_SIZES = {"dynamic": ["dynamic_at_new_sizes"], "cupy_images": ["cupy_images
     "program",
     [
         *("flex", "dynamic", "regional", "cuda_graphs", "users_triton"),
-        *("branches_and_cpu_tensors", "forward_with_gradients", "cupy_images"),
+        *("cpu_tensors", "padded_with_gradients", "cupy_images"),
     ],
 )
-def test_a_strict_worker_gives_the_recordings_bits_and_compiles_nothing(tmp_path, program):
-    import torch
-
-    deployment, arch = (
-        Deployment(tmp_path, "all"),
-        "{}{}".format(*torch.cuda.get_device_capability()),
-    )
-    recorded = deployment.record(program, CXX="g++")
-    assert recorded["stats"]["compiles"] > 0
-    deployment.warm(arch=arch)
-    deployment.warm("--check", arch=arch)
-    served = deployment.serve(*OTHER_SIZES.get(program, ()), program)
-    assert served["misses"] == {}
+def test_a_strict_worker_gives_the_recordings_bits_and_compiles_nothing(program):
+    arch = jitkern.device_info().arch
+    with Deployment("all") as deployment:
+        recorded = deployment.record(program, CXX="g++")
+        deployment.warm(arch=arch)
+        deployment.warm("--check", arch=arch)
+        programs = *OTHER_SIZES.get(program, ()), program
+        served = deployment.serve(*programs, **deployment.as_another_user())
+    assert recorded["stats"]["compiles"] > 0 and served["misses"] == {}
     assert served["outputs"][program] == recorded["outputs"][program]
     assert_compiled_nothing(served)
 
 
-def test_cupy_gives_the_same_bits_as_with_its_own_compiler(tmp_path):
-    ours, theirs = (Deployment(tmp_path, name).run("cupy_images") for name in ("cupy", "0"))
+def test_cupy_gives_the_same_bits_as_with_its_own_compiler():
+    with Deployment("cupy") as deployment:
+        ours, theirs = (deployment.run("cupy_images", JITKERN_ADOPT=n) for n in ("cupy", "0"))
     assert ours["outputs"] == theirs["outputs"]
     assert ours["stats"]["compiles"] > 8 and "_NVRTCProgram.compile" not in ours["work"]
 
 
-def test_an_unrecorded_graph_is_a_miss_before_any_benchmark(tmp_path):
-    served = Deployment(tmp_path).serve("regional", "flex")
+def test_an_unrecorded_graph_is_a_miss_before_any_benchmark():
+    with Deployment() as deployment:
+        served = deployment.serve("regional", "flex")
     assert served["misses"].keys() == {"regional", "flex"} and served["work"] == {}
 
 
@@ -67,7 +66,7 @@ def test_the_jiterator_and_cudnn_are_counted_and_warn_a_strict_worker(tmp_path):
             attend(x[:, :, :128])
     assert seen == [f"cuDNN: attention for [1, 2, {n}, 64] and {n} keys" for n in (256, 128)], seen
     torch.special.i1(x.float())
-    wait_until(lambda: "torch's jiterator: i1" in seen, 10)
+    wait_until(lambda: seen[-1].startswith("torch's jiterator: i1"), 10)
     assert jitkern.stats()["uncached"] == 3, seen
     """
     log = python(code, JITKERN_ADOPT="others", JITKERN_STRICT=1, HOME=tmp_path).stderr

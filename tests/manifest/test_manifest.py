@@ -113,7 +113,7 @@ def test_a_manifest_may_be_edited_and_saved_on_windows(tmp_path, encoding):
         ("\xff\xfe\xfd", "decode"),
         ("[" * 100_000, "recursion"),
         (" " * (33 << 20), "at most 32 MiB"),
-        ('{"jitkern_manifest": 2, "new": 1}', "format 2, and this jitkern reads 1; upgrade"),
+        ('{"jitkern_manifest": 3, "new": 1}', "format 3, and this jitkern reads 1 to 2; upgrade"),
         ('{"jitkern_manifest": 1,\n"declared": [\n{"op": "a"},\n]}', r":\d:\d+: not valid JSON"),
         ('{"jitkern_manifest": 1,\n"declared": [{"op', ":2:15: not valid JSON"),
         ('{"jitkern_manifest": 1, "triton": [], "triton": []}', "'triton' is given twice"),

@@ -8,25 +8,36 @@ import hashlib
 import json
 import os
 import sys
+import sysconfig
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
+from tests.support.image import python_for_anyone
 from tests.support.processes import cli, finish, start
 
-NO_COMPILER = {"PATH": "", "CC": "/absent", "CXX": "/absent"}
+_HARMLESS = "ldconfig", "uname", "nvidia-smi"  # libraries ask these about the machine
+_NO_COMPILER = {"PATH": "", "CC": "/absent", "CXX": "/absent"}
 
 
-class Deployment:
+class Deployment(tempfile.TemporaryDirectory):
     """Records, warms and serves, each with folders of its own."""
 
-    def __init__(self, folder, adopt="inductor"):
-        self.folder, self.adopt = folder, adopt
-        self.manifest, self.cache = folder / "kernels.json", folder / "warmed"
+    def __init__(self, adopt="inductor"):
+        super().__init__()  # pytest's own folders are closed to other users
+        self.folder, self.adopt = Path(self.name), adopt
+        self.folder.chmod(0o755)
+        self.manifest, self.cache = self.folder / "kernels.json", self.folder / "warmed"
+
+    def __enter__(self):
+        return self
 
     def run(self, *programs, scratch=None, **env):
         """`scratch` is where the libraries keep their own caches. By default it is new."""
         scratch = self.folder / (scratch or os.urandom(4).hex())
         scratch.mkdir(exist_ok=True)
+        scratch.chmod(0o777)
         places = {"TMPDIR": scratch, "HOME": scratch, "JITKERN_CACHE_DIR": scratch / "jitkern"}
         places |= dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"))
         settings = {"JITKERN_ADOPT": self.adopt, **places, **env}
@@ -43,8 +54,23 @@ class Deployment:
         return cli("warm", *options, *flags, **{"CUDA_VISIBLE_DEVICES": "", **env})
 
     def serve(self, *programs, **env):
-        strict = {"JITKERN_STRICT": 1, "JITKERN_CACHE_LAYERS": self.cache, **NO_COMPILER}
+        strict = {"JITKERN_STRICT": 1, "JITKERN_CACHE_LAYERS": self.cache, **_NO_COMPILER}
         return self.run(*programs, **strict | env)
+
+    def as_another_user(self):
+        """For `serve`: a user with no name, no home, and only a temporary folder to write."""
+        settings = {"HOME": "/absent", **dict.fromkeys(("LOGNAME", "USER", "JITKERN_CACHE_DIR"))}
+        if os.getuid():  # only root can change uid
+            return settings
+        python = python_for_anyone(self.folder / "python")
+        packages = [path for path in sys.path if not path.startswith(sys.base_prefix + "/lib/p")]
+        libraries = [os.environ.get("LD_LIBRARY_PATH"), str(python.parents[1] / "lib")]
+        return settings | {
+            "user": 54321,
+            "program": python,
+            "PYTHONPATH": os.pathsep.join([*packages, sysconfig.get_path("purelib")]),
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        }
 
 
 def assert_compiled_nothing(report):
@@ -57,10 +83,7 @@ def _count_work(work):
     from jitkern._adopt.startup import after_import
 
     def audit(event, args):
-        # ctypes asks ldconfig where a library is, and `platform` asks uname for the processor.
-        if event == "subprocess.Popen" and not any(
-            x in str(args[0]) for x in ("ldconfig", "uname")
-        ):
+        if event == "subprocess.Popen" and Path(args[0]).name not in _HARMLESS:
             work[f"process {' '.join(map(str, args[1][:2]))}"] += 1
 
     def count_calls(label, holder, name):

@@ -1,5 +1,6 @@
 """Programs that compile. Each sets itself up, and returns its requests as functions."""
 
+import os
 from functools import partial
 
 
@@ -13,7 +14,7 @@ def _torch():
 def _product(rows, **options):
     """On the CPU it needs no C++ kernel, which takes long to build."""
     torch, device = _torch()
-    compiled = torch.compile(lambda a, b: a @ b @ b, **options)
+    compiled = torch.compile(lambda a, b: (a @ b if len(a) < 100 else a.mm(b)) @ b, **options)
     b = torch.randn(8, 8, device=device)
     return [partial(compiled, torch.randn(n, 8, device=device), b) for n in rows]
 
@@ -23,14 +24,8 @@ product_of_another_size = partial(_product, [5], dynamic=False)
 product_with_other_settings = partial(_product, [4], dynamic=False, options={"b2b_gemm_pass": True})
 product_with_no_key = partial(_product, [4], options={"post_grad_custom_post_pass": lambda g: None})
 products_of_any_size = partial(_product, [6, 7], dynamic=True)
+products_past_a_guard = partial(_product, [200], dynamic=True)
 products_of_new_sizes = partial(_product, [60, 11], dynamic=True)
-
-
-def elementwise():
-    torch, device = _torch()
-    return [
-        partial(torch.compile(lambda x: (x.sin() * 3).sum(1)), torch.randn(9, 33, device=device))
-    ]
 
 
 def _training(backward):
@@ -48,25 +43,32 @@ def _training(backward):
 training, forward_with_gradients = partial(_training, True), partial(_training, False)
 
 
-def _blocks(lengths, regional=False, **options):
+def _blocks(lengths, regional=False, gradients=False, **options):
     torch, device = _torch()
     nn = torch.nn
 
-    def block():  # an odd width makes Inductor benchmark whether to pad
-        return nn.Sequential(
-            nn.LayerNorm(512), nn.Linear(512, 4099), nn.GELU(), nn.Linear(4099, 512)
-        )
+    class Block(nn.Module):
+        def __init__(self):  # an odd width makes Inductor benchmark whether to pad
+            super().__init__()
+            self.norm, self.up = nn.LayerNorm(2048), nn.Linear(2048, 4099)
+            self.down = nn.Linear(4099, 2048)
 
-    model = nn.Sequential(block(), block(), nn.Softmax(-1)).to(device, torch.bfloat16)
-    for part in model[:2] if regional else [model]:
-        part.compile(**options)
-    inputs = [torch.randn(n, 512, device=device, dtype=torch.bfloat16) for n in lengths]
-    return [partial(torch.no_grad()(model), x) for x in inputs]
+        def forward(self, x):
+            return x + self.down(self.up(self.norm(x)).softmax(-1))
+
+    model = nn.Sequential(Block(), Block()).to(device, torch.bfloat16)
+    for block in model if regional else ():
+        block.compile(**options)
+    run = model if regional else torch.compile(model, **options)
+    inputs = [torch.randn(n, 2048, device=device, dtype=torch.bfloat16) for n in lengths]
+    return [partial(run if gradients else torch.no_grad()(run), x) for x in inputs]
 
 
 dynamic = partial(_blocks, [100, 300], dynamic=True)
 dynamic_at_new_sizes = partial(_blocks, [77, 301], dynamic=True)
 regional = partial(_blocks, [2048], regional=True, dynamic=False)
+# With no backward pass, torch keeps only Inductor's graph, and repeats the steps that lead to it.
+padded_with_gradients = partial(_blocks, [2048], gradients=True, dynamic=False)
 cuda_graphs = partial(_blocks, [64] * 4, mode="reduce-overhead", dynamic=False)
 
 
@@ -79,15 +81,18 @@ def users_triton():
     ]
 
 
-def branches_and_cpu_tensors():
+def product_by_rank():
+    """Dynamo takes such a result for a constant, and puts no guard on it."""
     torch, device = _torch()
+    rank = torch.compiler.assume_constant_result(lambda: int(os.environ.get("RANK", 0)))
+    x = torch.randn(4, 4, device=device)
+    return [partial(torch.compile(lambda x: x[rank() :] @ x), x)]
 
-    def forward(x, scale):
-        y = torch.cond(x.sum() > -1e9, lambda x: x.exp(), lambda x: x.cos() + 2, [x])
-        return y * (scale.sqrt() + 1).sum().to(device)
 
-    x = torch.randn(64, 64, device=device)
-    return [partial(torch.compile(forward, fullgraph=True), x, torch.rand(4))]
+def cpu_tensors():
+    torch, device = _torch()
+    compiled = torch.compile(lambda x, scale: x.exp() * (scale.sqrt() + 1).to(device))
+    return [partial(compiled, torch.randn(9, 33, device=device), torch.rand(33))]
 
 
 def llama():

@@ -42,7 +42,7 @@ def _install_package(name, packages):
             _install_package(needed.name, packages)
 
 
-def _python_for_anyone(folder):
+def python_for_anyone(folder):
     """This Python, or a copy in `folder` if it lies in a home that no other user may enter."""
     python = Path(sys.executable).resolve()
     if all(parent.stat().st_mode & stat.S_IXOTH for parent in python.parents):
@@ -115,7 +115,7 @@ class Stage:
 
 def build(dockerfile, context, folder):
     """The stages by name. `folder` must be one that other users can enter."""
-    stages, python = {}, _python_for_anyone(folder / "python")
+    stages, python = {}, python_for_anyone(folder / "python")
     for line in dockerfile.splitlines():
         match shlex.split(line, comments=True):
             case ["FROM", parent, "AS", name]:

@@ -20,11 +20,12 @@ def environment(**changes):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
-def start(*arguments, cwd=None, **env):
+def start(*arguments, cwd=None, program=sys.executable, user=None, **env):
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [program, *map(str, arguments)],
         env=environment(**env),
         cwd=cwd,
+        **({"user": user, "group": user, "extra_groups": []} if user else {}),
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -20,8 +20,11 @@ from jitkern._model.key import Snapshot
 from jitkern._sources.cuda import snapshot_cuda
 
 _FOLDER_FLAG = re.compile(r"\s*(?:-I|--include-path)[=\s]*(.*)", re.DOTALL)
-# Flags that read or link files which no key would hold.
-_OUTSIDE_FLAG = re.compile(r"\s*--?(pre-include|include(?!-)|[\w-]*pch|dlto|DCUPY_USE_JITIFY)")
+_LINE_INFO = "-lineinfo", "--generate-line-info"  # dropped, since it puts paths into a binary
+# Flags that read, link or name files which no key would hold.
+_OUTSIDE_FLAG = re.compile(
+    r"\s*--?(pre-include|include(?!-)|[\w-]*pch|dlto|G$|device-debug|DCUPY_USE_JITIFY)"
+)
 _KERNEL = re.compile(r"__global__\s[^;{]*?\b(?!__launch_bounds__)([A-Za-z_]\w*)\s*\(", re.ASCII)
 _NOWHERE = Path("/jitkern/absent")  # CuPy puts a source in an empty folder
 
@@ -90,7 +93,7 @@ def _without_folders(options: Iterable[str]) -> tuple[list[str], list[Path]]:
     for flag in rest:
         if named := _FOLDER_FLAG.fullmatch(flag):
             folders.append(Path(os.path.abspath(named[1].strip() or next(rest, ""))))
-        else:
+        elif flag not in _LINE_INFO:
             flags.append(flag)
     cupy = Path(sys.modules["cupy"].__file__ or "").parent
     own = [f for f in folders if cupy not in f.parents and not (f / "cuda_fp16.h").is_file()]

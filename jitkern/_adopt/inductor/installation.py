@@ -13,7 +13,6 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from jitkern._adopt.patching import use_temporary_folder
 from jitkern._base.errors import JitkernError
 
 OLDEST, NEWEST = (2, 11), (2, 16)
@@ -37,8 +36,8 @@ def check_torch_version(version: str) -> None:
 def prepare_import() -> None:
     try:
         getpass.getuser()
-    except (KeyError, OSError):  # torch 2.11 names its folder after the user
-        use_temporary_folder("TORCHINDUCTOR_CACHE_DIR", "torchinductor")
+    except (KeyError, OSError):  # before 2.13, Inductor cannot be imported by a user with no name
+        os.environ["LOGNAME"] = f"uid_{os.getuid()}"
 
 
 @cache

@@ -53,7 +53,7 @@ class _Kernel:
             tuner.inductor_meta.update(_UNTUNED)
             for stale in ("run", "_could_rblock_scale"):  # `watch`'s, and one that torch caches
                 vars(tuner).pop(stale, None)
-            _with_compiler(lambda _, *call, **rest: self._cached(binary, *call), tuner.precompile)
+            _with_compiler(lambda _, source, *rest: self._cached(binary, source), tuner.precompile)
             vars(tuner)[_SETTLED] = True
         return tuner
 
@@ -161,9 +161,15 @@ def _threads(original: Original) -> int:
     return 1 if current_settings().strict else int(original())
 
 
+def _remote_settings(original: Original) -> Any:
+    """For torch's remote cache of tuning results. It asks ptxas for its version, at every hit."""
+    return {} if current_settings().strict else original()
+
+
 WRAPPED: dict[str, Original] = {
     "torch._inductor.async_compile:AsyncCompile.triton": _build,
     "torch._inductor.async_compile:get_compile_threads": _threads,
+    "torch._inductor.runtime.autotune_cache:inductor_meta_from_config": _remote_settings,
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner.__getstate__": _without_marks,
     "triton:compile": _triton_compile,
 }
