@@ -5,6 +5,7 @@ jitkern with no compiler. The programs run side by side, each in new processes.
 """
 
 import argparse
+import math
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,13 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.compiled import Deployment, assert_compiled_nothing
 
 PROGRAMS = {"llama": "inductor", "wan": "inductor", "flex": "inductor", "cupy_images": "cupy"}
+# Each tuning may choose another order of sums, so two runs that tune need not give the same bits.
+MOST_ERROR = 0.02
+
+
+def distance(run, cold, program: str) -> float:
+    (bits, values), (cold_bits, expected) = (r["outputs"][program][0] for r in (run, cold))
+    return 0.0 if bits == cold_bits else math.dist(values, expected) / math.hypot(*expected)
 
 
 def measure(program: str, rounds: int, arch: str) -> str:
@@ -25,7 +33,7 @@ def measure(program: str, rounds: int, arch: str) -> str:
         # Wan's own kernels are jitkern's either way, and stay warm in this folder too.
         plain = partial(deployment.run, program, scratch="own", JITKERN_ADOPT=None)
         cold = plain()
-        # From the same folders, so that it keeps the same tuning and must give the same bits.
+        # From the same folders, so that it keeps what tuning torch has kept.
         recorded = deployment.record(program, scratch="own")
         deployment.warm(arch=arch)
         deployment.warm("--check", arch=arch)
@@ -38,10 +46,12 @@ def measure(program: str, rounds: int, arch: str) -> str:
         [statistics.median(run["seconds"][program][n] for run in one) for n in (0, 1)]
         for one in zip(*runs, strict=True)
     )
-    same = "the same" if cold["outputs"] == recorded["outputs"] else "NOT the same"
+    error, own_error = (distance(run, cold, program) for run in (recorded, runs[0][0]))
+    assert error < MOST_ERROR, f"{program} is {error} from its cold run"
     return (
         f"{program}: cold {cold['seconds'][program][0]:.2f} s, own warm folders {warm:.3f}, "
-        f"jitkern {ours:.3f} ({verdict(ours <= warm)}); {same} bits as cold; {size / 1e6:.1f} MB\n"
+        f"jitkern {ours:.3f} ({verdict(ours <= warm)}), from {size / 1e6:.1f} MB\n"
+        f"  relative L2 error from cold: {own_error:.4f} from its own folders, {error:.4f} ours\n"
         f"  the second request: {1e3 * warm_next:.2f} ms from its own, {1e3 * our_next:.2f} ours\n"
         f"  still done from its own warm folders: {runs[-1][0]['work'] or 'nothing'}"
     )

@@ -20,7 +20,7 @@ from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda import driver
 from jitkern._declare.languages import language_of
-from jitkern._manifest.format import read_or_start
+from jitkern._manifest.format import read_manifest, read_or_start
 from jitkern._model.arch import OLDEST, arch_name, arch_names
 from jitkern._model.key import NO_TILE, Key
 from jitkern._model.kinds import KINDS
@@ -82,6 +82,7 @@ def _examine() -> Iterator[Finding]:
         yield _strict(settings, machine)
     if settings.record:
         yield _record(settings.record)
+    yield from map(_trust, settings.trust)
 
 
 def _devices() -> tuple[list[Finding], _Machine]:
@@ -218,6 +219,14 @@ def _strict(settings: Settings, machine: _Machine) -> Finding:
         detail = f"nothing is cached for {arch_names(cold)}, so every kernel would miss"
         return Finding("problem", "strict mode", f"{detail}; run `{command}`")
     return Finding("ok", "strict mode", "on; `jitkern warm --check` finds what would miss")
+
+
+def _trust(path: Path) -> Finding:
+    try:
+        read_manifest(path)
+    except ValueError as error:
+        return Finding("problem", "trust", str(error))
+    return Finding("ok", "trust", f"workers may run the artifacts that {path} lists")
 
 
 def _record(path: Path) -> Finding:

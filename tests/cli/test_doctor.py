@@ -72,6 +72,7 @@ def test_faults_in_layers_the_cache_and_the_manifest(driver, no_compilers, tmp_p
         cache_dir=tmp_path / "file/cache",
         record=tmp_path / "kernels.json",
         remote="no-such-protocol://bucket",
+        trust=tmp_path / "mistyped.json",
     )
     found = problems()
     for text in (
@@ -82,6 +83,7 @@ def test_faults_in_layers_the_cache_and_the_manifest(driver, no_compilers, tmp_p
         "cache cannot be written",
         "kernels.json:1:2: not valid JSON",
         "shared tier: ",
+        "mistyped.json: No such file",
     ):
         assert text in found
     with pytest.raises(typer.Exit):

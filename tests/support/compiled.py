@@ -74,8 +74,8 @@ class Deployment(tempfile.TemporaryDirectory):
 
 
 def assert_compiled_nothing(report):
-    assert report["work"] == {}, report
-    assert [report["stats"][name] for name in ("misses", "compiles")] == [0, 0], report
+    assert (report["work"], report["misses"]) == ({}, {}), (report["work"], report["misses"])
+    assert [report["stats"][name] for name in ("misses", "compiles")] == [0, 0], report["stats"]
 
 
 def _count_work(work):
@@ -106,8 +106,11 @@ def _count_work(work):
 
 
 def _fingerprint(output):
+    """A hash of its bits, and a sample of its values."""
     values = output.get() if hasattr(output, "get") else output.detach().float().cpu().numpy()
-    return hashlib.sha256(values.tobytes()).hexdigest()[:16], values.flat[:2].tolist()
+    return hashlib.sha256(values.tobytes()).hexdigest()[:16], values.flat[
+        :: values.size // 999 + 1
+    ].tolist()
 
 
 def _main(names):

@@ -19,6 +19,7 @@ from jitkern._adopt.inductor.slots import Slot
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import warn_once
 from jitkern._base.settings import current_settings, log
+from jitkern._compilers.toolchain import triton_release
 
 Original = Callable[..., Any]
 
@@ -129,6 +130,11 @@ def _generate(original: Original, *args: Any, **options: Any) -> Any:
     return graph
 
 
+def _triton_version(original: Original) -> str | None:
+    """As in jitkern's other keys. torch would hash all of Triton, during the first request."""
+    return triton_release()
+
+
 def _with_bare_miss(original: Original, *args: Any, **options: Any) -> Any:
     """Raise a `CacheMiss` as itself, and not inside the errors that torch wraps around it."""
     try:
@@ -152,4 +158,5 @@ WRAPPED: dict[str, Original] = {
     "torch._inductor.codecache:GuardedCache.find_guarded_entry": _find,
     "torch._inductor.compile_fx:_compile_fx_inner": _compile,
     "torch._inductor.compile_fx:fx_codegen_and_compile": _generate,
+    "torch._inductor.runtime.triton_compat:triton_key": _triton_version,
 }

@@ -4,7 +4,6 @@ Run as a program, it prints that for `warm --check`.
 """
 
 import getpass
-import hashlib
 import json
 import os
 import platform
@@ -14,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from jitkern._base.errors import JitkernError
+from jitkern._compilers.toolchain import triton_release
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
@@ -42,16 +42,15 @@ def prepare_import() -> None:
 
 @cache
 def versions() -> dict[str, str]:
-    """`build` is a hash of the files of torch and Triton, as in torch's own keys."""
+    """`build` is the hash of torch's files that is in torch's own keys."""
     import torch
-    import triton
     from torch._inductor.codecache import torch_key
-    from triton.runtime.cache import triton_key
 
-    files = hashlib.sha256(torch_key() + triton_key().encode()).hexdigest()[:16]
-    python = ".".join(platform.python_version_tuple()[:2])
-    return {"torch": str(torch.__version__), "triton": triton.__version__, "python": python} | {
-        "build": files
+    return {
+        "torch": str(torch.__version__),
+        "triton": str(triton_release()),
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        "build": torch_key().hex()[:16],
     }
 
 

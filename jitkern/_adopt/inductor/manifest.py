@@ -75,7 +75,7 @@ def _versions(row: Row) -> dict[str, str]:
 def _differences(versions: Row, variables: Row, here: Mapping[str, Row]) -> Iterator[str]:
     if others := [name for name in VERSIONS if versions[name] != here["versions"][name]]:
         if others == ["build"]:
-            yield "other files of torch or Triton than these, in the same versions"
+            yield "other files of torch than these, in the same version"
         for name in (name for name in others if name != "build"):
             yield f"{name} {versions[name]}, and this is {here['versions'][name]}"
     elif variables != here["variables"]:

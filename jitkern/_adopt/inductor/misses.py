@@ -13,6 +13,7 @@ from jitkern._cache.nearest import MOST_READ
 from jitkern._manifest.artifacts import UNTRUSTED
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.entry import Entry
+from jitkern._model.key import artifact_digest
 from jitkern._storage.store import local_stores
 
 Parts = dict[str, list[str]]  # the hash and the text of each, by its name
@@ -36,9 +37,11 @@ def parts_of(lines: Sequence[str]) -> Parts:
 def why_missing(slot: Slot, lines: Sequence[str] = ()) -> str:
     cached = list(itertools.islice(_entries(slot.op), MOST_READ))
     if any(entry.recipe["constants"]["id"] == slot.id for entry in cached):
-        if guards := [entry.metadata.get("guards") for entry in slot.entries()]:
-            return f"It was recorded for other sizes, where {' or '.join(map(str, guards)):.600}."
-        return f"It is cached, but {UNTRUSTED}."
+        if not (guards := [entry.metadata.get("guards") for entry in slot.entries()]):
+            return f"It is cached, but {UNTRUSTED}."
+        if not all(guards):
+            return "It is cached, but cannot be loaded; an earlier warning says why."
+        return f"It was recorded for other sizes, where {' or '.join(map(str, guards)):.600}."
     wanted = parts_of(lines) | _target(slot.key().recipe())
     differences = [
         _differences(wanted, entry.metadata.get("parts", {}) | _target(entry.recipe))
@@ -58,7 +61,8 @@ def _entries(op: str) -> Iterator[Entry]:
         with suppress(OSError):
             for path in store.paths(op):
                 with suppress(DamagedEntry):
-                    yield from filter(None, [store.read(path)])
+                    if (entry := store.read(path)) and artifact_digest(entry.recipe):
+                        yield entry
 
 
 def _target(recipe: Row) -> Parts:

@@ -8,13 +8,20 @@ from typing import Any
 
 from jitkern._adopt.others.report import report
 from jitkern._adopt.patching import Patches
+from jitkern._base.events import warn_once
 
 _OP = "_scaled_dot_product_cudnn_attention"
 _ADVICE = "Turn it off with torch.backends.cuda.enable_cudnn_sdp(False)"
 
 
 def watch(patches: Patches, torch: Any) -> None:
-    torch.cuda._lazy_call(lambda: _intercept(patches, torch))
+    def start() -> None:
+        try:
+            _intercept(patches, torch)
+        except (AttributeError, RuntimeError) as error:  # which would stop CUDA from starting
+            warn_once(_OP, f"jitkern cannot see cuDNN compile in this version of torch: {error}")
+
+    torch.cuda._lazy_call(start)
 
 
 def _intercept(patches: Patches, torch: Any) -> None:
