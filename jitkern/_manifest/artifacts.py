@@ -93,18 +93,14 @@ def record_artifact(section: str, row: Row, entry: Entry) -> None:
 
 
 def install(tiers: Tiers, key: Key, manifest: Path) -> bool:
-    """Put a manifest's artifact in the cache as trusted. False if a tier already had its bytes."""
+    """Put a manifest's artifact in the cache as trusted. False if its bytes came from a tier."""
     store, cause = folder_beside(manifest), "it is not there"
-    found, entry = tiers.find_local(key), None
     try:
-        entry = None if found else store.read(store.path(key.recipe(), ARTIFACT_FORMAT))
+        beside = store.read(store.path(key.recipe(), ARTIFACT_FORMAT))
     except (DamagedEntry, OSError) as error:
-        cause = str(error)
-    found = None if entry else found or tiers.find(key)
-    if not (entry := entry or (found and found[0])):
-        raise JitkernError(
-            f"cannot install {key} from {store}: {cause}. "
-            "Keep that folder beside the manifest, or record again."
-        )
-    tiers.put(key, entry, trusted=True)
-    return not found
+        beside, cause = None, str(error)
+    if not (found := (beside, "") if beside else tiers.find(key)):
+        advice = "Keep that folder beside the manifest, or record again."
+        raise JitkernError(f"cannot install {key} from {store}: {cause}. {advice}")
+    tiers.put(key, found[0], trusted=True)
+    return beside is not None

@@ -2,12 +2,14 @@
 
 import math
 import os
+from hashlib import sha256
 from pathlib import Path
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
+from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from tests.support.stand_ins import Tensor, become_gpu_machine
@@ -50,7 +52,9 @@ class _StaticLauncher:
     blocks = 0
 
     def _load_kernel(self, path, *rest):
-        assert Path(path).read_bytes().startswith(b"\x7fELF")
+        assert (cubin := Path(path).read_bytes()).startswith(b"\x7fELF")
+        if os.environ.get("JITKERN_STRICT"):  # so that no other binary can come to lie there
+            assert Path(path).parent.name == triton_hash_to_path_key(sha256(cubin).hexdigest())
         return (1, 1, 40, 0)[torch.__version__ < "2.13" :]
 
     def _launch_kernel(self, function, blocks, *rest):

@@ -3,6 +3,7 @@
 A kernel that is restored has one configuration and nothing to tune, and never meets the compiler.
 """
 
+import hashlib
 import os
 import pickle
 import time
@@ -65,6 +66,8 @@ class _Kernel:
         from jitkern._adopt.triton.kernel import CachedKernel
 
         kernel = CachedKernel(source, self._slot.key(), decode(binary), {"extern_libs": ()})
+        # It names the file below, in a folder where other workers may put another configuration's.
+        kernel.hash = hashlib.sha256(kernel.kernel).hexdigest()
         # torch's own launcher is the faster, but reads a file. Without one, ours is used.
         with suppress(OSError):
             root = triton_cache_dir(self._load().triton_meta.get("device") or 0)
