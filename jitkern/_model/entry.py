@@ -6,7 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._model.key import FORMAT, Key, artifact_digest, canonical_json
+from jitkern._model.key import FORMAT, Key, canonical_json
 
 MAX_BYTES = 256 << 20
 
@@ -71,10 +71,6 @@ def decode(data: bytes) -> Entry:
     cubin_start = _PREFIX.size + header_bytes
     try:
         fields = json.loads(body[_PREFIX.size : cubin_start])
-        entry = Entry(**{**fields, "launch": Launch(**fields["launch"])}, cubin=body[cubin_start:])
-        named = artifact_digest(entry.recipe)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        return Entry(**{**fields, "launch": Launch(**fields["launch"])}, cubin=body[cubin_start:])
+    except (ValueError, TypeError, KeyError) as error:
         raise DamagedEntry(f"its header cannot be read: {error}") from None
-    if named and named != hashlib.sha256(entry.cubin).hexdigest():
-        raise DamagedEntry("it is not the artifact that its key names")
-    return entry

@@ -10,6 +10,7 @@ A key has a folder of its own, so finding another compiler's entry never lists t
 """
 
 import errno
+import hashlib
 import os
 import re
 import time
@@ -22,7 +23,7 @@ from jitkern._base.errors import DamagedEntry, JitkernError
 from jitkern._base.locking import importing
 from jitkern._base.settings import NO_HOME, Settings
 from jitkern._model.entry import MAX_BYTES, Entry, decode
-from jitkern._model.key import FORMAT, digest
+from jitkern._model.key import FORMAT, artifact_digest, digest
 
 R = TypeVar("R")
 
@@ -93,8 +94,11 @@ def check_size(size: int) -> None:
 def decode_named(data: bytes, name: str) -> Entry:
     """The entry in `data`, which must be the one that belongs at `name`."""
     entry = decode(data)
-    with suppress(KeyError, TypeError):
+    with suppress(AttributeError, KeyError, TypeError):
         if entry_name(entry.recipe, entry.compiler_version) == name:
+            named = artifact_digest(entry.recipe)
+            if named is not None and named != hashlib.sha256(entry.cubin).hexdigest():
+                raise DamagedEntry("it is not the artifact that its key names")
             return entry
     raise DamagedEntry("it holds another key's entry")
 
