@@ -27,6 +27,7 @@ from jitkern._model.key import NO_DTYPE, artifact_digest
 from jitkern._storage.store import Store
 
 _REMOVALS_AT_ONCE = 8
+_OF_RECIPE = "op", "dtype", "tile", "arch", "compiler"
 
 
 def read_all(store: Store) -> Iterator[tuple[Path, Entry | Exception]]:
@@ -62,7 +63,7 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
         recipe = entry.recipe
         types = {name: dtype for name, dtype in recipe.get("types", {}).items() if name != "T"}
         rows.append(
-            {name: recipe[name] for name in ("op", "dtype", "tile", "arch", "compiler")}
+            {name: recipe[name] for name in _OF_RECIPE}
             | {
                 "compiler_version": entry.compiler_version,
                 "constants": recipe.get("constants", {}) | types,
@@ -74,16 +75,7 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     if as_json:
         print_json(rows)
     else:
-        columns = (
-            "op",
-            "dtype",
-            "tile",
-            "arch",
-            "compiler",
-            "compiler_version",
-            "bytes",
-            "runs_on",
-        )
+        columns = (*_OF_RECIPE, "compiler_version", "bytes", "runs_on")
         table = ([*(row[name] for name in columns), _values(row["constants"])] for row in rows)
         print_table((*columns, "constants"), table)
 

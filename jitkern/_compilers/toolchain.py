@@ -102,7 +102,7 @@ def triton_release() -> str | None:
 
 
 def cupy_release() -> str | None:
-    package = find_package("cupy")
+    package = _package("cupy")
     return _version(package, _wheels(), "cupy_cuda13x", "cupy_cuda12x") if package else None
 
 
@@ -114,11 +114,11 @@ def missing_compiler(key: Key, cause: str = "is not installed") -> CompilerMissi
 
 
 def find_triton() -> Triton | None:
-    return Triton(package) if (package := find_package("triton")) else None
+    return Triton(package) if (package := _package("triton")) else None
 
 
 def find_nvrtc() -> Nvrtc | None:
-    if (cupy := find_package("cupy")) is None:
+    if (cupy := _package("cupy")) is None:
         return None
     wheels, cupy_version = _wheels(), cupy_release()
     # With the wheels of both CUDA versions installed, CuPy's build says which was meant.
@@ -149,7 +149,7 @@ def _toolkits() -> Iterator[tuple[Path, Path]]:
                     yield file, place / "include"
 
 
-def find_package(module: str) -> Path | None:
+def _package(module: str) -> Path | None:
     with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(module)
         if spec and not getattr(spec, "origin", None):  # a proxy has taken the module's place

@@ -59,6 +59,17 @@ def unlaunched(key: Key, version: str, metadata: dict[str, Any], content: bytes 
     return Entry(key.recipe(), version, "", NO_LAUNCH, content, metadata)
 
 
+def _launch(fields: dict[str, Any]) -> Launch:
+    """Its numbers go into a launcher's source, where text would be code that runs on the host."""
+    launch = Launch(**fields)
+    numbers = [*launch.threads, launch.shared_bytes, *launch.cluster, launch.blocks_per_program]
+    numbers += launch.hidden_pointers, launch.scratch_bytes
+    numbers += (n for box, swizzle in launch.tensor_maps for n in (*box, swizzle))
+    if any(type(number) is not int for number in numbers):
+        raise ValueError("its launch has a size that is not a whole number")
+    return launch
+
+
 def decode(data: bytes) -> Entry:
     body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
     if len(body) < _PREFIX.size:
@@ -71,6 +82,6 @@ def decode(data: bytes) -> Entry:
     cubin_start = _PREFIX.size + header_bytes
     try:
         fields = json.loads(body[_PREFIX.size : cubin_start])
-        return Entry(**{**fields, "launch": Launch(**fields["launch"])}, cubin=body[cubin_start:])
+        return Entry(**{**fields, "launch": _launch(fields["launch"])}, cubin=body[cubin_start:])
     except (ValueError, TypeError, KeyError) as error:
         raise DamagedEntry(f"its header cannot be read: {error}") from None

@@ -50,3 +50,11 @@ def test_another_format_is_named():
     body = ENTRY[:8] + (2).to_bytes(4, "little") + ENTRY[12:-32]
     with pytest.raises(DamagedEntry, match="format 2"):
         decode(body + hashlib.sha256(body).digest())
+
+
+@pytest.mark.parametrize("field", ["blocks_per_program", "scratch_bytes", "cluster"])
+def test_text_in_place_of_a_number_never_reaches_a_launchers_source(field):
+    entry, code = decode(ENTRY), "print('on the host')"
+    launch = entry.launch._replace(**{field: [code, 1, 1] if field == "cluster" else code})
+    with pytest.raises(DamagedEntry, match="not a whole number"):
+        decode(entry._replace(launch=launch).encode())
