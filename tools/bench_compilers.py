@@ -13,7 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import print_machine, verdict
+from timing import host_us, print_machine, verdict
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import jitkern
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.compiled import Deployment, assert_compiled_nothing
@@ -30,14 +33,16 @@ def distance(run, cold, program: str) -> float:
 
 def measure(program: str, rounds: int, arch: str) -> str:
     with Deployment(PROGRAMS[program]) as deployment:
+        # The driver's cache, where cuDNN keeps its attention, is neither's own. Both get it warm.
+        driver = {"CUDA_CACHE_PATH": deployment.folder / "driver"}
         # Wan's own kernels are jitkern's either way, and stay warm in this folder too.
-        plain = partial(deployment.run, program, scratch="own", JITKERN_ADOPT=None)
+        plain = partial(deployment.run, program, scratch="own", JITKERN_ADOPT=None, **driver)
         cold = plain()
         # From the same folders, so that it keeps what tuning torch has kept.
-        recorded = deployment.record(program, scratch="own")
+        recorded = deployment.record(program, scratch="own", **driver)
         deployment.warm(arch=arch)
         deployment.warm("--check", arch=arch)
-        runs = [(plain(), deployment.serve(program)) for _ in range(rounds)]
+        runs = [(plain(), deployment.serve(program, **driver)) for _ in range(rounds)]
         size = sum(path.stat().st_size for path in deployment.cache.rglob("*.jkc"))
     for _, served in runs:
         assert_compiled_nothing(served)
@@ -57,6 +62,16 @@ def measure(program: str, rounds: int, arch: str) -> str:
     )
 
 
+@sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+def print_cost_of_watching() -> None:
+    x = torch.randn(1, 16, 256, 64, dtype=torch.bfloat16, device="cuda")
+    call = {"attention": partial(torch.nn.functional.scaled_dot_product_attention, x, x, x)}
+    [alone] = host_us(call).values()
+    jitkern.watch_others()
+    [watched] = host_us(call).values()
+    print(f"host time of cuDNN attention: {alone:.1f} us, and {watched:.1f} while it is watched")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
@@ -68,4 +83,5 @@ if __name__ == "__main__":
         jobs = [pool.submit(measure, program, options.rounds, arch) for program in options.only]
         for job in jobs:
             print(job.exception() or job.result(), flush=True)
+    print_cost_of_watching()
     sys.exit(any(job.exception() for job in jobs))

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,7 +15,7 @@ REPO = Path(__file__).parents[2]
 
 def environment(**changes):
     """This process's variables with `changes`; `None` removes one."""
-    merged = {**os.environ, "TRITON_INTERPRET": None, **changes}
+    merged = {**os.environ, "TRITON_INTERPRET": None, "PYTHONFAULTHANDLER": 1, **changes}
     paths = [merged.get("PYTHONPATH"), REPO]
     merged["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     return {name: str(value) for name, value in merged.items() if value is not None}
@@ -36,6 +37,9 @@ def start(*arguments, cwd=None, program=sys.executable, user=None, **env):
 def finish(process, status=0):
     try:
         out, err = process.communicate(timeout=300)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)  # on which Python says where each thread is
+        raise AssertionError(f"it hangs:\n{process.communicate(timeout=10)[1]}") from None
     finally:
         process.kill()
     assert process.returncode == status, f"{out}\n{err}"

@@ -11,7 +11,7 @@ from jitkern._adopt.patching import Patches
 from jitkern._base.events import warn_once
 
 _OP = "_scaled_dot_product_cudnn_attention"
-_ADVICE = "Turn it off with torch.backends.cuda.enable_cudnn_sdp(False)"
+_ADVICE = "Keep CUDA_CACHE_PATH from an earlier run"
 
 
 def watch(patches: Patches, torch: Any) -> None:
