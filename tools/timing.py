@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -17,15 +17,17 @@ def device_ms(contenders: Contenders, rounds: int = 5, repeats: int = 10) -> dic
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, run in contenders.items():
-            run()
-            for _ in range(repeats):
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                flush.zero_()
-                start.record()
+        for name, contender in contenders.items():
+            run = getattr(contender, "unforced", contender)
+            with nullcontext() if run is contender else _portable_kernels():
                 run()
-                end.record()
-                events[name].append([start, end])
+                for _ in range(repeats):
+                    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                    flush.zero_()
+                    start.record()
+                    run()
+                    end.record()
+                    events[name].append([start, end])
             torch.cuda.synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in pairs)
@@ -47,14 +49,20 @@ def host_us(contenders: Contenders, rounds: int = 41, calls: int = 200) -> dict[
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+@contextmanager
+def _portable_kernels() -> Iterator[None]:
+    jitkern.configure(portable=True)
+    try:
+        yield
+    finally:
+        jitkern.configure(portable=None)
+
+
 def portable(run: Callable[[], object]) -> Callable[[], object]:
-    """`run`, with jitkern's tuned kernels turned off."""
-
-    def call() -> object:
-        with mock.patch.object(jitkern.Variant, "try_load", lambda variant, device: False):
-            return run()
-
-    return call
+    """`run`, with the portable kernels forced. `device_ms` does that outside its timing."""
+    forced = _portable_kernels()(run)
+    forced.unforced = run
+    return forced
 
 
 def print_machine() -> None:

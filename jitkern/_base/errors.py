@@ -34,6 +34,10 @@ class TooLarge(DriverError):
     excess: tuple[int, int, str]  # what it needs, the limit, and of what
 
 
+class Untunable(JitkernError):
+    """A call's candidates cannot be compared."""
+
+
 class DamagedEntry(JitkernError):
     """A file is not the cache entry that it should be."""
 

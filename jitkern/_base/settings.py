@@ -20,6 +20,8 @@ MAX_TIMEOUT = 86_400
 NO_HOME = "this user has no home directory and JITKERN_CACHE_DIR is not set"
 
 overrides: Memo[str, Any] = Memo()
+# What each call needs to know of the settings, and has no time to read again.
+until_configured: Memo[object, Any] = Memo()
 
 
 class Settings(NamedTuple):
@@ -36,6 +38,8 @@ class Settings(NamedTuple):
     exact: bool = False
     background: bool = False
     trust: tuple[Path, ...] = ()
+    portable: bool = False
+    tune: bool = False
 
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -141,6 +145,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "exact": _switch,
     "background": _switch,
     "trust": _paths,
+    "portable": _switch,
+    "tune": _switch,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 
@@ -163,6 +169,7 @@ def configure(**settings: object) -> None:
     for name in settings.keys() - parsed.keys():
         overrides.pop(name, None)
     overrides.update(parsed)
+    until_configured.clear()
     if "log" in settings:
         _show_log(parsed.get("log", logging.NOTSET))
 
@@ -181,6 +188,13 @@ def current_settings(cache_dir: object = None) -> Settings:
     if "log" in values:
         _show_log(values["log"])
     return Settings(**values)
+
+
+def forces_portable() -> bool:
+    forced: bool | None = until_configured.get("portable")
+    if forced is None:
+        forced = until_configured["portable"] = current_settings().portable
+    return forced
 
 
 def _default_cache_dir() -> Path | None:

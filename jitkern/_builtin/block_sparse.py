@@ -69,9 +69,10 @@ def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
-        constants={"DIM": DIMS, "BITS": [bits]},
+        constants={"DIM": DIMS, "BITS": [bits], "KEYS": [64]},
         archs=archs,
         options=_portable_options,
+        candidates=[{"num_stages": 1}],
     )
 
 

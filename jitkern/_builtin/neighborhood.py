@@ -120,8 +120,13 @@ def _portable(op: str, tiled: bool) -> Kernel:
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in boxes],
-        constants={"DIM": DIMS if tiled else HEAD_SIZES, "TILED": [tiled]},
+        constants={
+            "DIM": DIMS if tiled else HEAD_SIZES,
+            "TILED": [tiled],
+            "QUERIES": [PORTABLE_ROWS],
+        },
         options=_portable_options,
+        candidates=[{"num_stages": 1}],
     )
 
 

@@ -7,7 +7,7 @@ import typer
 
 from jitkern import __version__
 from jitkern._base.errors import JitkernError
-from jitkern._cli import contents, doctor, explain, prune, transfer, warm
+from jitkern._cli import contents, doctor, explain, prune, transfer, tune, warm
 from jitkern._cli.common import BadUsage, CacheDir, tell
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(warm.warm, contents.ops, explain.explain, doctor.doctor),
+    *(warm.warm, tune.tune, contents.ops, explain.explain, doctor.doctor),
     *(contents.ls, contents.verify, prune.prune, contents.clear),
     *(transfer.export, transfer.import_, transfer.push, transfer.pull),
 ):

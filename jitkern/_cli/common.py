@@ -2,15 +2,21 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from jitkern._base.errors import DriverError, JitkernError
 from jitkern._base.settings import configure, current_settings
+from jitkern._cache.limits import MAX_JOBS
 from jitkern._storage.store import Store, cache_store
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+T = TypeVar("T")
 
 # Fitting a table to the terminal is slow, and no help with one that scrolls far off it.
 _MOST_FOLDED_ROWS = 500
@@ -51,6 +57,13 @@ CacheDir = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dtypes = Annotated[list[str] | None, typer.Option("--dtype", metavar="D", help="Only this dtype.")]
+Ops = Annotated[list[str] | None, typer.Option("--op", metavar="O", help="Only this op.")]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        "--jobs", "-j", min=1, max=MAX_JOBS, help="By default, what CPUs and memory allow."
+    ),
+]
 Manifests = Annotated[
     list[str] | None,
     typer.Option("--manifest", metavar="F", help="Only what JITKERN_RECORD wrote to this file."),
@@ -61,6 +74,13 @@ Modules = Annotated[
         "--module", metavar="M", help="Add the kernels that a module or .py file declares."
     ),
 ]
+
+
+def parse_option(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as wanted:
+        raise BadUsage(f"{flag} must be {wanted}, not {text!r:.80}") from None
 
 
 def open_store() -> Store:
@@ -77,6 +97,14 @@ def open_contents(*, required: bool = False) -> Store:
             raise JitkernError(f"{absent}; run `jitkern warm` first")
         tell(absent)
     return store
+
+
+def progress_bars() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
 
 
 def print_json(rows: Sequence[object]) -> None:

@@ -24,7 +24,7 @@ from jitkern._cuda.devices import arch_of
 from jitkern._manifest.artifacts import UNTRUSTED
 from jitkern._manifest.ecosystems import Wanted
 from jitkern._model.arch import KNOWN, arch_name
-from jitkern._model.key import Key
+from jitkern._model.kinds import DeclaredChoice
 from jitkern._storage.store import local_stores
 from jitkern._warm.selection import satisfies, select, select_archs
 
@@ -46,12 +46,12 @@ def explain(
     store = open_store()
     with user_input():
         archs = select_archs(arch, store, tell) if arch else _likely_archs()
-        wanted, gaps, errors, *_ = select(archs, [op], dtype or [], module or [], manifest or [])
+        choices, settings = ([op], dtype or [], module or [], manifest or []), current_settings()
+        wanted, gaps, errors, *_ = select(archs, *choices, settings)
         if tile is not None:
             tiles = ", ".join(dict.fromkeys(one.key.tile for one in wanted))
             if not (wanted := [one for one in wanted if one.key.tile == tile.strip().lower()]):
                 raise ValueError(f"unknown tile {tile!r:.80}; choose from {tiles}")
-    settings = current_settings()
     rows = [_row(one, settings) for one in wanted]
     problems = [*dict.fromkeys(errors), *(gap.message for gap in gaps)]
     if as_json:
@@ -59,7 +59,7 @@ def explain(
         return
     for one, row in zip(wanted, rows, strict=True):
         verdict = "cached" if row["cached"] else f"would miss. {row['reason']}"
-        print(f"{one.key}{_values(one.key)}: {verdict}")
+        print(f"{one.key}{_values(one)}: {verdict}")
     missed = [one for one, row in zip(wanted, rows, strict=True) if not row["cached"]]
     remedies = (remedy(one.key, settings, one.manifest) for one in missed)
     for line in (*problems, *dict.fromkeys(remedies)):
@@ -75,8 +75,11 @@ def _likely_archs() -> tuple[int, ...]:
     raise ValueError("there is no GPU and the cache is empty, so give --arch")
 
 
-def _values(key: Key) -> str:
+def _values(wanted: Wanted) -> str:
+    key = wanted.key
     values = {name: x for field in key.kind.listed for name, x in getattr(key, field).items()}
+    if isinstance(key.kind, DeclaredChoice) and wanted.metadata:
+        values = wanted.metadata["config"]
     hidden = "T" if key.args else None  # the label gives a declared kernel's dtype
     return "".join(f" {name}={value}" for name, value in values.items() if name != hidden)
 

@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -15,6 +14,7 @@ from jitkern._cli.common import (
     CacheDir,
     Modules,
     open_contents,
+    parse_option,
     print_counts,
     tell,
     user_input,
@@ -23,8 +23,6 @@ from jitkern._cli.contents import remove_all
 from jitkern._declare.registry import discover
 from jitkern._storage.eviction import Usage, excess, usage
 from jitkern._warm.staleness import staleness
-
-T = TypeVar("T")
 
 
 def prune(
@@ -52,8 +50,9 @@ def prune(
 ) -> None:
     """Remove the entries that are stale, long unused, or over a size."""
     store = open_contents()
-    cap = _option("--max-size", max_size, parse_size, current_settings().max_size)
-    age = _option("--older-than", older_than, parse_duration, None)
+    cap = current_settings().max_size
+    cap = cap if max_size is None else parse_option("--max-size", max_size, parse_size)
+    age = None if older_than is None else parse_option("--older-than", older_than, parse_duration)
     if module and not stale:
         raise BadUsage("--module only has a use with --stale")
     if cap is None and age is None and not stale:
@@ -87,10 +86,3 @@ def prune(
     else:
         words = "{removed} {verb} ({removed_bytes} bytes), {kept} kept ({kept_bytes} bytes)"
         print(words.format(verb="to remove" if dry_run else "removed", **counts), "in", store)
-
-
-def _option(flag: str, text: str | None, parse: Callable[[str], T], default: T | None) -> T | None:
-    try:
-        return default if text is None else parse(text)
-    except ValueError as wanted:
-        raise BadUsage(f"{flag} must be {wanted}, not {text!r:.80}") from None

@@ -110,7 +110,7 @@ def _scalar(arg: Arg, value: Any) -> Any:
 
 
 def _array(arg: Arg, value: Any) -> Array:
-    array = value if isinstance(value, Array) else _describe(value)
+    array = value if isinstance(value, Array) else describe_array(value)
     if array.dtype != arg.dtype:
         raise ValueError(f"must hold {arg.dtype}, not {array.dtype}")
     if array.address % arg.multiple:
@@ -120,7 +120,7 @@ def _array(arg: Arg, value: Any) -> Array:
     return array
 
 
-def _describe(value: Any) -> Array:
+def describe_array(value: Any) -> Array:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(value, torch.Tensor):
         if not value.is_cuda:

@@ -121,11 +121,11 @@ def _uninitialised(name: str) -> ctypes.CDLL | None:
     return None
 
 
-def gpu_names(arch: int) -> set[str]:
-    """The models of this machine's GPUs of that arch."""
+def gpu_names(arch: int | None = None) -> set[str]:
+    """The models of this machine's GPUs, or of those of one arch."""
     with suppress(DriverError):
         devices = map(device_facts, range(query("cuDeviceGetCount")))
-        return {device.name for device in devices if device.arch == arch}
+        return {device.name for device in devices if arch in (None, device.arch)}
     return set()
 
 

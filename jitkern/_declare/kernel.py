@@ -5,10 +5,11 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.origins import declaring_module
 from jitkern._cuda.devices import arch_of, with_devices_read
@@ -18,10 +19,16 @@ from jitkern._declare.variant import Variant
 from jitkern._model.arch import OLDEST, arch_name, arch_names, parse_archs
 from jitkern._model.dtypes import parse_dtype
 from jitkern._model.key import NO_DTYPE, NO_TILE, Constant, Key, is_op_name
-from jitkern._model.signature import Arg, TensorMap, resolve_arg
+from jitkern._model.signature import Arg, TensorMap
 from jitkern._sources.files import Sources
 
+if TYPE_CHECKING:
+    from jitkern._declare.tuning.autotuner import Autotuner
+
 MAX_VARIANTS = 10_000
+
+Run = TypeVar("Run", bound=Callable[..., Any])
+Config = Mapping[str, Any]
 
 _MOST_LISTED = 10 * MAX_VARIANTS  # choices may repeat
 _TOO_MANY = f"a kernel has 1 to {MAX_VARIANTS} variants; pass sizes at run time"
@@ -46,6 +53,8 @@ class Kernel:
         options: Compiler and launch options, or a function from a variant's values to them.
         where: A function of a variant's values that is false for combinations to leave out.
         include_dirs: More folders to search for included or imported project files.
+        candidates: What `autotune` may try in place of a variant: mappings of the tile sizes,
+            constants and options to change, or a function from a variant's values to them.
     """
 
     def __init__(
@@ -63,6 +72,7 @@ class Kernel:
         options: Mapping[str, Any] | Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         where: Callable[[dict[str, Any]], bool] | None = None,
         include_dirs: Sequence[str | os.PathLike[str]] = (),
+        candidates: Sequence[Config] | Callable[[dict[str, Any]], Iterable[Config]] = (),
     ) -> None:
         if not isinstance(op, str) or not is_op_name(op):
             raise ValueError(f"op name {op!r:.120} must be 1 to 100 letters, digits, _, . or -")
@@ -74,6 +84,7 @@ class Kernel:
         self._function = entry or op
         self._options = options or {}
         self._where = where
+        self._autotuner: Autotuner | None = None
         self._args = dict(args)
         self._snapshot: Memo[None, tuple[Sources, str]] = Memo()
         self._variants: dict[str, Variant] = {}
@@ -87,13 +98,14 @@ class Kernel:
                 self._options = language.options(self._options)
             self._dtypes = _dtype_choices(dtypes)
             self._tiles = _name_tiles(listed(tiles))
-            self._constants = {k: _constant_choices(k, v) for k, v in (constants or {}).items()}
+            self._constants = {k: constant_choices(k, v) for k, v in (constants or {}).items()}
             self._types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
             self._axes = {
                 "dtype": _by_repr(self._dtypes or [NO_DTYPE]),
                 "tile": _by_repr(self._tiles),
                 **{name: _by_repr(v) for name, v in (self._constants | self._types).items()},
             }
+            self._candidates = candidates if callable(candidates) else self._configs(candidates)
             self._check()
         except ValueError as error:
             raise ValueError(f"kernel {op}: {error}") from None
@@ -130,6 +142,42 @@ class Kernel:
         if number is not None and number not in self._archs:
             return []
         return list(map(self._variant, self._combinations()))
+
+    def autotune(
+        self,
+        *,
+        key: Callable[..., Hashable],
+        example: Callable[[Variant, Any], Sequence[Any]] | None = None,
+        typical: Iterable[Hashable] | Callable[[dict[str, Any]], Iterable[Hashable]] = (),
+        tolerance: float | None = None,
+    ) -> Callable[[Run], Run]:
+        """Decorates `run(variant, *args)`, so that it gets the best candidate for its variant.
+
+        That is the choice stored for this model of GPU, or else the variant itself. Nothing is
+        benchmarked except by `jitkern tune`, or with the `tune` setting on.
+
+        Args:
+            key: Maps `*args` to numbers, strings or tuples of those. Each key has its own choice.
+            example: Maps a variant and a key to `args`, on which `jitkern tune` can run.
+            typical: The keys for `jitkern tune`, or a function from a variant's values to them.
+            tolerance: How far a candidate's outputs may be from the variant's, as a share of
+                their size. By default it suits their dtype.
+        """
+        with importing:
+            from jitkern._declare.tuning.autotuner import Autotuner
+
+        def decorate(run: Run) -> Run:
+            return cast(Run, Autotuner(self, run, example, typical, tolerance).wrap(key))
+
+        return decorate
+
+    def _configs(self, candidates: object) -> list[dict[str, Any]]:
+        if not (configs := listed(candidates)):
+            return []
+        with importing:
+            from jitkern._declare.tuning.candidates import checked_configs
+
+        return checked_configs(self, configs)
 
     def _combinations(self) -> Iterator[tuple[Any, ...]]:
         return filter(self._wanted, itertools.product(*(v.values() for v in self._axes.values())))
@@ -178,19 +226,18 @@ class Kernel:
             constants = {k: v for k, v in values.items() if k != "dtype" and k not in types}
             if self._dtypes:
                 types["T"] = values["dtype"]
-            args = tuple(resolve_arg(k, spec, types, constants) for k, spec in self._args.items())
-            variant = Variant(self, chosen[0], chosen[1], constants, types, args)
-            self._variants.setdefault(name, variant)
+            self._variants.setdefault(name, Variant(self, chosen[0], chosen[1], constants, types))
         return self._variants[name]
 
     def _key(self, variant: Variant, arch: int, environment: Mapping[str, str] = os.environ) -> Key:
         if arch not in self._archs:
             raise ValueError(f"{self.op} runs on {self._arch_text()}, not on {arch_name(arch)}")
         options = self._options
-        if callable(options):
-            given = options({**variant._values(), "arch": arch})
+        if callable(options) or variant._config:
+            given = options({**variant._values(), "arch": arch}) if callable(options) else options
+            changed = {k: v for k, v in variant._config.items() if k not in variant.constants}
             try:
-                options = self._language.options(given)
+                options = self._language.options({**given, **changed})
             except ValueError as error:
                 raise ValueError(f"kernel {self.op}: {error}") from None
         (files, _), owner = self._snapshot.once(None, self._read)
@@ -311,7 +358,7 @@ def _dtype_choices(dtypes: object) -> list[str]:
     return list(dict.fromkeys(map(parse_dtype, listed(dtypes))))
 
 
-def _constant_choices(name: str, choices: object) -> list[Constant]:
+def constant_choices(name: str, choices: object) -> list[Constant]:
     values = listed(choices)
     for value in values:
         whole = type(value) is int and -(2**63) < value < 2**63

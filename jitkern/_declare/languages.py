@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jitkern._base.locking import importing
-from jitkern._model.kinds import DeclaredCuda, DeclaredTriton
+from jitkern._model.kinds import CudaChoice, DeclaredCuda, DeclaredTriton, TritonChoice
 
 TRITON_OPTIONS = {
     "num_warps": int,
@@ -16,7 +16,6 @@ TRITON_OPTIONS = {
     "maxnreg": int,
     "enable_fp_fusion": bool,
 }
-_NVRTC = ("threads", "shared_bytes", "cluster", "flags")
 
 # These would let the compiler read files that the key has not hashed, or change the target.
 _RESERVED_FLAGS = ("-I", "--include-path", "-include", "--pre-include", "-arch", "--gpu-arch")
@@ -26,7 +25,8 @@ _MAX_CTAS = 16
 
 
 class Triton:
-    kind = DeclaredTriton
+    kind, choice_kind = DeclaredTriton, TritonChoice
+    option_names = tuple(TRITON_OPTIONS)
     splits_boxes = True  # a tensor map's box that is too large for one copy
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Triton:
         self.snapshot = snapshot_python
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        _refuse_unknown(given, TRITON_OPTIONS, self.kind.name)
+        _refuse_unknown(given, self.option_names, self.kind.name)
         for name, value in given.items():
             if type(value) is not (wanted := TRITON_OPTIONS[name]):
                 raise ValueError(f"option {name} must be {wanted.__name__}, not {value!r}")
@@ -46,7 +46,8 @@ class Triton:
 
 
 class Cuda:
-    kind = DeclaredCuda
+    kind, choice_kind = DeclaredCuda, CudaChoice
+    option_names = ("threads", "shared_bytes", "cluster", "flags")
     splits_boxes = False
 
     def __init__(self) -> None:
@@ -55,7 +56,7 @@ class Cuda:
         self.snapshot = snapshot_cuda
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        _refuse_unknown(given, _NVRTC, self.kind.name)
+        _refuse_unknown(given, self.option_names, self.kind.name)
         return _nvrtc(given)
 
 

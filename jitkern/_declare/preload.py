@@ -2,11 +2,13 @@
 
 from jitkern._base.errors import CompileError, DriverError
 from jitkern._base.events import warn_once
-from jitkern._base.settings import log
+from jitkern._base.settings import current_settings, log
 from jitkern._cache.lookup import look_up
 from jitkern._cuda.devices import cuda_ordinal, device_info
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import known_kernels
+from jitkern._declare.tuning.problem import stored_problems
+from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
 
 
@@ -39,9 +41,19 @@ def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
     raise ValueError(f"unknown op {wanted!r:.120}; choose from {ops}")
 
 
+def _chosen_candidates(kernel: Kernel, ordinal: int) -> list[Variant]:
+    """What autotuning chose on this model of GPU, in place of the declared variants."""
+    device = device_info(ordinal)
+    problems = (
+        stored_problems(kernel, device.arch, current_settings()) if kernel._candidates else []
+    )
+    winners = (one.winner(look_up(one.entry_key)) for one in problems if one.gpu == device.name)
+    return list(dict.fromkeys(winner for winner in winners if winner and winner._config))
+
+
 def _load_cached(kernel: Kernel, arch: int, ordinal: int) -> int:
     loaded = 0
-    for variant in kernel.variants(arch):
+    for variant in [*kernel.variants(arch), *_chosen_candidates(kernel, ordinal)]:
         try:
             if look_up(kernel._key(variant, arch)):
                 variant.load(ordinal)

@@ -9,7 +9,7 @@ from jitkern._base.errors import CacheMiss, OutOfDeviceMemory
 from jitkern._base.events import count, warn_once
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo, on_forget
-from jitkern._base.settings import current_settings
+from jitkern._base.settings import current_settings, forces_portable, until_configured
 from jitkern._cache.lookup import get, look_up
 from jitkern._compilers.toolchain import installed_version
 from jitkern._cuda.arguments import check_arguments, check_grid, in_order
@@ -19,7 +19,7 @@ from jitkern._cuda.launcher import Bound, Launcher
 from jitkern._declare.registry import families
 from jitkern._model.arch import OLDEST, arch_name
 from jitkern._model.key import Constant, Key
-from jitkern._model.signature import Arg
+from jitkern._model.signature import resolve_arg
 
 if TYPE_CHECKING:
     from jitkern._declare.kernel import Kernel
@@ -32,7 +32,7 @@ def record_declared(what: "Variant | Mapping[str, Any]", arch: int) -> None:
             from jitkern._declare.rows import variant_row
             from jitkern._manifest.recording import record
 
-        row = variant_row(what, arch, manifest) if isinstance(what, Variant) else what
+        row = variant_row(what._default, arch, manifest) if isinstance(what, Variant) else what
         record("declared", {**row, "arch": arch_name(arch)})
 
 
@@ -46,20 +46,25 @@ class Variant:
         tile: str,
         constants: dict[str, Constant],
         types: dict[str, str],
-        args: tuple[Arg, ...],
+        default: "Variant | None" = None,
+        config: dict[str, Any] | None = None,
     ) -> None:
         self.kernel = kernel
         self.dtype = dtype
         self.tile = tile
         self.constants: Mapping[str, Constant] = MappingProxyType(constants)
         self._types = types
-        self._args = args
+        self._args = tuple(resolve_arg(k, x, types, constants) for k, x in kernel._args.items())
+        # A candidate for autotuning has the declared variant that it changes, and the changes.
+        self._default, self._config = default or self, config or {}
         self._launchers: Memo[int, Launcher] = Memo()
         self._usable: Memo[int, bool] = Memo()
         self._unrolled: dict[int, Launcher] = {}  # those that a generated `launch` serves
 
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={value}" for name, value in self._values().items())
+        values = ", ".join(
+            f"{name}={value}" for name, value in (self._values() | self._config).items()
+        )
         return f"<jitkern.Variant {self.kernel.op}: {values}>"
 
     def launch(self, grid: int | Sequence[int], /, *args: Any, **named: Any) -> None:
@@ -82,13 +87,20 @@ class Variant:
         self._launcher(cuda_ordinal(device))
 
     def try_load(self, device: object = "cuda") -> bool:
-        """`load`, for a tuned variant: false means that the caller should run the portable one.
+        """`load`, for a specialised variant: false means that the portable one should run.
 
-        It is quietly false on an arch that the kernel was not declared for. A failure to build or
-        load is warned of once and remembered, unless it was for lack of GPU memory. `CacheMiss` and
-        device faults are raised.
+        It is quietly false on an arch that the kernel was not declared for, and with the `portable`
+        setting on. A failure to build or load is warned of once and remembered, unless it was for
+        lack of GPU memory. `CacheMiss` and device faults are raised.
         """
         ordinal = cuda_ordinal(device)
+        if forces_portable():
+            # With another setting, as on another arch, the same program would load it.
+            until_configured.once(self, lambda: record_declared(self, device_facts(ordinal).arch))
+            return False
+        return self._loads(ordinal)
+
+    def _loads(self, ordinal: int) -> bool:
         usable = self._usable.get(ordinal)
         return self._attempt(ordinal) if usable is None else usable
 

@@ -29,6 +29,7 @@ class Section(NamedTuple):
     optional: dict[str, type]
     check: Callable[[Row], None] | None = None  # raises `ValueError` for what types cannot catch
     format: int = 1  # the first to have it
+    outcome: tuple[str, ...] = ("config",)  # a row that differs only in these replaces the other
 
 
 class Wanted(NamedTuple):

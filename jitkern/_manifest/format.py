@@ -22,6 +22,12 @@ _DECLARED = Section(
     {"source": str, "dtype": str, "tile": str, "values": dict, "module": str, "arch": str}
     | {"revision": int, "environment": dict},
 )
+_TUNED = Section(
+    {"op": str, "gpu": str, "arch": str, "key": object},
+    _DECLARED.optional | {"config": dict, "candidates": str},
+    format=2,
+    outcome=("config", "candidates"),
+)
 _SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
 _SOURCE_NAME = re.compile(r"\w[\w.]*\.(py|cu)@\w+", re.ASCII)
 _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
@@ -30,7 +36,8 @@ _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: 
 @cache
 def _sections() -> dict[str, Section]:
     adopted = {name: section for one in ecosystems() for name, section in one.SECTIONS.items()}
-    return {"declared": _DECLARED, **adopted, "unrecorded": Section({"op": str, "reason": str}, {})}
+    unrecorded = Section({"op": str, "reason": str}, {})
+    return {"declared": _DECLARED, "tuned": _TUNED, **adopted, "unrecorded": unrecorded}
 
 
 class Source(NamedTuple):
@@ -98,7 +105,7 @@ class Manifest:
 
 
 def _identity(section: str, row: Row) -> tuple[str, str]:
-    return section, canonical_json({**row, "config": None})
+    return section, canonical_json(row | dict.fromkeys(_sections()[section].outcome))
 
 
 def recent_item(section: str, row: Row, sources: Sequence[Source]) -> bytes:
@@ -220,7 +227,7 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
     for name in ("tile", "arch"):
         if isinstance(row, dict) and type(row.get(name)) in (int, float):
             row[name] = str(row[name])
-    required, optional, check, _ = _sections()[section]
+    required, optional, check, *_ = _sections()[section]
     _check_fields(row, required, optional)
     if section != "unrecorded" and not is_op_name(row["op"]):
         raise ValueError(f"{row['op']!r:.120} cannot be the name of an op")
@@ -232,6 +239,8 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
         row["dtype"] = parse_dtype(row["dtype"])
     for field in ("values", "constants", "config", "args", "environment"):
         allowed = str if field in ("args", "environment") else str | int | float
+        if (section, field) == ("tuned", "config"):
+            continue  # an option may be a list, and replay takes only a declared candidate
         for name, value in row.get(field, {}).items():
             if not isinstance(value, allowed):
                 raise ValueError(f'{name!r:.80} in "{field}" cannot be {value!r:.80}')

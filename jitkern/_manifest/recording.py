@@ -64,11 +64,10 @@ def record(section: str, row: Row, sources: Sequence[Source] = ()) -> None:
 
 
 def recorded_choice(section: str, problem: Row) -> Row | None:
-    """The configuration that an earlier recording chose, whose kernels the manifest holds."""
+    """The row in which an earlier recording made a choice for the same problem."""
     if path := current_settings().record:
         with _recorders.lock(path), suppress(OSError, ValueError):  # `record` will say so
-            if row := _recorder(path).file.current().find(section, problem):
-                return dict(row["config"])
+            return _recorder(path).file.current().find(section, problem)
     return None
 
 

@@ -12,6 +12,7 @@ from jitkern._model.signature import Arg
 FORMAT = 1
 NO_DTYPE = "any"
 NO_TILE = "none"
+CHOICE_TILE = "tuned"
 ARTIFACT_FORMAT = "1"  # in place of a compiler's version
 
 Constant = bool | int | float | str
@@ -60,6 +61,19 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return self.fill_in(self.kind.label)
+
+
+def choice_key(
+    kind: str,
+    op: str,
+    arch: int,
+    problem: dict[str, str],
+    candidates: str,
+    files: Mapping[str, str],
+) -> Key:
+    """The key of an autotuning choice. `problem` has `gpu` and `key`; `candidates` is a digest."""
+    options = {"candidates": candidates}
+    return Key(op, NO_DTYPE, CHOICE_TILE, arch, kind, op, (), problem, {}, options, dict(files))
 
 
 def is_op_name(name: str) -> bool:

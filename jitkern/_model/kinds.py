@@ -23,7 +23,8 @@ class Kind:
     )
 
     def __init_subclass__(cls) -> None:
-        KINDS[cls.name] = cls()
+        if "name" in vars(cls):
+            KINDS[cls.name] = cls()
 
     def driver_advice(self, cuda: int) -> str:
         """What to do when its binaries are too new for a driver of this major version."""
@@ -41,3 +42,24 @@ class DeclaredCuda(Kind):
     backend = "jitkern._compilers.nvrtc_backend"
     install = "jitkern's cu13 extra (cu12 with a CUDA 12 build of torch)"
     for_an_old_driver = "jitkern's cu{cuda} extra"
+
+
+class Choice(Kind):
+    """What autotuning chose for one key on one model of GPU. Its entry has no binary."""
+
+    backend = None
+    label, listed = "{op} (key {constants[key]}, {constants[gpu]})", ()
+    noun, doing, done = "autotuning choice", "autotuning", "autotuned"
+
+
+class DeclaredChoice(Choice):
+    label = "{op} ({constants[variant]}, key {constants[key]}, {constants[gpu]})"
+    to_record = "Run `jitkern tune` on {constants[gpu]} with JITKERN_RECORD=kernels.json"
+
+
+class TritonChoice(DeclaredChoice):
+    name, toolchain = "triton_choice", "triton"
+
+
+class CudaChoice(DeclaredChoice):
+    name, toolchain, install = "nvrtc_choice", "nvrtc", DeclaredCuda.install

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jitkern._base.settings import forces_portable
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.loading import home_of
 from jitkern._declare.registry import families, known_kernels, load
@@ -29,24 +30,27 @@ class Asked(NamedTuple):
     environment: Mapping[str, str] = {}  # the variables that its source read when it was recorded
 
 
-def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap]:
-    """What the manifest's "declared" rows ask for. This imports the modules that they name."""
-    replay = _Replay(manifest, arch)
+def declared_variants(replay: "Replay", manifest: Manifest) -> Iterator[Asked | Gap]:
+    """What the manifest's "declared" rows ask for."""
     for number, row in enumerate(manifest.rows["declared"], 1):
         try:
             variants = replay.variants(row)
         except ValueError as error:
             yield Gap(row["op"], f'{manifest.path}: "declared", row {number}: {error}')
             continue
-        yield from (Asked(v, arch, manifest.path, row.get("environment", {})) for v in variants)
+        environment = row.get("environment", {})
+        yield from (Asked(v, replay.arch, manifest.path, environment) for v in variants)
 
 
-class _Replay:
+class Replay:
+    """A manifest's view of the declarations. Making one imports the modules that its rows name."""
+
     def __init__(self, manifest: Manifest, arch: int) -> None:
-        self._arch, self._folder = arch, manifest.path.absolute().parent
+        self.arch, self._folder = arch, manifest.path.absolute().parent
         self._failures: dict[str, str] = {}
         self._expanded: dict[tuple[Kernel, str], bool] = {}
-        modules = dict.fromkeys(r["module"] for r in manifest.rows["declared"] if "module" in r)
+        rows = manifest.rows["declared"] + manifest.rows["tuned"]
+        modules = dict.fromkeys(row["module"] for row in rows if "module" in row)
         for module in modules:
             try:
                 load(module, self._folder)
@@ -66,6 +70,18 @@ class _Replay:
             return self._of_built_in(ours, row)
         return self._of_users(theirs, row)
 
+    def named(self, row: Row) -> list[Variant]:
+        """The very variant that the row names, if it is still declared and runs on this arch."""
+        kernels = self._by_op.get(row["op"], [])
+        home = self._homes.get(row.get("module", ""))
+        exact = _matches([k for k in kernels if k._module == home] or kernels, row)[0]
+        return [variant for variant in exact if self.arch in variant.kernel._archs]
+
+    def absence(self, row: Row) -> str:
+        """Why `named` may have found nothing."""
+        unknown = f"no such variant with candidates is declared for {arch_name(self.arch)}"
+        return self._failures.get(row.get("module", ""), unknown)
+
     def _of_built_in(self, kernels: Sequence[Kernel], row: Row) -> list[Variant]:
         family, (exact, cause) = families[kernels[0].op], _matches(kernels, row)
         trusted = "tile" in row and row.get("revision", 1) == family.revision
@@ -73,10 +89,10 @@ class _Replay:
             others = [k for k in kernels if self._is_elsewhere(row) and k is not exact[0].kernel]
         else:
             others, exact = list(kernels), []
-        wanted = [variant for variant in exact if self._arch in variant.kernel._archs]
+        wanted = [variant for variant in exact if self.arch in variant.kernel._archs]
         wanted, any_agree = self._agreeing(others, row, family.traits, wanted)
         if not exact and not any_agree:
-            raise ValueError(cause or f"{row['op']} has no such kernel for {arch_name(self._arch)}")
+            raise ValueError(cause or f"{row['op']} has no such kernel for {arch_name(self.arch)}")
         if "tile" in row and row.get("revision", 1) < family.revision:
             wanted += (v for use in family.once_unrecorded for v in self.variants(dict(use)))
         return wanted
@@ -93,7 +109,7 @@ class _Replay:
             known = ", ".join(sorted(self._by_op))
             absent = f"no {row['op']}{source} is declared, only {known}; add --module"
             raise ValueError(cause or self._failures.get(row.get("module", "")) or absent)
-        wanted = [variant for variant in exact if self._arch in variant.kernel._archs]
+        wanted = [variant for variant in exact if self.arch in variant.kernel._archs]
         recorded = exact[0].kernel
         if "arch" in row and parse_arch(row["arch"]) not in recorded._archs and not wanted:
             return []  # `try_load` was false there, and is here
@@ -104,13 +120,14 @@ class _Replay:
         for kernel in others:
             use = {"dtype": exact[0].dtype} if exact[0].dtype in kernel._dtypes else {}
             wanted = self._agreeing([kernel], use | {"of": row.get("environment")}, (), wanted)[0]
-        if not wanted and not any(self._arch in kernel._archs for kernel in others):
+        if not wanted and not any(self.arch in kernel._archs for kernel in others):
             needs = recorded._arch_text()
-            raise ValueError(f"{recorded.op} runs on {needs}, not on {arch_name(self._arch)}")
+            raise ValueError(f"{recorded.op} runs on {needs}, not on {arch_name(self.arch)}")
         return wanted
 
     def _is_elsewhere(self, row: Row) -> bool:
-        return "arch" in row and parse_arch(row["arch"]) != self._arch
+        """Whether the op may choose other kernels than when the row was recorded."""
+        return forces_portable() or ("arch" in row and parse_arch(row["arch"]) != self.arch)
 
     def _agreeing(
         self, kernels: Sequence[Kernel], use: Row, traits: Sequence[str], wanted: list[Variant]
@@ -123,7 +140,7 @@ class _Replay:
             if place not in self._expanded:
                 found = [
                     variant
-                    for variant in kernel.variants(self._arch)
+                    for variant in kernel.variants(self.arch)
                     if dtype is None or variant.dtype in (dtype, NO_DTYPE)
                     if all(variant.constants.get(name, v) == v for name, v in values.items())
                 ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jitkern._base.settings import Settings
 from jitkern._compilers.process import CompilerProcess
@@ -20,8 +20,10 @@ from jitkern._model.dtypes import parse_dtype
 from jitkern._model.entry import Entry
 from jitkern._model.key import NO_DTYPE, Key, digest
 from jitkern._storage.store import Store
-from jitkern._warm.replay import Asked, declared_variants
+from jitkern._warm.choices import recorded_choices, stored_choices
+from jitkern._warm.replay import Asked, Replay, declared_variants
 
+T = TypeVar("T")
 _Item = Asked | Finding
 
 
@@ -60,21 +62,31 @@ def select(
     dtypes: Sequence[str],
     modules: Sequence[str],
     manifest_files: Sequence[str],
+    settings: Settings,
 ) -> Selection:
     manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
     kernels = discover(modules)
     if manifests:
         items = [item for m in manifests for arch in archs for item in _recorded(m, arch)]
-        if ops:
-            chosen = _choose("op", _words(ops), sorted({_op_and_dtype(item)[0] for item in items}))
-            items = [item for item in items if _op_and_dtype(item)[0] in chosen]
+        items = narrowed(items, _op_and_dtype, ops, dtypes)
     else:
-        items = _declared(kernels, archs, ops)
+        items = narrowed(_declared(kernels, archs, ops), _op_and_dtype, [], dtypes)
+    stored = stored_choices((item for item in items if isinstance(item, Asked)), settings)
+    return _with_keys([*stored, *items])  # in this order, so that a manifest's choice prevails
+
+
+def narrowed(
+    items: list[T], facts: Callable[[T], tuple[str, str]], ops: Sequence[str], dtypes: Sequence[str]
+) -> list[T]:
+    """The items of these ops and dtypes, as people type them. `facts` gives an item's two."""
+    if ops:
+        chosen = _choose("op", _words(ops), sorted({facts(item)[0] for item in items}))
+        items = [item for item in items if facts(item)[0] in chosen]
     if dtypes:
         words = [_dtype_name(word) for word in _words(dtypes)]
-        chosen = _choose("dtype", words, sorted({_op_and_dtype(item)[1] for item in items}))
-        items = [item for item in items if _op_and_dtype(item)[1] in {*chosen, NO_DTYPE}]
-    return _with_keys(items)
+        chosen = _choose("dtype", words, sorted({facts(item)[1] for item in items}))
+        items = [item for item in items if facts(item)[1] in {*chosen, NO_DTYPE}]
+    return items
 
 
 def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str]) -> list[_Item]:
@@ -92,7 +104,8 @@ def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str
 
 
 def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
-    yield from declared_variants(manifest, arch)
+    yield from declared_variants(replay := Replay(manifest, arch), manifest)
+    yield from recorded_choices(replay, manifest)
     for ecosystem in ecosystems():
         yield from ecosystem.wanted(manifest, arch)
     for row in manifest.rows["unrecorded"]:

@@ -1,6 +1,6 @@
 """Finds the entries that an edit or another compiler has made useless."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,20 +9,36 @@ from typing import Any
 from jitkern._base.errors import DamagedEntry
 from jitkern._compilers.toolchain import installed_version
 from jitkern._declare.kernel import Kernel
+from jitkern._declare.tuning.candidates import candidates_of
+from jitkern._declare.tuning.problem import Problem
 from jitkern._manifest.ecosystems import ecosystems
 from jitkern._model.arch import parse_arch
 from jitkern._model.entry import Entry
-from jitkern._model.key import digest
-from jitkern._model.kinds import KINDS
+from jitkern._model.key import Key, digest
+from jitkern._model.kinds import KINDS, DeclaredChoice
 from jitkern._storage.store import Store, digest_of
 
+_ANY_PROBLEM = {"gpu": "", "key": "null"}
 
-def _without_environment(recipe: Mapping[str, Any], path: Path) -> str:
-    """The digest without the environment variables, since changing those is not an edit."""
+
+def _of_the_code(recipe: Mapping[str, Any], path: Path) -> str:
+    """The digest without environment variables or a choice's problem, which no edit changes."""
+    if isinstance(KINDS.get(recipe["compiler"]), DeclaredChoice):
+        return digest({**recipe, "constants": recipe["constants"] | _ANY_PROBLEM})
     if "environment" not in recipe["options"]:
         return digest_of(path)  # reading the entry has checked that name
     options = {name: value for name, value in recipe["options"].items() if name != "environment"}
     return digest({**recipe, "options": options})
+
+
+def _keys(kernel: Kernel, arch: int, kind: str) -> Iterator[Key]:
+    """Those of the kernel's binaries, candidates included, or of its choices."""
+    for variant in kernel.variants(arch):
+        if kind == kernel._language.choice_kind.name:
+            yield Problem(variant, None, "", arch).entry_key
+        elif kind == kernel._compiler:
+            candidates = candidates_of(variant, arch) if kernel._candidates else [variant]
+            yield from (kernel._key(one, arch, environment={}) for one in candidates)
 
 
 def staleness(
@@ -36,10 +52,10 @@ def staleness(
         """The digest and owner of each key that an entry's kernel has now, if that can be told."""
         try:
             keys = [
-                kernel._key(variant, parse_arch(arch), environment={})
+                key
                 for kernel in kernels
-                if (kernel.op, kernel._compiler, kernel._function) == (op, compiler, function)
-                for variant in kernel.variants(arch)
+                if (kernel.op, kernel._function) == (op, function)
+                for key in _keys(kernel, parse_arch(arch), compiler)
             ]
         except Exception as error:  # an unreadable source, or the user's `options` function
             tell(f"keeping the entries of {op}: {error}")
@@ -59,7 +75,7 @@ def staleness(
         origin = [recipe[name] for name in ("op", "compiler", "entry")]
         origin += recipe["files"][0][0], recipe["arch"]
         digests = current(*origin)
-        edited = bool(digests) and _without_environment(recipe, path) not in digests
+        edited = bool(digests) and _of_the_code(recipe, path) not in digests
         if not (edited or is_superseded(entry)):
             return False
         if owners := store.owners(path):

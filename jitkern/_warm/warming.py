@@ -8,7 +8,9 @@ from pathlib import Path
 
 from jitkern._base.errors import JitkernError
 from jitkern._base.settings import Settings, current_settings, log
+from jitkern._cache.limits import MAX_JOBS, default_jobs
 from jitkern._cache.lookup import would_serve
+from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
 from jitkern._cuda.driver import can_load
@@ -19,11 +21,8 @@ from jitkern._model.entry import unlaunched
 from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
 from jitkern._storage.store import cache_store
-from jitkern._warm.limits import default_jobs
-from jitkern._warm.pool import Outcome, build_all
 from jitkern._warm.selection import Selection, satisfies, select, select_archs
 
-MAX_JOBS = 1024
 COUNTS = ("compiled", "cached", "failed", "missing")
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -64,7 +63,8 @@ def warm(
         raise ValueError(f"jobs must be a whole number from 1 to {MAX_JOBS}, not {jobs!r:.80}")
     settings = current_settings(cache_dir)
     archs = select_archs(listed(arch) or [""], cache_store(settings), log.warning)
-    selection = select(archs, *map(_texts, (op, dtype, module, manifest)))
+    ops, dtypes, modules, manifests = map(_texts, (op, dtype, module, manifest))
+    selection = select(archs, ops, dtypes, modules, manifests, settings)
     return warm_selection(selection, settings, jobs, check, log.warning)
 
 
@@ -120,9 +120,9 @@ def warm_selection(
                 note(*_copy_from_manifest(tiers, one, one.metadata))
             elif one.manifest and one.key.kind.is_artifact:
                 note(*_install(tiers, one.key, one.manifest))
-        for outcome in build([one.key for one in lacking if one.key.kind.backend], "failed"):
-            note(*outcome)
-        for result, error in build([] if check else _absent(tiers, spares), "refused"):
+        for _, result, error in build([w.key for w in lacking if w.key.kind.backend], "failed"):
+            note(result, error)
+        for _, result, error in build([] if check else _absent(tiers, spares), "refused"):
             if result == "failed":
                 note(result, error)
             elif error:
@@ -159,14 +159,14 @@ def _why_unusable(tiers: Tiers, key: Key) -> str:
     return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
 
 
-def _install(tiers: Tiers, key: Key, manifest: Path) -> Outcome:
+def _install(tiers: Tiers, key: Key, manifest: Path) -> tuple[str, str]:
     try:
         return "compiled" if artifacts.install(tiers, key, manifest) else "cached", ""
     except JitkernError as error:
         return "failed", str(error)
 
 
-def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> Outcome:
+def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> tuple[str, str]:
     """Store an autotuning choice in place of any other, whose kernels the manifest lacks."""
     key = wanted.key
     if (version := installed_version(key.compiler)) is None:

@@ -1,5 +1,6 @@
 """The built-in ops. docs/ops.md and the pages it links to say what each computes."""
 
+from jitkern.ops._block_sparse import tuning as _block_sparse_tuning  # noqa: F401
 from jitkern.ops._block_sparse.attention import (
     block_sparse_attn,
     block_sparse_attn_bshd,
@@ -17,6 +18,7 @@ from jitkern.ops._block_sparse.tiles import (
     get_tile_partition_indices,
 )
 from jitkern.ops._block_sparse.video import video_sparse_attn, video_sparse_attn_3d
+from jitkern.ops._neighborhood import tuning as _neighborhood_tuning  # noqa: F401
 from jitkern.ops._neighborhood.attention import fna3d, neighborhood_attention_3d
 from jitkern.ops._neighborhood.merge import merge_attentions
 from jitkern.ops._neighborhood.natten import na1d, na2d, na3d

@@ -1,8 +1,8 @@
 """Portable block-sparse attention, with video sparse attention's coarse term in its epilogue.
 
 A program takes QUERIES rows of one query block, and walks that block's pieces (block_choices.py)
-with an online softmax: the tall ones with no mask, then the short ones in twos. Padded rows are
-never read. With BITS = 8, K and V are those of block_quantise.py.
+with an online softmax: the tall ones with no mask, KEYS at a time, then the short ones in twos.
+Padded rows are never read. With BITS = 8, K and V are those of block_quantise.py, and KEYS is 64.
 
 Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
 `tokens[i]`, or none if that is negative.
@@ -43,7 +43,7 @@ def block_sparse_attention(
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
     k, v, k_batch, k_head, k_token, v_batch, v_head, v_token, key_scales, statistics,
     pieces, piece_counts, pieces_batch, pieces_head, capacity,
-    QUERIES: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr,
+    QUERIES: tl.constexpr, DIM: tl.constexpr, BITS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     slices = query_rows // QUERIES
     sequence = (tl.program_id(0) // slices).to(tl.int64)
@@ -77,18 +77,20 @@ def block_sparse_attention(
     mixed = tl.zeros([QUERIES, DIM], tl.float32)
     talls = tl.load(piece_counts + 2 * choice)
     upcoming = tl.load(pieces, talls > 0)
-    for piece in range(talls):
+    STEPS: tl.constexpr = 64 // KEYS  # to a piece
+    for step in range(talls * STEPS):
         # Read a step ahead, or Triton would spend a stage of its pipeline on this load.
-        start = upcoming.to(tl.int64)
-        upcoming = tl.load(pieces + piece + 1, piece + 1 < talls)
+        piece, part = step // STEPS, step % STEPS
+        start = upcoming.to(tl.int64) + part * KEYS
+        upcoming = tl.load(pieces + piece + (part + 1) // STEPS, step + 1 < talls * STEPS)
         if BITS == 8:
             slots = start + keys // 16 * 16
             most, total, mixed = add_slots(
                 queries, row_scale, k, v, key_scales, slots, None, most, total, mixed
             )
         else:
-            at_keys = k + start * k_token + (keys[:, None] * k_token + channels)
-            at_values = v + start * v_token + (keys[:, None] * v_token + channels)
+            at_keys = k + start * k_token + (tl.arange(0, KEYS)[:, None] * k_token + channels)
+            at_values = v + start * v_token + (tl.arange(0, KEYS)[:, None] * v_token + channels)
             scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
             most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
 

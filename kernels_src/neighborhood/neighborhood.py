@@ -1,6 +1,6 @@
 """Portable neighbourhood attention in up to three dimensions, with every option at run time.
 
-A program takes one head of a tile of up to 64 queries, which the host shapes for the grid and the
+A program takes one head of a tile of up to QUERIES, which the host shapes for the grid and the
 window. It walks the keys that they see between them, the tile's halo, in unaligned boxes of
 BOX_T x BOX_H x BOX_W, with one mask per axis and an online softmax. With dilation d, an axis falls
 into d lines that never meet, and positions count along one line.
@@ -92,11 +92,12 @@ def neighborhood_attention(
     v_batch, v_t, v_h, v_w, v_head,
     more_k_batch, more_k_row, more_k_head, more_v_batch, more_v_row, more_v_head,
     BOX_T: tl.constexpr, BOX_H: tl.constexpr, BOX_W: tl.constexpr,
-    DIM: tl.constexpr, TILED: tl.constexpr,
+    DIM: tl.constexpr, TILED: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     Q_TILE: tl.constexpr = 4 if TILED else 0
     KV_TILE: tl.constexpr = 8 if TILED else 0
-    row, channels = tl.arange(0, 64), tl.arange(0, DIM)[None, :]
+    KEYS: tl.constexpr = BOX_T * BOX_H * BOX_W
+    row, slot, channels = tl.arange(0, QUERIES), tl.arange(0, KEYS), tl.arange(0, DIM)[None, :]
     index, count_t, count_h, count_w = tl.program_id(0), length_t, length_h, length_w
     line_t, line_h, line_w = 0, 0, 0
     if dilation_t * dilation_h * dilation_w > 1:
@@ -137,14 +138,14 @@ def neighborhood_attention(
     boxes = tl.cdiv(end_t - first_t, BOX_T) * tl.cdiv(end_h - first_h, BOX_H)
 
     # The maximum starts finite, so that a box with no visible key gives zeros rather than NaN.
-    most = tl.full([64], -1e38, tl.float32)
-    total = tl.zeros([64], tl.float32)
-    mixed = tl.zeros([64, DIM], tl.float32)
+    most = tl.full([QUERIES], -1e38, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, DIM], tl.float32)
     at_t, at_h, at_w = first_t, first_h, first_w
     # One flat loop, so that loads are pipelined across all three axes.
     for _ in range(boxes * tl.cdiv(end_w - first_w, BOX_W)):
-        key_t, key_h = at_t + row // (BOX_H * BOX_W), at_h + row // BOX_W % BOX_H
-        key_w = at_w + row % BOX_W
+        key_t, key_h = at_t + slot // (BOX_H * BOX_W), at_h + slot // BOX_W % BOX_H
+        key_w = at_w + slot % BOX_W
         exists = (key_t < end_t) & (key_h < end_h) & (key_w < end_w)
         keys = k + offsets(key_t, key_h, key_w, k_t, k_h, k_w, tiles_t, tiles_h, KV_TILE)[:, None]
         values = v + offsets(key_t, key_h, key_w, v_t, v_h, v_w, tiles_t, tiles_h, KV_TILE)[:, None]
@@ -163,8 +164,8 @@ def neighborhood_attention(
     if not TILED:
         more_k += batch * more_k_batch + key_head * more_k_head + channels
         more_v += batch * more_v_batch + key_head * more_v_head + channels
-        for first in tl.range(0, additional, 64, num_stages=1):
-            is_key, wide = first + row < additional, (first + row).to(tl.int64)[:, None]
+        for first in tl.range(0, additional, KEYS, num_stages=1):
+            is_key, wide = first + slot < additional, (first + slot).to(tl.int64)[:, None]
             most, total, mixed = attend(
                 queries, more_k + wide * more_k_row, more_v + wide * more_v_row,
                 is_key, is_key[None, :], scale, most, total, mixed,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jitkern._warm.limits import default_jobs
+from jitkern._cache.limits import default_jobs
 from tests.support.processes import cli, cli_json, finish, python, start
 from tests.support.project import entries, write
 

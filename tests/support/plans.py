@@ -7,6 +7,7 @@ import torch
 
 from jitkern import Variant
 from jitkern._cuda.arguments import Array, check_arguments, check_grid
+from jitkern._declare.tuning.autotuner import Autotuner
 from jitkern.ops._shared import plan
 
 
@@ -46,4 +47,5 @@ def expose_launches(monkeypatch):
 def run_on_the_cpu(monkeypatch, launch):
     expose_launches(monkeypatch)
     monkeypatch.setattr(Variant, "launch", launch)
+    monkeypatch.setattr(Autotuner, "choose", lambda tuner, default, *_: default)
     monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2, arch=90))

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from jitkern._adopt.triton.compiling import trying
-from jitkern._adopt.triton.keys import Choice, tuning_key
+from jitkern._adopt.triton.keys import AdoptedChoice, tuning_key
 from jitkern._adopt.triton.problem import Call, Problem
 from jitkern._adopt.triton.substitution import note_substitution
 from jitkern._base.errors import CacheMiss
@@ -41,7 +41,7 @@ def borrow(problem: Problem, call: Call | None) -> Row | None:
 def _neighbours(problem: Problem) -> Iterator[Key]:
     """The cached choices for the same source and GPU model."""
     wanted = problem.keys[0]
-    for recipe in cached_recipes(wanted.op, wanted.arch, Choice.name):
+    for recipe in cached_recipes(wanted.op, wanted.arch, AdoptedChoice.name):
         other = {"key": recipe["constants"]["key"], **recipe["options"]}
         for row, extraction in problem.spellings:
             if digest((key := tuning_key(row | other, extraction.files)).recipe()) == digest(

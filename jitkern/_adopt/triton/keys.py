@@ -9,8 +9,8 @@ from jitkern._compilers.toolchain import triton_release
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import parse_arch
 from jitkern._model.dtypes import parse_dtype
-from jitkern._model.key import NO_DTYPE, NO_TILE, Key
-from jitkern._model.kinds import Kind
+from jitkern._model.key import NO_DTYPE, NO_TILE, Key, choice_key
+from jitkern._model.kinds import Choice, Kind
 
 
 class Specialization(Kind):
@@ -19,10 +19,8 @@ class Specialization(Kind):
     to_record = "Record this call with JITKERN_RECORD=kernels.json"
 
 
-class Choice(Kind):
-    name, toolchain, backend = "autotune", "triton", None
-    label, listed = "{op} (key {constants[key]}, {constants[gpu]})", ()
-    noun, doing, done = "autotuning choice", "autotuning", "autotuned"
+class AdoptedChoice(Choice):
+    name, toolchain = "autotune", "triton"
     to_record = "Record this call on {constants[gpu]}, not in strict mode"
 
 
@@ -45,19 +43,8 @@ def triton_key(row: Row, files: Mapping[str, str], arch: int) -> Key:
 
 
 def tuning_key(row: Row, files: Mapping[str, str]) -> Key:
-    return Key(
-        op=row["op"],
-        dtype=NO_DTYPE,
-        tile="tuned",
-        arch=parse_arch(row["arch"]),
-        compiler=Choice.name,
-        function=row["op"],
-        args=(),
-        constants={"gpu": row["gpu"], "key": row["key"]},
-        types={},
-        options={"candidates": row["candidates"]},
-        files=dict(files),
-    )
+    problem, arch = {"gpu": row["gpu"], "key": row["key"]}, parse_arch(row["arch"])
+    return choice_key(AdoptedChoice.name, row["op"], arch, problem, row["candidates"], files)
 
 
 def _main_dtype(args: Mapping[str, str]) -> str:

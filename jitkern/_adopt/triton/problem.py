@@ -114,7 +114,8 @@ class Problem:
 
         row, extraction = self.spellings[0]
         sources = [source.name for source in extraction.sources()]
-        return recorded_choice("autotuned", row | {"sources": sources})
+        earlier = recorded_choice("autotuned", row | {"sources": sources})
+        return earlier and dict(earlier["config"])
 
 
 def _values(config: Any, extraction: Extraction) -> Row:

@@ -11,7 +11,7 @@ from jitkern._adopt.triton.borrowing import borrow
 from jitkern._adopt.triton.compiling import forbid_if_strict, name_unrecorded
 from jitkern._adopt.triton.extraction import Unreplayable
 from jitkern._adopt.triton.kernel import benchmarking
-from jitkern._adopt.triton.keys import Choice
+from jitkern._adopt.triton.keys import AdoptedChoice
 from jitkern._adopt.triton.problem import Call, Problem, jit_function
 from jitkern._adopt.triton.substitution import may_substitute
 from jitkern._base.errors import CacheMiss
@@ -78,7 +78,7 @@ def _decide(problem: Problem, call: Call | None, bench: Callable[[], None]) -> b
     def make(key: Key) -> Entry:
         earlier = problem.recorded_choice()
         outcome = {"config": earlier} if earlier and problem.config(earlier) else benchmark()
-        return unlaunched(key, str(installed_version(Choice.name)), outcome)
+        return unlaunched(key, str(installed_version(AdoptedChoice.name)), outcome)
 
     may_borrow = may_substitute(settings)
     entry = problem.stored() if may_borrow or len(problem.keys) > 1 else None

@@ -21,6 +21,9 @@ from jitkern.ops._shared.checks import (
     check_tensor,
 )
 from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.tuning import FULL_ROWS, bucket
+
+LONG_KEYS = 4**8  # from here on, a head's K and V do not stay in L2
 
 
 class Keys(NamedTuple):
@@ -129,10 +132,18 @@ def attend(
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
         plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:
-        queries = min(block, JOB_ROWS)
-        kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
-        portable, pieces = kernel.variant(q.dtype, queries, DIM=dim), _pieces(plan, keys, choices)
-        plan.launch(portable, batch * heads * rows // queries, **common, **pieces)
+        kernel, all_rows = (
+            kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE,
+            batch * heads * rows,
+        )
+        default = kernel.variant(q.dtype, min(block, JOB_ROWS), DIM=dim)
+        portable = plan.choose(default, tuning_key(block, keys.k.shape[2], all_rows))
+        programs = all_rows // int(portable.constants["QUERIES"])
+        plan.launch(portable, programs, **common, **_pieces(plan, keys, choices))
+
+
+def tuning_key(block: int, keys: int, rows: int) -> tuple[object, ...]:
+    return "block", block, "keys", bucket(keys, LONG_KEYS), "rows", bucket(rows, FULL_ROWS)
 
 
 def _boxes(keys: Keys) -> dict[str, Any]:

@@ -20,6 +20,9 @@ from jitkern.ops._neighborhood.columns import (
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
+from jitkern.ops._shared.tuning import FULL_ROWS, bucket
+
+_ENDLESS = 2**40  # a length at which borders do not count
 
 
 class Call(NamedTuple):
@@ -162,14 +165,14 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
 
 
 def _portable(plan: Plan, call: Call) -> None:
-    views = {"q": call.q, "k": call.k, "v": call.v}
-    if call.is_tiled:  # which passes as a raster whose rows all lie along W
+    views, axes, is_tiled = {"q": call.q, "k": call.k, "v": call.v}, call.axes, call.is_tiled
+    if is_tiled:  # which passes as a raster whose rows all lie along W
         views = {name: x[:, None, None] for name, x in views.items()}
-        kernel = kernels.PORTABLE_TILED
-        shapes = portable_shapes(call.axes, kernels.TILED_BOXES, QUERY_TILE)
-    else:
-        kernel = kernels.PORTABLE_RASTER
-        shapes = portable_shapes(call.axes, kernels.PORTABLE_BOXES, None)
+    kernel = kernels.PORTABLE_TILED if is_tiled else kernels.PORTABLE_RASTER
+    default = kernel.variant(call.q.dtype, default_box(axes, is_tiled), DIM=call.q.shape[-1])
+    variant = plan.choose(default, tuning_key(axes, call.q.shape[:-1].numel()))
+    t, h, w, queries = (int(variant.constants[x]) for x in ("BOX_T", "BOX_H", "BOX_W", "QUERIES"))
+    shapes = portable_shapes(axes, ((t, h, w),), QUERY_TILE if is_tiled else queries)
     args = _general_arguments(call, shapes) | views | strides(RASTER_AXES, **views)
     for name, more in (("more_k", call.more_k), ("more_v", call.more_v)):
         steps = (0, 0, 0) if more is None else outer_strides(more)
@@ -177,8 +180,26 @@ def _portable(plan: Plan, call: Call) -> None:
         args[name] = more
     args["per_row"] = ceil_div(1 << 16, shapes.tile[2])
     args["per_frame"] = ceil_div(1 << 16, shapes.tile[1] * shapes.tile[2])
-    variant = kernel.variant(call.q.dtype, shapes.box, DIM=call.q.shape[-1])
     plan.launch(variant, _count_jobs(call, shapes), **args)
+
+
+def default_box(axes: Axes, is_tiled: bool) -> Triple:
+    """A box is a variant of the kernel. The grid has no say, so a recording serves every size."""
+    t, h, w = (a._replace(length=_ENDLESS if a.window > 1 else 1, dilation=1) for a in axes)
+    if is_tiled:
+        return portable_shapes((t, h, w), kernels.TILED_BOXES, QUERY_TILE).box
+    return portable_shapes((t, h, w), kernels.PORTABLE_BOXES, kernels.PORTABLE_ROWS).box
+
+
+def tuning_key(axes: Axes, rows: int) -> tuple[object, ...]:
+    window, stride = zip(*((_rounded(a.window), _rounded(a.stride)) for a in axes), strict=True)
+    return "window", window, "stride", stride, "rows", bucket(rows, FULL_ROWS)
+
+
+def _rounded(size: int) -> int:
+    """Exact up to 32, where one key more changes how boxes fit, and then to three bits."""
+    dropped = size.bit_length() - 3 if size > 32 else 0
+    return size >> dropped << dropped
 
 
 def _general_arguments(call: Call, shapes: Shapes) -> dict[str, Any]:

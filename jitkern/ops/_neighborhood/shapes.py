@@ -8,12 +8,11 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.neighborhood import HOPPER_FEWER_KEYS, HOPPER_KEYS, PORTABLE_ROWS
+from jitkern._builtin.neighborhood import HOPPER_FEWER_KEYS, HOPPER_KEYS
 from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._shared.checks import Triple
 
@@ -22,7 +21,6 @@ _START_TILE, _START_BOX, _LOAD_BOX, _MASK_BOX = 1.5, 0.25, 0.15, 0.15
 
 _TILES_SURVEYED = 12  # of each side, along each axis
 _FINALISTS = 6  # the tiles with the smallest halos, to which boxes are fitted
-_ENDLESS = 2**40  # a length at which borders do not count
 
 
 class Shapes(NamedTuple):
@@ -60,17 +58,11 @@ def hopper_shapes(axes: Axes, queries: int, additional: int) -> Shapes:
 
 
 @lru_cache(maxsize=256)
-def portable_shapes(axes: Axes, boxes: tuple[Triple, ...], sides: Triple | None) -> Shapes:
-    """One of these boxes, and a tile of any shape unless its sides are given.
-
-    A box is a variant of the kernel. The grid has no say in it, so a recording serves every size.
-    """
-    t, h, w = (a._replace(length=_ENDLESS if a.window > 1 else 1, dilation=1) for a in axes)
-    return _among_boxes(axes, [_among_boxes((t, h, w), boxes, sides).box], sides)
-
-
-def _among_boxes(axes: Axes, boxes: Iterable[Triple], sides: Triple | None) -> Shapes:
-    tiles = [tuple(map(_survey, axes, sides))] if sides else _tiles(axes, PORTABLE_ROWS)
+def portable_shapes(axes: Axes, boxes: tuple[Triple, ...], queries: Triple | int) -> Shapes:
+    """One of these boxes, and a tile with these sides, or of any shape with so many queries."""
+    tiles = (
+        _tiles(axes, queries) if isinstance(queries, int) else {tuple(map(_survey, axes, queries))}
+    )
     choices = []
     for tile, box in itertools.product(tiles, boxes):
         count = math.prod(_fit(survey, side).boxes for survey, side in zip(tile, box, strict=True))

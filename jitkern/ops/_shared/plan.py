@@ -38,7 +38,8 @@ class Plan:
         self._inputs = [slot for slot, x in enumerate(args, 1) if isinstance(x, Tensor)]
         first = args[self._inputs[0] - 1]
         self.device, self._ordinal = first.device, first.get_device()
-        self._tuned: list[tuple[Variant, bool]] = []
+        self._answers: list[tuple[Callable[[], object], object]] = []  # on which the plan rests
+        self._forced: Variant | None = None
         # The slot that a step fills (none for a launch), its work, and the slots to free after it.
         self._steps: list[tuple[int, Callable[[Any], Any], list[int]]] = []
         self._last_use: dict[int, int] = {}
@@ -63,9 +64,9 @@ class Plan:
         self._slots.clear()
 
     def holds(self) -> bool:
-        """False once a tuned kernel that could not be loaded can be, or the other way round."""
-        for variant, usable in self._tuned:  # noqa: SIM110 (a generator is slower)
-            if variant.try_load(self._ordinal) != usable:
+        """False once another kernel would be chosen, as after a change of the settings."""
+        for ask, answer in self._answers:  # noqa: SIM110 (a generator is slower)
+            if ask() is not answer:
                 return False
         return True
 
@@ -98,9 +99,23 @@ class Plan:
     def arch(self) -> int:
         return device_info(self._ordinal).arch
 
-    def can_use(self, tuned: Variant) -> bool:
-        self._tuned.append((tuned, usable := tuned.try_load(self._ordinal)))
-        return usable
+    def can_use(self, specialised: Variant) -> bool:
+        ordinal = self._ordinal
+        return not self._forced and self._ask(lambda: specialised.try_load(ordinal))
+
+    def choose(self, default: Variant, key: Hashable) -> Variant:
+        """What autotuning chose in place of a portable variant, or that variant."""
+        tuner, ordinal = default.kernel._autotuner, self._ordinal
+        assert tuner
+        return self._forced or self._ask(lambda: tuner.choose(default, key, ordinal))
+
+    def force(self, candidate: Variant) -> None:
+        """Use no specialised kernel, and choose this candidate, so that it can be measured."""
+        self._forced = candidate
+
+    def _ask(self, ask: Callable[[], R]) -> R:
+        self._answers.append((ask, answer := ask()))
+        return answer
 
     def launch(self, variant: Variant, grid: int, /, **named: Any) -> None:
         """Add a launch, with every argument named. A pointer that goes unused may be None."""

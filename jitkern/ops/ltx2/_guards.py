@@ -86,7 +86,9 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
         if arch is not None:
             _record_once(device, kernel, arch)
         raise Declined("the device is not sm_90, sm_100 or sm_103")
-    require(kernel.variant().try_load(device), "its kernel cannot be built or loaded")
+    # These kernels are portable already, so the `portable` setting leaves them on.
+    loads = kernel.variant()._loads(tensors[0].get_device())
+    require(loads, "its kernel cannot be built or loaded")
 
 
 def is_float32(value: object, least: float = -_FLOAT32.max) -> bool:

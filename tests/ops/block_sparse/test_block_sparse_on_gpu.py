@@ -25,7 +25,7 @@ def problem(grid, tile, heads, dim=128, batch=1, dtype=torch.bfloat16):
 @both_precisions
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8), (4, 8, 8)])
-def test_many_jobs_in_each_block(monkeypatch, jitkern_cache, tile, dim, precision):
+def test_many_jobs_in_each_block(jitkern_cache, tile, dim, precision):
     """Rows of every length, on which the queue and the rings wrap. Every output is compared."""
     torch.manual_seed(0)
     arguments = problem((17, 27, 33), tile, heads=5, dim=dim, batch=2)
@@ -34,7 +34,7 @@ def test_many_jobs_in_each_block(monkeypatch, jitkern_cache, tile, dim, precisio
     for _ in range(5):
         assert torch.equal(out, ops.block_sparse_attn(*arguments, precision=precision)[0])
     assert jitkern_cache.fallbacks == 0
-    monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+    jitkern.configure(portable=True)
     portable, portable_lse = ops.block_sparse_attn(*arguments)
     assert_accurate(out, portable.float(), precision)
     torch.testing.assert_close(lse, portable_lse, atol=BOUNDS[precision].lse, rtol=1e-4)
@@ -43,7 +43,7 @@ def test_many_jobs_in_each_block(monkeypatch, jitkern_cache, tile, dim, precisio
 @pytest.mark.gpu(arch=90)
 @both_precisions
 @pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8)])
-def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(monkeypatch, tile, precision):
+def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(tile, precision):
     """One head has even rows. The others have rows of every length, and more jobs than berths."""
     torch.manual_seed(0)
     arguments = problem((65, 62, 66), tile, heads=3)
@@ -56,7 +56,7 @@ def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(monkeypatch, tile, 
     assert torch.cuda.max_memory_allocated() - before < out.nbytes + lse.nbytes + copies + 80e6
     for _ in range(3):
         assert torch.equal(out, ops.block_sparse_attn(*arguments, precision=precision)[0])
-    monkeypatch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
+    jitkern.configure(portable=True)
     portable, portable_lse = ops.block_sparse_attn(*arguments)
     assert_accurate(out, portable.float(), precision)
     torch.testing.assert_close(lse, portable_lse, atol=BOUNDS[precision].lse, rtol=1e-4)
@@ -167,8 +167,7 @@ jobs.PART_BYTES = jobs.WHOLE_BYTES = 64 << 10
 jobs.LEAST_PART_KEYS, jobs.MOST_BERTHS, jobs.LEAST_PAIRED, Plan.multiprocessors = 64, 7, 2, 4
 
 for portable in (False, True):
-    if portable:
-        jitkern.Variant.try_load = lambda variant, device: False
+    jitkern.configure(portable=portable)
     for tile, dim in (((4, 4, 4), 128), ((4, 8, 8), 64)):
         calls = every_op(tile, dim, torch.bfloat16, precision)
         q, k, v, idx, num, sizes, *_ = calls["block_sparse_attn_from_indices"]

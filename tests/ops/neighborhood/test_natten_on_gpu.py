@@ -80,8 +80,7 @@ from jitkern.ops import merge_attentions, na1d, na2d, na3d
 from tests.support.neighborhood import inputs
 
 for portable in (False, True):
-    if portable:
-        jitkern.Variant.try_load = lambda variant, device: False
+    jitkern.configure(portable=portable)
     for dim, op, grid, options in (
         (32, na1d, (1001,), (100, 3, 7, True)),
         (64, na2d, (41, 37), (5, 2, (4, 3), (False, True))),

@@ -51,15 +51,15 @@ def test_the_1080p_grid_past_two_to_the_31(device):
 @pytest.mark.parametrize(
     "window", [(11, 11, 11), (3, 7, 7), (3, 5, 5), (15, 15, 15), (15, 3, 3), (13, 7, 7), (1, 9, 1)]
 )
-def test_many_runs_in_each_block(monkeypatch, jitkern_cache, window, dim):
+def test_many_runs_in_each_block(jitkern_cache, window, dim):
     """Grids on which the ring wraps, at each length of the last tile. Every output is compared."""
     for frames in (41, 42, 43, 44):
         q, k, v = inputs(2, (frames, 51, 47), 3, dim, torch.bfloat16, "cuda")
         out, tiled = check_samples(q, k, v, window)
         assert torch.equal(out, neighborhood_attention_3d(q, k, v, window, scale=1))
-        with monkeypatch.context() as patch:
-            patch.setattr(jitkern.Variant, "try_load", lambda variant, device: False)
-            portable = neighborhood_attention_3d(q, k, v, window, scale=1)
+        jitkern.configure(portable=True)
+        portable = neighborhood_attention_3d(q, k, v, window, scale=1)
+        jitkern.configure(portable=None)
         reference = attention_by_frame(q, k, v, window)
         for result in (out, tiled, portable):
             assert_accurate(result, reference)
@@ -128,8 +128,7 @@ from jitkern.ops import neighborhood_attention_3d
 from tests.support.neighborhood import inputs, tile_inputs
 
 for portable in (False, True):
-    if portable:
-        jitkern.Variant.try_load = lambda variant, device: False
+    jitkern.configure(portable=portable)
     for dim, size in ((64, 11), (64, 7), (64, 5), (128, 11)):
         raster = inputs(2, (23, 23, 27), 2, dim, torch.bfloat16, "cpu")
         tiled = [x.cuda() for x in tile_inputs(*raster)]

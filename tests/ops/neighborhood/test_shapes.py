@@ -6,6 +6,7 @@ import torch
 
 from jitkern._builtin.neighborhood import PORTABLE_BOXES
 from jitkern.ops._neighborhood.axis import Axis
+from jitkern.ops._neighborhood.launch import default_box
 from jitkern.ops._neighborhood.shapes import hopper_shapes, portable_shapes
 from tests.support.neighborhood import axis_mask, random_axis
 
@@ -26,7 +27,7 @@ def test_tiles_and_boxes_fit_their_buffers():
         queries = rng.choice([64, 128])
         tile, box = hopper_shapes(axes, queries, rng.choice([0, 77]))
         assert 0 < math.prod(tile) <= queries and 0 < math.prod(box) <= 128
-        assert 0 < math.prod(portable_shapes(axes, PORTABLE_BOXES, None).tile) <= 64
+        assert 0 < math.prod(portable_shapes(axes, PORTABLE_BOXES, 64).tile) <= 64
 
 
 @pytest.mark.parametrize(
@@ -48,4 +49,4 @@ def test_a_stride_that_suits_the_tiles_wastes_no_key(axes):
 def test_the_portable_variant_is_the_same_at_every_size(window):
     grids = [[size + extra for size in window] for extra in (1, 2, 5, 30, 1000)]
     axes = [tuple(map(Axis, grid, window)) for grid in grids]
-    assert len({portable_shapes(one, PORTABLE_BOXES, None).box for one in axes}) == 1
+    assert len({default_box(one, is_tiled=False) for one in axes}) == 1

@@ -7,6 +7,7 @@ from pathlib import Path
 
 # A compiler's process peaks near 250 MB on the built-in kernels; users' may need more.
 JOB_BYTES = 1 << 30
+MAX_JOBS = 1024
 
 
 def default_jobs(

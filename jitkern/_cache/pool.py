@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from jitkern._base.errors import CompileError, JitkernError
 from jitkern._cache.lookup import obtain
@@ -11,7 +12,11 @@ from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
 from jitkern._model.key import Key
 
-Outcome = tuple[str, str]  # which count it goes to, and the error if it failed
+
+class Outcome(NamedTuple):
+    key: Key
+    result: str  # which count it goes to
+    error: str = ""
 
 
 def build_all(
@@ -49,7 +54,7 @@ def _build(tiers: Tiers, key: Key, process: CompilerProcess, refused: str) -> Ou
     try:
         _, origin = obtain(tiers, key, process.compile)
     except JitkernError as error:
-        return refused if isinstance(error, CompileError) else "failed", str(error)
+        return Outcome(key, refused if isinstance(error, CompileError) else "failed", str(error))
     except Exception as error:  # a thread that died here would leave the caller waiting
-        return "failed", f"cannot compile {key}: {error!r}"
-    return "compiled" if origin == "made" else "cached", ""
+        return Outcome(key, "failed", f"cannot compile {key}: {error!r}")
+    return Outcome(key, "compiled" if origin == "made" else "cached")

@@ -1,0 +1,120 @@
+"""Finds a problem's fastest candidate among those that build, fit and agree with the default."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+
+from jitkern._base.errors import Untunable
+from jitkern._base.memo import Memo
+from jitkern._base.settings import Settings, current_settings, log
+from jitkern._cache.limits import default_jobs
+from jitkern._cache.pool import Outcome, build_all
+from jitkern._cache.tiers import Tiers
+from jitkern._declare.tuning.autotuner import Arguments, Autotuner
+from jitkern._declare.tuning.candidates import describe_config
+from jitkern._declare.tuning.problem import Problem
+from jitkern._declare.tuning.trial import Trial, on_device
+from jitkern._declare.variant import Variant
+from jitkern._model.key import Key, digest
+
+# All run in the heats. Those close to the fastest then run against the default in the final.
+_HEATS, _FINALISTS, _CLOSE = 3, 4, 1.1
+_FINAL_ROUNDS, _FINAL_MICROSECONDS = range(7, 200), 400_000
+_LEAST_GAIN = 1.01  # a smaller one may be noise
+
+_refusals: Memo[str, str] = Memo()  # why a key did not compile, so that it is tried once
+_measuring: Memo[int, None] = Memo()
+
+Times = dict[Variant, float]  # in microseconds
+
+
+def unbuilt(problem: Problem, settings: Settings) -> dict[str, Key]:
+    """The keys of the candidates that still need a compiler, by their digests."""
+    keys = (one.kernel._key(one, problem.arch) for one in problem.candidates)
+    named, tiers = {digest(key.recipe()): key for key in keys}, Tiers(settings)
+    return {n: key for n, key in named.items() if n not in _refusals and not tiers.find_local(key)}
+
+
+def build(keys: Sequence[Key], settings: Settings, jobs: int | None = None) -> Iterator[Outcome]:
+    """Compile into the cache, side by side."""
+    with closing(build_all(Tiers(settings), keys, jobs or default_jobs(), "refused")) as outcomes:
+        for outcome in outcomes:
+            if outcome.result == "refused":
+                _refusals[digest(outcome.key.recipe())] = outcome.error
+            yield outcome
+
+
+def benchmark(
+    tuner: Autotuner, problem: Problem, ordinal: int, call: Arguments | None
+) -> dict[str, Any]:
+    """The outcome as an entry holds it: the winner's `config`, `timings`, and the `rejected`."""
+    default, *others = problem.candidates
+    if call is None and tuner.example is None:
+        raise Untunable(f"{problem} has no `example`; run your program with JITKERN_TUNE=1")
+    list(build(list(unbuilt(problem, settings := current_settings()).values()), settings))
+    with _measuring.lock(ordinal), on_device(ordinal):
+        if call is None:
+            assert tuner.example
+            call = tuner.example(default, problem.key), {}
+        try:
+            trial = Trial(tuner.run, default, *call, tuner.tolerance, ordinal)
+        except Untunable as obstacle:
+            raise Untunable(f"cannot tune {problem}: {obstacle}") from None
+        with trial.on_stream():
+            flaws = {one: _flaw(trial, one, problem.arch) for one in others}
+            times = _race(trial, default, [one for one in others if not flaws[one]])
+    best = min(times, key=times.__getitem__)
+    rejected = [(one._config, flaw) for one, flaw in flaws.items() if flaw]
+    for config, flaw in rejected:
+        log.info("%s cannot take %s: %s", problem, describe_config(config), flaw)
+    return {
+        "config": (best if times[best] * _LEAST_GAIN < times[default] else default)._config,
+        "timings": [[one._config, round(time, 2)] for one, time in times.items()],
+        "rejected": rejected,
+    }
+
+
+def _flaw(trial: Trial, candidate: Variant, arch: int) -> str | None:
+    """Why a candidate may not win."""
+    flaw = _refusals.get(digest(candidate.kernel._key(candidate, arch).recipe()))
+    with _blamed_on(candidate):
+        try:
+            flaw = flaw or trial.disagreement(candidate)
+        except torch.OutOfMemoryError:
+            raise  # which says nothing of the candidate, and would be stored for good
+        except Exception as error:
+            flaw = f"{type(error).__name__}: {error}"
+        trial.synchronize()  # raises again after a device fault, which ends all measuring
+    return flaw and flaw[:500]
+
+
+@contextmanager
+def _blamed_on(candidate: Variant) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        error.add_note(f"It came from the candidate {candidate!r}.")
+        raise
+
+
+def _race(trial: Trial, default: Variant, others: Sequence[Variant]) -> Times:
+    """Each one's time. Those that missed the final are scaled by the default's two times."""
+    heats = _medians(trial, [default, *others], _HEATS)
+    close = sorted((v for v in others if heats[v] <= _CLOSE * min(heats.values())), key=heats.get)  # type: ignore[arg-type]
+    finalists = [default, *close[:_FINALISTS]]
+    rounds = int(_FINAL_MICROSECONDS / max(sum(heats[one] for one in finalists), 1))
+    final = _medians(trial, finalists, min(max(rounds, _FINAL_ROUNDS.start), _FINAL_ROUNDS.stop))
+    slowest = max(final.values())
+    drift = final[default] / heats[default]
+    return {one: final.get(one, max(time * drift, slowest)) for one, time in heats.items()}
+
+
+def _medians(trial: Trial, variants: list[Variant], rounds: int) -> Times:
+    """In turn, and with a new first each round, since the clock follows the power just drawn."""
+    count = len(variants)
+    order = [variants[(turn + i) % count] for turn in range(rounds) for i in range(count)]
+    runs = list(zip(order, trial.microseconds(order), strict=True))
+    return {one: statistics.median(t for v, t in runs if v is one) for one in variants}

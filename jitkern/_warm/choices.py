@@ -1,0 +1,60 @@
+"""Finds what autotuning chose for declared kernels, in a manifest or in the cache."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from jitkern._base.settings import Settings
+from jitkern._cache.lookup import would_serve
+from jitkern._declare.tuning.problem import Problem, stored_problems
+from jitkern._declare.variant import Variant
+from jitkern._manifest.ecosystems import Gap, Note, Row, Wanted
+from jitkern._manifest.format import Manifest
+from jitkern._model.arch import arch_name
+from jitkern._warm.replay import Asked, Replay
+
+
+def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked | Wanted]:
+    """The choices that workers would find for these variants, and the candidates that they name."""
+    tunable = {(one.variant, one.arch): one for one in asked if one.variant.kernel._candidates}
+    for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in tunable):
+        for problem in stored_problems(kernel, arch, settings):
+            default = tunable.get((problem.default, arch))
+            if default and (winner := problem.winner(would_serve(problem.entry_key, settings))):
+                yield from _wanted(problem, winner, None, default.environment)
+
+
+def recorded_choices(replay: Replay, manifest: Manifest) -> Iterator[Asked | Wanted | Gap | Note]:
+    """The same for the rows of "tuned" that were recorded on the replay's arch."""
+    outdated: dict[tuple[str, str], None] = {}
+    for number, row in enumerate(manifest.rows["tuned"], 1):
+        if "config" not in row or row["arch"] != arch_name(replay.arch):
+            continue
+        try:
+            problems = recorded_problems(replay, row, row["gpu"])
+            problems = [one for one in problems if one.candidates_digest == row.get("candidates")]
+            for problem in problems:
+                if (winner := problem.candidate(row["config"])) is None:
+                    raise ValueError(f"{row['config']!r:.200} is no candidate of {problem}")
+                yield from _wanted(problem, winner, manifest.path, row.get("environment", {}))
+        except (TypeError, ValueError) as error:
+            yield Gap(row["op"], f'{manifest.path}: "tuned", row {number}: {error}')
+            continue
+        if not problems:
+            outdated[row["op"], row["gpu"]] = None
+    for op, gpu in outdated:
+        what = f"{op} has changed since it was tuned on {gpu}, so its default runs"
+        yield Note(op, f"{what}. Run `jitkern tune` there again, recording into {manifest.path}.")
+
+
+def recorded_problems(replay: Replay, row: Row, gpu: str) -> list[Problem]:
+    """A row's problem, for this GPU. There is none if its variant is no longer declared."""
+    defaults = [variant for variant in replay.named(row) if variant.kernel._candidates]
+    return [Problem(default, row["key"], gpu, replay.arch) for default in defaults]
+
+
+def _wanted(
+    problem: Problem, winner: Variant, manifest: Path | None, environment: Mapping[str, str]
+) -> Iterator[Asked | Wanted]:
+    yield Wanted(problem.entry_key, manifest, {"config": json.loads(json.dumps(winner._config))})
+    yield Asked(winner, problem.arch, manifest, environment)
