@@ -26,7 +26,7 @@ class TemporaryCache:
 
     @property
     def fallbacks(self) -> int:
-        """Tuned variants that could not be built or loaded."""
+        """Specialised variants that could not be built or loaded."""
         return _count("fallbacks")
 
     def clear_memory(self) -> None:

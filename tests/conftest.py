@@ -82,8 +82,9 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {count} CUDA device(s)")
         if arch and torch.cuda.get_device_capability() != divmod(arch, 10):
             pytest.skip(f"needs sm_{arch}")
-        if mark.kwargs.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
-            pytest.skip("needs FP8")
+        since = 89 if mark.kwargs.get("fp8") else mark.kwargs.get("since", 0)
+        if torch.cuda.get_device_capability() < divmod(since, 10):
+            pytest.skip(f"needs sm_{since} or newer")
         gigabytes = mark.kwargs.get("gigabytes", 0)
         if torch.cuda.get_device_properties().total_memory < gigabytes * 1e9:
             pytest.skip(f"needs a device with {gigabytes} GB")

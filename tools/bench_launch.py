@@ -33,6 +33,7 @@ def declare(mapped: bool = False):
         dtypes=["bf16"],
         tiles=[{"BLOCK": WIDTH}],
         archs="sm_90+" if mapped else "sm_80+",
+        candidates=[{"num_warps": 1}],
     )
 
 
@@ -41,6 +42,21 @@ def with_jitkern(source, out, indices, mapped: bool = False) -> Launch:
     return lambda: kernel.variant(source.dtype).launch(
         ROWS, source, out, indices, WIDTH, WIDTH, WIDTH
     )
+
+
+def with_choice(source, out, indices) -> Launch:
+    import jitkern
+
+    kernel = declare()
+
+    @kernel.autotune(key=lambda source, out, indices: source.numel().bit_length())
+    def gather(variant, source, out, indices):
+        variant.launch(ROWS, source, out, indices, WIDTH, WIDTH, WIDTH)
+
+    jitkern.configure(tune=True)
+    gather(kernel.variant(), source, out, indices)
+    jitkern.configure(tune=None)
+    return lambda: gather(kernel.variant(source.dtype), source, out, indices)
 
 
 def with_names(source, out, indices) -> Launch:
@@ -119,6 +135,7 @@ def with_index_selects(source, out, indices) -> Launch:
 GATHERS = {"jitkern": with_jitkern, "triton": with_triton, "bare cuda-bindings": with_bindings}
 MORE_GATHERS = {
     "named arguments": with_names,
+    "autotuned": with_choice,
     "two tensor maps": partial(with_jitkern, mapped=True),
     "triton, two maps": with_tritons_maps,
     "triton, autotuned": with_autotuner,
@@ -242,6 +259,8 @@ def main(folder: str) -> None:
         ours, theirs = adoption[f"{name}, adopted"], adoption[name]
         outcome = f"{ours / theirs:.3f} (target 0.65, {verdict(ours / theirs <= 0.65)})"
         print(f"call, {name}: {ours:.2f} us adopted / {theirs:.2f} alone: {outcome}")
+    dearer = host["autotuned"] - host["jitkern"]
+    print(f"call, autotuned - jitkern: {dearer:.2f} us (target 1, {verdict(dearer <= 1)})")
     for times, ours, peer, target in (
         (host, "jitkern", "triton", 0.45),
         (host, "two tensor maps", "triton", 0.6),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jitkern._builtin.candidates import block_sparse_candidates
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
@@ -72,7 +73,7 @@ def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
         constants={"DIM": DIMS, "BITS": [bits], "KEYS": [64]},
         archs=archs,
         options=_portable_options,
-        candidates=[{"num_stages": 1}],
+        candidates=block_sparse_candidates,
     )
 
 
@@ -130,10 +131,14 @@ SURVEY = Kernel(
 )
 
 
-def _by_rows(file: str, entry: str, args: dict[str, str], width: int = 256) -> Kernel:
+def _by_rows(
+    file: str, entry: str, args: dict[str, str], width: int = 256, archs: str = "sm_80+"
+) -> Kernel:
     """A kernel in which one warp takes each row of a block map."""
     tiles, options = [{"WIDTH": width}], {"num_warps": 1}
-    return Kernel(OP, source=_FOLDER / file, entry=entry, args=args, tiles=tiles, options=options)
+    return Kernel(
+        OP, source=_FOLDER / file, entry=entry, args=args, tiles=tiles, archs=archs, options=options
+    )
 
 
 _MAP = {
@@ -149,9 +154,9 @@ _PIECES = {
 _CHOICES = "block_choices.py"
 
 MAP_TO_LISTS = _by_rows(_CHOICES, "map_to_lists", {"lists": "*i32", "counts": "*i32", **_MAP})
-MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP})
+MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP}, archs="sm_90")
 MAP_TO_PIECES = _by_rows(_CHOICES, "map_to_pieces", {**_PIECES, **_MAP}, width=128)
-LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS})
+LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS}, archs="sm_90")
 LISTS_TO_PIECES = _by_rows(_CHOICES, "lists_to_pieces", {**_PIECES, **_LISTS}, width=128)
 TOP_BLOCKS = _by_rows(
     "video_sparse.py",

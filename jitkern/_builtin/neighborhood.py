@@ -6,6 +6,7 @@ windows, and all of fna3d's tiled layout.
 
 from typing import Any, NamedTuple
 
+from jitkern._builtin.candidates import neighborhood_candidates
 from jitkern._builtin.common import (
     ATTENTION_DTYPES,
     DIMS,
@@ -126,7 +127,7 @@ def _portable(op: str, tiled: bool) -> Kernel:
             "QUERIES": [PORTABLE_ROWS],
         },
         options=_portable_options,
-        candidates=[{"num_stages": 1}],
+        candidates=neighborhood_candidates,
     )
 
 

@@ -123,7 +123,7 @@ def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> 
         return
     if lacking := [arch for arch in machine.archs if arch not in archs]:
         yield f"is too old for {arch_names(lacking)}; upgrade it"
-    # With no GPU, the arch of the tuned kernels.
+    # With no GPU, the arch of the Hopper kernels.
     for arch in [a for a in machine.archs if a in archs] or [90]:
         try:
             built_for = process.compile(_probe(name, arch)).cuda_version

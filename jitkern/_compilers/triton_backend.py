@@ -32,6 +32,7 @@ from jitkern._model.signature import Arg
 SURE_ARCHS = KNOWN  # asking ptxas would cost each compile two subprocesses
 
 _SWIZZLE_BYTES = (0, 32, 64, 128)
+_TENSOR_COLUMNS = {100: 512, 103: 512}
 
 
 def prepare(tools: Tools, arch: int | None) -> None:
@@ -59,6 +60,10 @@ def build(key: Key, tools: Tools) -> Binary:
     kernel = compile_source(
         key, lambda module: _source(getattr(module, key.function, None), key), options
     )
+    # The driver checks every other limit as it loads the binary.
+    columns = getattr(kernel.metadata, "tmem_size", None) or 0
+    if columns > (most := _TENSOR_COLUMNS.get(key.arch, columns)):
+        raise CompileError(f"it needs {columns} columns of tensor memory, and there are {most}")
     return binary(kernel, key)
 
 

@@ -236,8 +236,9 @@ class Kernel:
         if callable(options) or variant._config:
             given = options({**variant._values(), "arch": arch}) if callable(options) else options
             changed = {k: v for k, v in variant._config.items() if k not in variant.constants}
+            kept = {k: v for k, v in {**given, **changed}.items() if changed.get(k, ()) is not None}
             try:
-                options = self._language.options({**given, **changed})
+                options = self._language.options(kept)
             except ValueError as error:
                 raise ValueError(f"kernel {self.op}: {error}") from None
         (files, _), owner = self._snapshot.once(None, self._read)

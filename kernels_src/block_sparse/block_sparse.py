@@ -95,7 +95,8 @@ def block_sparse_attention(
             most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
 
     shorts = tl.load(piece_counts + 2 * choice + 1)
-    for first in range(0, shorts, 2):
+    # Pipelined, this loop would take the shared memory that fewer KEYS are meant to save.
+    for first in tl.range(0, shorts, 2, num_stages=None if KEYS == 64 else 1):
         upper = tl.load(pieces + capacity - 1 - first)
         lower = tl.load(pieces + capacity - 2 - first, first + 1 < shorts, 0)
         short = tl.where(keys < 32, upper, lower)

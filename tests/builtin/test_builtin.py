@@ -2,7 +2,9 @@ import pytest
 
 import jitkern._builtin
 from jitkern import Kernel
+from jitkern._declare.tuning.candidates import candidates_of
 from jitkern._model.arch import KNOWN
+from tests.support.resources import assert_fits
 from tests.support.sass import disassemble
 
 KERNELS = {
@@ -14,15 +16,36 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_built_in_kernel_compiles_for_each_of_its_archs(shared_entry, name):
+def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name, tmp_path):
     """One variant an arch, in turn. The install test builds every variant for sm_90."""
     kernel = KERNELS[name]
     for turn, arch in enumerate(KNOWN):
         if variants := kernel.variants(arch):
             entry = shared_entry(variants[5 * turn % len(variants)], arch)
             assert entry.cubin.startswith(b"\x7fELF")
-            # sm_86, sm_89 and sm_120 give a block only 99 KiB.
-            assert entry.launch.shared_bytes <= (227 if arch in (90, 100, 103) else 99) * 1024
+            assert_fits(entry, tmp_path)
+
+
+@pytest.mark.parametrize("arch", [100, 120])
+@pytest.mark.parametrize("name", [name for name in KERNELS if KERNELS[name].variants(100)])
+def test_every_variant_fits_on_blackwell(shared_entry, name, arch, tmp_path):
+    """No older GPU can run this code. Tensor memory is checked as it compiles."""
+    for variant in KERNELS[name].variants(arch):
+        assert_fits(shared_entry(variant, arch), tmp_path)
+
+
+@pytest.mark.parametrize("arch", [100, 120])
+@pytest.mark.parametrize("name", ["block_sparse.PORTABLE", "neighborhood.PORTABLE_RASTER"])
+def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_path):
+    def buffered_keys(candidate):
+        values = candidate.constants
+        keys = values.get("KEYS") or values["BOX_T"] * values["BOX_H"] * values["BOX_W"]
+        return keys * candidate._config["num_stages"], values["QUERIES"]
+
+    default = KERNELS[name].variants()[-1]
+    assert default.constants["DIM"] == 128
+    largest = max(candidates_of(default, arch)[1:], key=buffered_keys)
+    assert_fits(shared_entry(largest, arch), tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if "HOPPER" in name])

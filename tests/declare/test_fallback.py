@@ -14,7 +14,7 @@ from tests.support.stand_ins import Tensor, torch
 OUT_OF_MEMORY, NO_BINARY_FOR_GPU, ILLEGAL_ADDRESS, OUT_OF_RESOURCES = 2, 209, 700, 701
 
 
-def tuned(folder, source="__global__ void k(int*) {}", **options):
+def specialised(folder, source="__global__ void k(int*) {}", **options):
     path = write(folder, {"k.cu": source}) / "k.cu"
     options = {"threads": 32, **options}
     return jitkern.Kernel(
@@ -22,13 +22,27 @@ def tuned(folder, source="__global__ void k(int*) {}", **options):
     ).variant()
 
 
-def test_a_tuned_kernel_loads_on_its_arch_and_is_quietly_skipped_elsewhere(
+def test_a_specialised_kernel_loads_on_its_arch_and_is_quietly_skipped_elsewhere(
     jitkern_cache, driver, tmp_path, caplog
 ):
     driver["capability"] = [90, 89]
-    variant = tuned(tmp_path)
+    variant = specialised(tmp_path)
     assert [variant.try_load(device) for device in (0, "cuda:1", "cuda")] == [True, False, True]
     assert (driver["loads"], jitkern_cache.fallbacks, caplog.messages) == (1, 0, [])
+
+
+def test_the_portable_setting_turns_it_off_and_on_again(
+    jitkern_cache, driver, tmp_path, monkeypatch
+):
+    variant, manifest = specialised(tmp_path), tmp_path / "kernels.json"
+    monkeypatch.setenv("JITKERN_PORTABLE", " Yes")
+    jitkern.configure(record=manifest)
+    assert not variant.try_load(0) and driver["loads"] == 0
+    assert '"op": "k"' in manifest.read_text(), "a worker without the setting needs it"
+    jitkern.configure(portable=False)
+    assert variant.try_load(0)
+    jitkern.configure(portable=None)
+    assert not variant.try_load(0) and jitkern_cache.fallbacks == 0
 
 
 @pytest.mark.parametrize(
@@ -50,7 +64,7 @@ def test_a_failure_warns_once_and_is_counted(
         "shared": {"shared_bytes": 300_000},
         "threads": {"threads": 1024},
     }
-    variant = tuned(tmp_path, **changes.get(trouble, {}))
+    variant = specialised(tmp_path, **changes.get(trouble, {}))
     if trouble == "compiler":
         monkeypatch.setitem(sys.modules, "cupy", None)
     driver["load_error"] = NO_BINARY_FOR_GPU if trouble == "driver" else 0
@@ -65,7 +79,7 @@ def test_a_failure_warns_once_and_is_counted(
 
 
 def test_a_load_that_lacked_memory_is_tried_again(jitkern_cache, driver, tmp_path):
-    variant, driver["load_error"] = tuned(tmp_path), OUT_OF_MEMORY
+    variant, driver["load_error"] = specialised(tmp_path), OUT_OF_MEMORY
     assert not variant.try_load(0)
     driver["load_error"] = 0
     assert variant.try_load(0) and jitkern_cache.fallbacks == 1
@@ -74,7 +88,7 @@ def test_a_load_that_lacked_memory_is_tried_again(jitkern_cache, driver, tmp_pat
 @pytest.mark.parametrize("strict", [False, True])
 def test_the_entry_that_the_driver_can_load_is_taken(jitkern_cache, driver, tmp_path, strict):
     jitkern.configure(cache_dir=jitkern_cache.path)
-    variant, store = tuned(tmp_path), Store(jitkern_cache.path)
+    variant, store = specialised(tmp_path), Store(jitkern_cache.path)
     variant.compile(90)
     entry = store.read(*entries(jitkern_cache.path))
     store.publish(entry._replace(cuda_version="13.0"))
@@ -91,14 +105,14 @@ def test_the_entry_that_the_driver_can_load_is_taken(jitkern_cache, driver, tmp_
 def test_a_strict_miss_is_not_a_fallback(jitkern_cache, driver, tmp_path):
     jitkern.configure(strict=True, cache_dir=jitkern_cache.path)
     with pytest.raises(jitkern.CacheMiss):
-        tuned(tmp_path).try_load(0)
+        specialised(tmp_path).try_load(0)
     assert jitkern_cache.fallbacks == 0
 
 
 def test_a_device_fault_is_passed_on(jitkern_cache, driver, tmp_path):
     driver["load_error"] = ILLEGAL_ADDRESS
     with pytest.raises(torch.AcceleratorError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
-        tuned(tmp_path).try_load(0)
+        specialised(tmp_path).try_load(0)
     assert jitkern_cache.fallbacks == 0
 
 

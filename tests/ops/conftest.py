@@ -1,26 +1,28 @@
 import pytest
 import torch
 
+import jitkern
 from jitkern import Variant
 from jitkern.ops._shared import checks
-from tests.support import emulator
-from tests.support.devices import ON_GPU
+from tests.support import emulator, older_ptx
+from tests.support.devices import AS_OLDER_ARCHS, ON_GPU
 from tests.support.plans import run_on_the_cpu
 
 
-@pytest.fixture(params=["interpreter", *ON_GPU])
-def device(request, monkeypatch, jitkern_cache, shared_cache):
-    """Where a GPU op runs: in Triton's interpreter, or on the GPU with or without tuned kernels.
+@pytest.fixture(params=["interpreter", *ON_GPU, *AS_OLDER_ARCHS])
+def device(request, monkeypatch, jitkern_cache, shared_cache, _session_cache):
+    """Where an op runs: Triton's interpreter, or the GPU's best, portable or older arch's kernels.
 
     A test may also ask for "emulator", which is the interpreter with the Hopper kernels emulated.
     """
-    if request.param != "best":
-        tuned = request.param == "emulator"
-        monkeypatch.setattr(Variant, "try_load", lambda variant, device: tuned)
-    if request.param in ("best", "portable"):
+    if request.param not in ("interpreter", "emulator"):
+        jitkern.configure(portable=request.param == "portable")
+        if request.param.startswith("sm_"):
+            older_ptx.pass_for(int(request.param[3:]), monkeypatch, _session_cache)
         yield "cuda"
         assert jitkern_cache.fallbacks == 0
         return
+    monkeypatch.setattr(Variant, "try_load", lambda variant, device: request.param == "emulator")
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: True)
     run_on_the_cpu(monkeypatch, emulator.launch)
     with torch.library._scoped_library("jitkern", "IMPL") as library:

@@ -82,7 +82,7 @@ def test_the_checks_hold_for_a_call_like_one_that_was_planned(device):
 
 
 @pytest.mark.parametrize("device", ["emulator"], indirect=True)
-def test_a_tuned_kernel_that_comes_back_is_used_again(device, monkeypatch):
+def test_a_specialised_kernel_that_comes_back_is_used_again(device, monkeypatch):
     x, launched = torch.zeros(1, 4, 4, 4, 1, 64, dtype=torch.float16), []
     monkeypatch.setattr(Variant, "launch", lambda v, *_: launched.append(v.kernel.source.suffix))
     for usable in (False, False, True, True):

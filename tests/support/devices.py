@@ -4,9 +4,11 @@ import pytest
 import torch
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("best", "portable")]
+# The PTX of an older arch, on a GPU that passes for one.
+AS_OLDER_ARCHS = [pytest.param(f"sm_{n}", marks=pytest.mark.gpu(since=n)) for n in (80, 86, 89)]
 
 both_kernels = pytest.mark.parametrize(
-    "device", ["interpreter", "emulator", *ON_GPU], indirect=True
+    "device", ["interpreter", "emulator", *ON_GPU, *AS_OLDER_ARCHS], indirect=True
 )
 
 

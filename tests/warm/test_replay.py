@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support.processes import REPO, cli, environment
 
 pytest.importorskip("torch")
 
+import jitkern
 from jitkern import ops
 from jitkern.ops import ltx2
 from tests.support import programs
@@ -52,12 +54,14 @@ def worker(gpu_machine):
 @pytest.fixture
 def assert_served(worker, _session_cache, tmp_path_factory):
     def check(manifest, arch, calls):
-        image, warm = tmp_path_factory.mktemp("image"), ["warm", "--manifest", manifest]
+        image, warm = tmp_path_factory.mktemp("image"), partial(jitkern.warm, manifest=manifest)
         # By way of the shared cache, so that each variant is compiled once.
-        cli(*warm, "--arch", arch, cwd=REPO)
-        warm += "--arch", arch, "--cache-dir", image
-        cli(*warm, cwd=REPO, JITKERN_REMOTE=_session_cache)
-        cli(*warm, "--check", cwd=REPO, JITKERN_STRICT=1)
+        assert warm(arch)
+        jitkern.configure(remote=_session_cache)
+        assert warm(arch, cache_dir=image)
+        jitkern.configure(remote=None)
+        check = "warm", "--manifest", manifest, "--arch", arch, "--check", "--cache-dir", image
+        cli(*check, cwd=REPO, JITKERN_STRICT=1)
         served = worker(arch, calls, cache_dir=image, strict=True)
         assert "miss" not in served, served["miss"]
         assert (served["misses"], served["fallbacks"], served["compiles"]) == (0, 0, 0)
@@ -78,7 +82,8 @@ def test_what_one_arch_recorded_serves_on_any(
 ):
     rng = random.Random(name)
     calls = [(name, *rng.choice([("bfloat16", 128), ("float16", 64)]))]
-    portable, archs = rng.choice([80, 80, 100]), (80, 90, 100)
+    # tests/builtin compiles all of these archs' variants anyway. Other tests here take sm_80.
+    portable, archs = rng.choice([120, 120, 100]), (90, 100, 120)
     for recorded, served in {(90, portable), (portable, 90), tuple(rng.choices(archs, k=2))}:
         manifest = tmp_path / f"{recorded}-{served}.json"
         assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0

@@ -65,7 +65,8 @@ def with_config(default: Variant, arch: int, config: object) -> Variant | None:
 
 
 def describe_config(config: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items()) or "default"
+    shown = (f"{name}={value}" for name, value in config.items() if value is not None)
+    return " ".join(shown) or ("no " + ", ".join(config) if config else "default")
 
 
 def changed(default: Variant, config: dict[str, Any]) -> Variant | None:

@@ -170,7 +170,8 @@ def _portable(plan: Plan, call: Call) -> None:
         views = {name: x[:, None, None] for name, x in views.items()}
     kernel = kernels.PORTABLE_TILED if is_tiled else kernels.PORTABLE_RASTER
     default = kernel.variant(call.q.dtype, default_box(axes, is_tiled), DIM=call.q.shape[-1])
-    variant = plan.choose(default, tuning_key(axes, call.q.shape[:-1].numel()))
+    rows = len(call.q) * call.q.shape[-2] * math.prod(axis.length for axis in axes)
+    variant = plan.choose(default, tuning_key(axes, rows))
     t, h, w, queries = (int(variant.constants[x]) for x in ("BOX_T", "BOX_H", "BOX_W", "QUERIES"))
     shapes = portable_shapes(axes, ((t, h, w),), QUERY_TILE if is_tiled else queries)
     args = _general_arguments(call, shapes) | views | strides(RASTER_AXES, **views)

@@ -15,11 +15,11 @@ from tests.support.block_sparse import (
     random_problems,
     real_rows,
 )
-from tests.support.devices import half
+from tests.support.devices import AS_OLDER_ARCHS, half
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu(fp8=True)) for name in ("best", "portable")]
 both_kernels = pytest.mark.parametrize(
-    "device", ["interpreter", "emulator", *ON_GPU], indirect=True
+    "device", ["interpreter", "emulator", *ON_GPU, AS_OLDER_ARCHS[-1]], indirect=True
 )
 
 

@@ -1,0 +1,176 @@
+"""Each portable variant as an older arch gets it, and each candidate, against the references."""
+
+import itertools
+
+import pytest
+import torch
+
+from jitkern import Variant, ops
+from jitkern._builtin import block_sparse, neighborhood
+from jitkern._declare.registry import known_kernels
+from jitkern._declare.tuning.autotuner import Autotuner
+from jitkern._declare.tuning.candidates import candidates_of
+from jitkern._declare.tuning.problem import Problem
+from jitkern.ops._shared import plan
+from jitkern.ops.ltx2 import _guards
+from tests.support import block_sparse as blocks
+from tests.support import neighborhood as windows
+from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
+from tests.support.ltx2 import FUSIONS
+
+HALVES = torch.bfloat16, torch.float16
+WINDOWS = {(1, 8, 8): (3, 5, 5), (2, 2, 16): (3, 7, 7), (1, 1, 64): (1, 1, 9)}
+
+
+def precisions():
+    return ["16bit", "8bit"][: 1 + (plan.device_info(0).arch >= 89)]
+
+
+def check_blocks(device, dtype, dim, block, precision):
+    sizes = [block, 0, block - 23, 7, block, block]
+    problem = blocks.make(device, sizes, dim=dim, block=block, density=0.8, dtype=dtype)
+    blocks.check(*problem, precision=precision)
+    return problem
+
+
+def check_windows(device, dtype, dim, window, is_tiled=False):
+    grid = [size + 1 if device == "cpu" else 2 * size + 5 for size in window]
+    q, k, v = windows.inputs(1, grid, 1 if device == "cpu" else 3, dim, half(device, dtype), device)
+    if is_tiled:
+        tiled = ops.fna3d(*windows.tile_inputs(q, k, v), shape=grid, window=window)
+        reference = windows.masked_attention(q, k, v, window, 1)
+        return windows.assert_accurate(windows.from_tiles(tiled, grid), reference)
+    more = {"additional_keys": k[:, 0, 0].clone(), "additional_values": v[:, 0, 0].clone()}
+    out = ops.na3d(q, k, v, window, **more)
+    windows.assert_accurate(out, windows.reference(q, k, v, window, **more)[0])
+
+
+def block_sparse_attn(device):
+    for dtype, dim, block, precision in itertools.product(
+        HALVES, (64, 128), (64, 128), precisions()
+    ):
+        q, k, v, block_map, sizes = check_blocks(device, dtype, dim, block, precision)
+        lists = ops.map_to_index(block_map)
+        out = ops.block_sparse_attn_from_indices(q, k, v, *lists, sizes, precision=precision)[0]
+        blocks.assert_accurate(
+            out, blocks.masked_attention(q, k, v, block_map, sizes)[0], precision
+        )
+        out = ops.video_sparse_attn(q, k, v, sizes, sizes[4:], 3, block, precision=precision)
+        blocks.assert_accurate(out, blocks.video_attention(q, k, v, sizes, sizes[4:], 3), precision)
+        means = ops.mean_pool_tiles(k.transpose(1, 2), sizes, block)
+        torch.testing.assert_close(means, blocks.block_means(k.float(), sizes))
+
+
+def neighborhood_attention_3d(device):
+    for dtype, dim, window in itertools.product(HALVES, (32, 64, 128), WINDOWS.values()):
+        check_windows(device, dtype, dim, window)
+
+
+def fna3d(device):
+    for dtype, dim, box in itertools.product(HALVES, (64, 128), neighborhood.TILED_BOXES):
+        check_windows(device, dtype, dim, WINDOWS[box], is_tiled=True)
+
+
+def merge_attentions(device):
+    for dtype in (*HALVES, torch.float32):
+        outputs, lse = (
+            torch.randn(5, 2, 45, 3, 64, device=device).to(dtype),
+            torch.randn(5, 2, 45, 3),
+        )
+        lse = lse.to(device)
+        expected = (outputs * lse.softmax(0)[..., None]).sum(0).to(dtype), lse.logsumexp(0)
+        torch.testing.assert_close(ops.merge_attentions(list(outputs), list(lse)), expected)
+
+
+def fused_(device):
+    choices = (*HALVES, torch.float32), (3, 64), (torch.int32, torch.int64)
+    for dtype, dim, index in itertools.product(*choices):
+        x = torch.randn(2, 17, 3, dim, dtype=dtype, device=device)
+        kept = torch.randperm(34, device=device)[:20].to(index)
+        packed, inverse = ops.fused_pack_qkv(x, x, x, kept)[0], ops.build_inv_indices(kept, 34)
+        assert torch.equal(packed, x.flatten(0, 1)[kept])
+        padded = ops.fused_scatter_to_padded(packed, inverse.to(index), 2, 17)
+        assert torch.equal(padded, x * (inverse >= 0).view(2, 17, 1, 1))
+
+
+@torch.no_grad()
+def ltx2_(device):
+    for fusion in FUSIONS.values():
+        fusion.check(*fusion.inputs(fusion.small, device))
+
+
+@pytest.mark.parametrize("device", AS_OLDER_ARCHS, indirect=True)
+@pytest.mark.parametrize(
+    "sweep", [block_sparse_attn, neighborhood_attention_3d, fna3d, merge_attentions, fused_, ltx2_]
+)
+def test_every_variant_of_an_older_arch(device, monkeypatch, request, sweep):
+    """Each sweep is named as its ops begin."""
+    arch, loaded, load = int(request.node.callspec.params["device"][3:]), set(), Variant._launcher
+    monkeypatch.setattr(Variant, "_launcher", lambda v, i: (loaded.add(v), load(v, i))[1])
+    monkeypatch.setattr(_guards, "FUSION_ARCHS", [arch])
+    sweep(device)
+    kernels = [k for k in known_kernels() if k._is_built_in and k.op.startswith(sweep.__name__)]
+    assert loaded == {variant for kernel in kernels for variant in kernel.variants(arch)}
+
+
+def test_the_sweeps_cover_every_op():
+    [names] = [
+        m.args[1] for m in test_every_variant_of_an_older_arch.pytestmark if "sweep" in m.args
+    ]
+    beginnings = tuple(sweep.__name__ for sweep in names)
+    assert all(k.op.startswith(beginnings) for k in known_kernels() if k._is_built_in)
+
+
+CALLS = {
+    "blocks": lambda device: check_blocks(device, torch.bfloat16, 128, 128, "16bit"),
+    "blocks in 8 bits": lambda device: check_blocks(
+        device, torch.bfloat16, 128, 128, precisions()[-1]
+    ),
+    "windows": lambda device: check_windows(device, torch.bfloat16, 128, (1, 7, 7)),
+    "tiles": lambda device: check_windows(device, torch.float16, 64, (3, 7, 7), is_tiled=True),
+}
+
+
+@pytest.mark.parametrize("device", ["interpreter", ON_GPU[1], *AS_OLDER_ARCHS], indirect=True)
+@pytest.mark.parametrize("call", CALLS)
+def test_every_candidate_fits_and_is_accurate(device, monkeypatch, call):
+    defaults, arch = [], plan.device_info(0).arch
+    monkeypatch.setattr(Autotuner, "choose", lambda _, one, *rest: defaults.append(one) or one)
+    CALLS[call](device)
+    candidates = candidates_of(defaults[0], arch)[1:]
+    assert len(candidates) >= 5
+    if device == "cpu":  # where warps and stages mean nothing
+        candidates = {str(one.constants): one for one in candidates}.values()
+    for candidate in candidates:
+        monkeypatch.setattr(Autotuner, "choose", lambda *_, candidate=candidate: candidate)
+        CALLS[call](device)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        block_sparse.PORTABLE,
+        block_sparse.PORTABLE_8BIT,
+        neighborhood.PORTABLE_RASTER,
+        neighborhood.PORTABLE_TILED,
+    ],
+)
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+def test_each_example_has_the_key_that_it_stands_for(device, monkeypatch, kernel):
+    """Or `jitkern tune` would choose for one problem by measuring another."""
+    tuner, asked = kernel._autotuner, []
+    for module in ("_block_sparse", "_neighborhood"):
+        generator = f"jitkern.ops.{module}.tuning.example_generator"
+        monkeypatch.setattr(generator, torch.Generator)
+    monkeypatch.setattr(torch, "randn", lambda *shape, dtype, **_: torch.empty(shape, dtype=dtype))
+    monkeypatch.setattr(torch, "rand", lambda *shape, **_: torch.empty(shape))
+    monkeypatch.setattr(Variant, "_bind", lambda *_: lambda bases: None)
+    monkeypatch.setattr(
+        plan.Plan, "choose", lambda _, *problem: asked.append(problem) or problem[0]
+    )
+    typical = [(v, key) for v in kernel.variants()[:9] for key in tuner.typical_keys(v, 90)]
+    small = [(v, (*key[:-1], 1024)) for v, key in typical if "block" in key or max(key[1]) < 8]
+    assert typical and small
+    for default, key in typical + small:
+        tuner.run(default, *tuner.example(default, Problem(default, key, "", 90).key))
+        assert asked[-1] == (default, key)
