@@ -56,6 +56,9 @@ def tune(
     time_limit: Annotated[
         str, typer.Option(metavar="T", help="Stop after this long. The next run resumes.")
     ] = "5 min",
+    again: Annotated[
+        bool, typer.Option("--again", help="Remove the stored choices first.")
+    ] = False,
     jobs: Jobs = None,
     as_json: AsJson = False,
     cache_dir: CacheDir = None,
@@ -71,6 +74,9 @@ def tune(
 
         choices = op or [], dtype or [], module or [], manifest or []
         problems = select_problems(gpu, *choices, settings, tell)
+    for problem in problems if again else ():
+        for path in store.versions(problem.entry_key.recipe()):
+            store.remove(path)
     results, exit_status = {one: Result(one, "left") for one in problems}, 0
     try:
         with _stopped_at(start + (1 - _TO_END) * seconds), redirect_stdout(sys.stderr):
@@ -87,7 +93,7 @@ def tune(
         _print_gains([row for row in rows if "config" in row])
         print_counts(counts, store, as_json)
     if counts["left"]:
-        tell("stopped early; run the same command again to go on")
+        tell("stopped early; run the same command, without any --again, to go on")
     elif not rows:
         tell(f"there is nothing to tune on {gpu.name}")
     raise typer.Exit(exit_status or int(counts["failed"] > 0))

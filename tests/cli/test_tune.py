@@ -93,7 +93,7 @@ def test_an_interrupted_run_shows_its_gains_and_the_next_goes_on(_tuned, here):
     assert header.split()[3:] == ["default_us", "best_us", "gain", "choice", "rejected"]
     assert line.split()[-7:] == ["bits", "7", "9.0", "5.0", "1.80x", "BLOCK=64", "1"]
     assert counts.startswith("1 tuned, 0 stored, 0 failed, 1 left")
-    assert "run the same command again" in interrupted.stderr and "Tuning" in interrupted.stderr
+    assert "run the same command" in interrupted.stderr and "Tuning" in interrupted.stderr
     assert [(row["key"], row["status"], row["config"], row["best_us"]) for row in rows] == [
         ("bits 7", "stored", {"BLOCK": 64}, 5),
         ("bits 9", "tuned", {"BLOCK": 128}, 5),
@@ -106,6 +106,10 @@ def test_a_manifests_keys_are_tuned_until_the_time_is_up(here):
     rows = cli_json("tune", "--manifest", "seen.json", "--time-limit", "6 S", STALL=4, **here)
     statuses = {row["key"]: row["status"] for row in rows}
     assert (sorted(statuses), statuses["bits 4"]) == (["bits 4", "bits 7", "bits 9"], "left")
+
+
+def test_again_measures_what_is_stored(here):
+    assert [row["status"] for row in cli_json(*TUNE, "--again", **here)] == ["tuned"] * 2
 
 
 def test_a_plain_warm_builds_only_defaults_and_stored_choices(here):

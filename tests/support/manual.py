@@ -7,7 +7,7 @@ from tests.support.project import write
 
 
 def write_examples(folder):
-    page = (REPO / "docs/kernels.md").read_text()
+    page = "".join((REPO / f"docs/{name}.md").read_text() for name in ("kernels", "tuning"))
     blocks = re.findall(r"```\w+\n((?:#|//) (\w+\.\w+)\n.*?)```", page, re.DOTALL)
-    assert len(blocks) == 4
+    assert len(blocks) == 5
     return write(folder, {name: text for text, name in blocks})

@@ -22,7 +22,7 @@ from jitkern._model.key import Key, digest
 
 # All run in the heats. Those close to the fastest then run against the default in the final.
 _HEATS, _FINALISTS, _CLOSE = 3, 4, 1.1
-_FINAL_ROUNDS, _FINAL_MICROSECONDS = range(7, 200), 400_000
+_FINAL_MICROSECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 400_000, 7, 200
 _LEAST_GAIN = 1.01  # a smaller one may be noise
 
 _refusals: Memo[str, str] = Memo()  # why a key did not compile, so that it is tried once
@@ -65,13 +65,12 @@ def benchmark(
             raise Untunable(f"cannot tune {problem}: {obstacle}") from None
         with trial.on_stream():
             flaws = {one: _flaw(trial, one, problem.arch) for one in others}
-            times = _race(trial, default, [one for one in others if not flaws[one]])
-    best = min(times, key=times.__getitem__)
+            winner, times = _race(trial, default, [one for one in others if not flaws[one]])
     rejected = [(one._config, flaw) for one, flaw in flaws.items() if flaw]
     for config, flaw in rejected:
         log.info("%s cannot take %s: %s", problem, describe_config(config), flaw)
     return {
-        "config": (best if times[best] * _LEAST_GAIN < times[default] else default)._config,
+        "config": winner._config,
         "timings": [[one._config, round(time, 2)] for one, time in times.items()],
         "rejected": rejected,
     }
@@ -100,16 +99,17 @@ def _blamed_on(candidate: Variant) -> Iterator[None]:
         raise
 
 
-def _race(trial: Trial, default: Variant, others: Sequence[Variant]) -> Times:
-    """Each one's time. Those that missed the final are scaled by the default's two times."""
+def _race(trial: Trial, default: Variant, others: Sequence[Variant]) -> tuple[Variant, Times]:
+    """The winner, and each one's time in the last race that it ran."""
     heats = _medians(trial, [default, *others], _HEATS)
-    close = sorted((v for v in others if heats[v] <= _CLOSE * min(heats.values())), key=heats.get)  # type: ignore[arg-type]
-    finalists = [default, *close[:_FINALISTS]]
+    ranked = sorted(others, key=heats.__getitem__)[:_FINALISTS]
+    finalists = [default, *(one for one in ranked if heats[one] <= _CLOSE * min(heats.values()))]
+    if len(finalists) == 1:
+        return default, heats
     rounds = int(_FINAL_MICROSECONDS / max(sum(heats[one] for one in finalists), 1))
-    final = _medians(trial, finalists, min(max(rounds, _FINAL_ROUNDS.start), _FINAL_ROUNDS.stop))
-    slowest = max(final.values())
-    drift = final[default] / heats[default]
-    return {one: final.get(one, max(time * drift, slowest)) for one, time in heats.items()}
+    final = _medians(trial, finalists, min(max(rounds, _LEAST_ROUNDS), _MOST_ROUNDS))
+    best = min(finalists, key=final.__getitem__)
+    return best if final[best] * _LEAST_GAIN < final[default] else default, heats | final
 
 
 def _medians(trial: Trial, variants: list[Variant], rounds: int) -> Times:

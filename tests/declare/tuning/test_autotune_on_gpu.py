@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import jitkern
 from jitkern import ops
 from jitkern._model.entry import decode
 from tests.support import block_sparse, neighborhood
+from tests.support.manual import write_examples
 from tests.support.processes import cli_json
 from tests.support.project import entries
 from tests.support.tuning import FLAWS, arrays, autotuned, block, declare
@@ -89,3 +91,15 @@ def test_record_tune_warm_and_serve_a_built_in_op(jitkern_cache, tmp_path):
     neighborhood.assert_accurate(ops.na2d(q, k, v, 9), neighborhood.reference(q, k, v, 9)[0])
     chosen = jitkern._base.settings.until_configured.values()
     assert next(x for x in chosen if isinstance(x, jitkern.Variant))._config == config
+
+
+def test_the_manuals_example(jitkern_cache, tmp_path):
+    module = write_examples(tmp_path) / "my_tuned_kernels.py"
+    rows = cli_json("tune", "--module", module, "--op", "tuned_scale", "--dtype", "bf16")
+    assert [(row["key"], row["status"], row["rejected"]) for row in rows] == [
+        ("16", "tuned", []),
+        ("24", "tuned", []),
+    ]
+    jitkern.configure(strict=True)
+    x = torch.randn(10**7, dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(runpy.run_path(str(module))["scale"](x, 2.5), x * 2.5)
