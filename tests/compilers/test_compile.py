@@ -211,3 +211,21 @@ def test_a_killed_compiler_is_named_and_nothing_is_cached(jitkern_cache, project
             compiling.result()
     assert entries(jitkern_cache.path) == []
     assert project.variant().compile(90)
+
+
+def test_more_tensor_memory_than_there_is_does_not_compile(tmp_path):
+    source = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def product(a, b, out):
+    rows, inner, columns = tl.arange(0, 256)[:, None], tl.arange(0, 16), tl.arange(0, 512)[None, :]
+    x, y = tl.load(a + rows * 16 + inner[None, :]), tl.load(b + inner[:, None] * 512 + columns)
+    tl.store(out + rows * 512 + columns, tl.dot(x, y))
+"""
+    path = write(tmp_path, {"product.py": source}) / "product.py"
+    args = {"a": "*f16:16", "b": "*f16:16", "out": "*f32:16"}
+    kernel = Kernel("product", source=path, args=args, options={"num_warps": 8})
+    with pytest.raises(CompileError, match="1024 columns of tensor memory"):
+        kernel.variant().compile("sm_100")
