@@ -6,6 +6,8 @@ examples that it measures on, and the search covers far more than the declared c
 
 import argparse
 import itertools
+import math
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -24,7 +26,7 @@ from jitkern._declare.tuning.candidates import changed, describe_config
 from jitkern._model.key import digest
 
 MOST_BEHIND, NOISE = 1.03, 1.01
-FINALISTS = 4
+FINALISTS, BURST_MS = 3, 200  # each runs alone for so long, since the clock follows its power
 BOXES = [(1, 8, 8), (2, 2, 16), (4, 4, 4), (1, 8, 16), (2, 4, 16), (1, 4, 8)]
 LINES = [(1, 1, 32), (1, 1, 64), (1, 1, 128)]
 
@@ -39,7 +41,7 @@ def search_space(default):
         boxes = LINES if values["BOX_H"] == 1 else BOXES
         boxes = [dict(zip(("BOX_T", "BOX_H", "BOX_W"), box, strict=True)) for box in boxes]
         tiles, stages = [box | {"QUERIES": q} for box in boxes for q in (64, 128)], (2, 3)
-    caps = (128, 168, 255) if values["DIM"] < 128 else (168, 255)
+    caps = (128, 168, None) if values["DIM"] < 128 else (168, None)
     return [
         changed(default, tile | {"num_warps": warps, "num_stages": stage, "maxnreg": registers})
         for tile, warps, stage, registers in itertools.product(tiles, (4, 8), stages, caps)
@@ -60,37 +62,45 @@ def choices(run):
     return seen[-1]
 
 
+def with_variant(run, variant):
+    with mock.patch.object(Autotuner, "choose", lambda *_: variant):
+        return run()
+
+
 def times_of(run, variants, **options):
     current = [None]
 
-    def with_variant(variant):
+    def call(variant):
         current[0] = variant
         return run()
 
     with mock.patch.object(Autotuner, "choose", lambda *_: current[0]):
-        return device_ms({one: partial(with_variant, one) for one in variants}, **options)
+        return device_ms({one: partial(call, one) for one in variants}, **options)
 
 
-def usable(run, default, space):
-    """Those that fit and agree with the default."""
-    keys = (one.kernel._key(one, jitkern.device_info().arch) for one in space)
-    list(build(list({digest(key.recipe()): key for key in keys}.values()), current_settings()))
-    with mock.patch.object(Autotuner, "choose", lambda *_: default):
-        expected = run()
-    for variant in space:
-        with mock.patch.object(Autotuner, "choose", lambda *_, variant=variant: variant):
-            try:
-                if (run() - expected).norm() < 0.01 * expected.norm():
-                    yield variant
-            except (jitkern.CompileError, jitkern.DriverError):
-                continue
+def key_of(variant):
+    return variant.kernel._key(variant, jitkern.device_info().arch)
+
+
+def fits(variant):
+    with suppress(jitkern.CompileError, jitkern.DriverError):
+        variant.load()
+        return True
+    return False
 
 
 def measure(title, run, shown) -> None:
     default, stored = choices(run)
-    heats = times_of(run, usable(run, default, search_space(default)), rounds=1, repeats=1)
-    ranked = sorted(heats, key=heats.get)
-    times = times_of(run, [default, stored, *ranked[:FINALISTS]], rounds=5, repeats=2)
+    # Last, so that they stand for the same binary in the search.
+    space = {digest(key_of(v).recipe()): v for v in (*search_space(default), default, stored)}
+    list(build(list(map(key_of, space.values())), current_settings()))
+    heats = times_of(run, filter(fits, space.values()), rounds=1, repeats=1)
+    ranked, expected = sorted(heats, key=heats.get), with_variant(run, default)
+    finalists = [default, stored, *ranked[:FINALISTS]]
+    for variant in finalists:
+        assert (with_variant(run, variant) - expected).norm() < 0.01 * expected.norm(), variant
+    repeats = min(math.ceil(BURST_MS / heats[default]), 200)
+    times = times_of(run, finalists, rounds=3, repeats=repeats)
     best = min(times, key=times.get)
     gain, behind = times[default] / times[stored], times[stored] / times[best]
     print(

@@ -227,5 +227,6 @@ def product(a, b, out):
     path = write(tmp_path, {"product.py": source}) / "product.py"
     args = {"a": "*f16:16", "b": "*f16:16", "out": "*f32:16"}
     kernel = Kernel("product", source=path, args=args, options={"num_warps": 8})
-    with pytest.raises(CompileError, match="1024 columns of tensor memory"):
+    # Triton 3.6 gives up by itself, and 3.9 leaves the check to its own launcher.
+    with pytest.raises(CompileError, match=r"1024 columns of tensor memory|PassManager"):
         kernel.variant().compile("sm_100")

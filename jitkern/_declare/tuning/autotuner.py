@@ -1,6 +1,5 @@
 """Gives each call of an autotuned function its candidate: the stored choice, or the default."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -52,21 +51,13 @@ class Autotuner:
         return listed(keys({**default._values(), "arch": arch})) if callable(keys) else keys
 
     def wrap(self, key_of: Callable[..., Hashable]) -> Callable[..., Any]:
-        run, chosen = self.run, until_configured
+        with importing:
+            from jitkern._declare.tuning.wrapper import wrapper
 
-        @functools.wraps(run)
-        def autotuned(variant: Variant, /, *args: Any, **named: Any) -> Any:
-            key = key_of(*args, **named)
-            try:
-                candidate = chosen[variant, key]
-            except (KeyError, TypeError):
-                candidate = None
-            if candidate is None:
-                ordinal = _ordinal_of([*args, *named.values()])
-                candidate = self.choose(variant, key, ordinal, (args, named))
-            return run(candidate, *args, **named)
+        def choose(default: Variant, key: Hashable, /, *args: Any, **named: Any) -> Variant:
+            return self.choose(default, key, _ordinal_of([*args, *named.values()]), (args, named))
 
-        return autotuned
+        return wrapper(self.run, key_of, until_configured, choose)
 
     def choose(
         self, default: Variant, key: Hashable, ordinal: int, call: Arguments | None = None

@@ -1,5 +1,7 @@
 """Finds a problem's fastest candidate among those that build, fit and agree with the default."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -21,9 +23,11 @@ from jitkern._declare.variant import Variant
 from jitkern._model.key import Key, digest
 
 # All run in the heats. Those close to the fastest then run against the default in the final.
-_HEATS, _FINALISTS, _CLOSE = 3, 4, 1.1
-_FINAL_MICROSECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 400_000, 7, 200
-_LEAST_GAIN = 1.01  # a smaller one may be noise
+_HEATS, _FINALS, _FINALISTS, _CLOSE = 3, 4, 3, 1.1
+# The clock follows the power just drawn. Run in turn, a hungry candidate would be charged to the
+# others, and seem up to 15% faster than it is. So a finalist runs alone for this long.
+_BURST_MICROSECONDS, _LONGEST_BURST = 90_000, 200
+_LEAST_GAIN = 1.015  # a smaller one may be noise
 
 _refusals: Memo[str, str] = Memo()  # why a key did not compile, so that it is tried once
 _measuring: Memo[int, None] = Memo()
@@ -101,20 +105,24 @@ def _blamed_on(candidate: Variant) -> Iterator[None]:
 
 def _race(trial: Trial, default: Variant, others: Sequence[Variant]) -> tuple[Variant, Times]:
     """The winner, and each one's time in the last race that it ran."""
-    heats = _medians(trial, [default, *others], _HEATS)
+    heats = _medians(trial, dict.fromkeys([default, *others], 1), _HEATS)
     ranked = sorted(others, key=heats.__getitem__)[:_FINALISTS]
     finalists = [default, *(one for one in ranked if heats[one] <= _CLOSE * min(heats.values()))]
     if len(finalists) == 1:
         return default, heats
-    rounds = int(_FINAL_MICROSECONDS / max(sum(heats[one] for one in finalists), 1))
-    final = _medians(trial, finalists, min(max(rounds, _LEAST_ROUNDS), _MOST_ROUNDS))
+    bursts = {v: math.ceil(_BURST_MICROSECONDS / max(heats[v], 1)) for v in finalists}
+    final = _medians(trial, {v: min(n, _LONGEST_BURST) for v, n in bursts.items()}, _FINALS)
     best = min(finalists, key=final.__getitem__)
     return best if final[best] * _LEAST_GAIN < final[default] else default, heats | final
 
 
-def _medians(trial: Trial, variants: list[Variant], rounds: int) -> Times:
-    """In turn, and with a new first each round, since the clock follows the power just drawn."""
-    count = len(variants)
-    order = [variants[(turn + i) % count] for turn in range(rounds) for i in range(count)]
-    runs = list(zip(order, trial.microseconds(order), strict=True))
-    return {one: statistics.median(t for v, t in runs if v is one) for one in variants}
+def _medians(trial: Trial, bursts: dict[Variant, int], rounds: int) -> Times:
+    """Each runs so many times in a row, and the later half count. A round has a new first."""
+    variants, samples = list(bursts), {one: list[float]() for one in bursts}
+    order = [
+        variants[(turn + i) % len(bursts)] for turn in range(rounds) for i in range(len(bursts))
+    ]
+    times = iter(trial.microseconds([one for one in order for _ in range(bursts[one])]))
+    for one in order:
+        samples[one] += itertools.islice(times, bursts[one] // 2, bursts[one])
+    return {one: statistics.median(values) for one, values in samples.items()}

@@ -225,6 +225,23 @@ def test_a_bad_candidate_is_refused_as_it_is_declared(candidates, message):
         declare(candidates=candidates)
 
 
+def test_the_decorated_function_keeps_its_signature():
+    kernel, keys = declare(), []
+
+    @kernel.autotune(key=lambda *args, **named: keys.append((args, named)))
+    def triple(variant, /, x, y=2, *more, z, w: int = 4, **named):
+        """Text."""
+        return x, y, more, z, w, named
+
+    for _ in range(2):
+        assert triple(kernel.variant(), x=1, z=3, key=5) == (1, 2, (), 3, 4, {"key": 5})
+        assert triple(kernel.variant(), 0, 1, 2, z=3, w=6) == (0, 1, (2,), 3, 6, {})
+    assert keys[0] == ((1, 2), {"z": 3, "w": 4, "key": 5})
+    assert (triple.__name__, triple.__doc__) == ("triple", "Text.")
+    with pytest.raises(TypeError, match="a variant as its first parameter"):
+        declare().autotune(key=len)(lambda *args: None)
+
+
 def test_other_mistakes_are_named():
     kernel = declare()
     for options, message in [
