@@ -24,11 +24,14 @@ def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked
                 yield from _wanted(problem, winner, None, default.environment)
 
 
-def recorded_choices(replay: Replay, manifest: Manifest) -> Iterator[Asked | Wanted | Gap | Note]:
-    """The same for the rows of "tuned" that were recorded on the replay's arch."""
+def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Wanted | Gap | Note]:
+    """The same for the rows of "tuned" that were recorded on this arch."""
+    if not manifest.rows["tuned"]:
+        return
+    replay = Replay(manifest, arch)
     outdated: dict[tuple[str, str], None] = {}
     for number, row in enumerate(manifest.rows["tuned"], 1):
-        if "config" not in row or row["arch"] != arch_name(replay.arch):
+        if "config" not in row or row["arch"] != arch_name(arch):
             continue
         try:
             problems = recorded_problems(replay, row, row["gpu"])

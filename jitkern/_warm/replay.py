@@ -30,16 +30,16 @@ class Asked(NamedTuple):
     environment: Mapping[str, str] = {}  # the variables that its source read when it was recorded
 
 
-def declared_variants(replay: "Replay", manifest: Manifest) -> Iterator[Asked | Gap]:
+def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap]:
     """What the manifest's "declared" rows ask for."""
+    replay = Replay(manifest, arch)
     for number, row in enumerate(manifest.rows["declared"], 1):
         try:
             variants = replay.variants(row)
         except ValueError as error:
             yield Gap(row["op"], f'{manifest.path}: "declared", row {number}: {error}')
             continue
-        environment = row.get("environment", {})
-        yield from (Asked(v, replay.arch, manifest.path, environment) for v in variants)
+        yield from (Asked(v, arch, manifest.path, row.get("environment", {})) for v in variants)
 
 
 class Replay:

@@ -21,7 +21,7 @@ from jitkern._model.entry import Entry
 from jitkern._model.key import NO_DTYPE, Key, digest
 from jitkern._storage.store import Store
 from jitkern._warm.choices import recorded_choices, stored_choices
-from jitkern._warm.replay import Asked, Replay, declared_variants
+from jitkern._warm.replay import Asked, declared_variants
 
 T = TypeVar("T")
 _Item = Asked | Finding
@@ -104,8 +104,8 @@ def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str
 
 
 def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
-    yield from declared_variants(replay := Replay(manifest, arch), manifest)
-    yield from recorded_choices(replay, manifest)
+    yield from declared_variants(manifest, arch)
+    yield from recorded_choices(manifest, arch)
     for ecosystem in ecosystems():
         yield from ecosystem.wanted(manifest, arch)
     for row in manifest.rows["unrecorded"]:

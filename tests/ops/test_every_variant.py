@@ -169,8 +169,8 @@ def test_each_example_has_the_key_that_it_stands_for(device, monkeypatch, kernel
         plan.Plan, "choose", lambda _, *problem: asked.append(problem) or problem[0]
     )
     typical = [(v, key) for v in kernel.variants()[:9] for key in tuner.typical_keys(v, 90)]
-    small = [(v, (*key[:-1], 1024)) for v, key in typical if "block" in key or max(key[1]) < 8]
+    small = [(v, (*key[:5], 16384, *key[6:])) for v, key in typical]
     assert typical and small
-    for default, key in typical + small:
+    for default, key in dict.fromkeys(typical + small):
         tuner.run(default, *tuner.example(default, Problem(default, key, "", 90).key))
         assert asked[-1] == (default, key)

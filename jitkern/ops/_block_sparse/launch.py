@@ -21,9 +21,10 @@ from jitkern.ops._shared.checks import (
     check_tensor,
 )
 from jitkern.ops._shared.plan import Plan, optional, strides
-from jitkern.ops._shared.tuning import FULL_ROWS, bucket
+from jitkern.ops._shared.tuning import bucket
 
 LONG_KEYS = 4**8  # from here on, a head's K and V do not stay in L2
+FULL_ROWS = 4**9  # of queries, over batch and heads: enough to fill any GPU many times
 
 
 class Keys(NamedTuple):

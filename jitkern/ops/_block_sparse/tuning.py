@@ -12,9 +12,9 @@ from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import from_map
 from jitkern.ops._block_sparse.jobs import JOB_ROWS
 from jitkern.ops._block_sparse.keys import prepare_keys
-from jitkern.ops._block_sparse.launch import LONG_KEYS, attend, tuning_key
+from jitkern.ops._block_sparse.launch import FULL_ROWS, LONG_KEYS, attend, tuning_key
 from jitkern.ops._shared.plan import Plan, planned
-from jitkern.ops._shared.tuning import FULL_ROWS, example_generator, normal
+from jitkern.ops._shared.tuning import example_generator, normal
 
 
 @planned
@@ -27,6 +27,7 @@ def _run(plan: Plan, candidate: Variant, *tensors: Tensor) -> Tensor:
 
 
 def _example(default: Variant, key: tuple[Any, ...]) -> list[Tensor]:
+    """Twice the key's sizes, which is the middle of their buckets."""
     (block, keys, rows), generator = key[1::2], example_generator()
     heads, key_blocks = max(rows // keys, 1), ceil_div(2 * keys, block)
     query_blocks = ceil_div(2 * rows, heads * block)

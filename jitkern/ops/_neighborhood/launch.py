@@ -20,9 +20,10 @@ from jitkern.ops._neighborhood.columns import (
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
-from jitkern.ops._shared.tuning import FULL_ROWS, bucket
+from jitkern.ops._shared.tuning import bucket
 
 _ENDLESS = 2**40  # a length at which borders do not count
+_MANY_TOKENS, _MANY_HEADS = 4**9, 16
 
 
 class Call(NamedTuple):
@@ -170,8 +171,7 @@ def _portable(plan: Plan, call: Call) -> None:
         views = {name: x[:, None, None] for name, x in views.items()}
     kernel = kernels.PORTABLE_TILED if is_tiled else kernels.PORTABLE_RASTER
     default = kernel.variant(call.q.dtype, default_box(axes, is_tiled), DIM=call.q.shape[-1])
-    rows = len(call.q) * call.q.shape[-2] * math.prod(axis.length for axis in axes)
-    variant = plan.choose(default, tuning_key(axes, rows))
+    variant = plan.choose(default, tuning_key(axes, len(call.q) * call.q.shape[-2]))
     t, h, w, queries = (int(variant.constants[x]) for x in ("BOX_T", "BOX_H", "BOX_W", "QUERIES"))
     shapes = portable_shapes(axes, ((t, h, w),), QUERY_TILE if is_tiled else queries)
     args = _general_arguments(call, shapes) | views | strides(RASTER_AXES, **views)
@@ -192,9 +192,11 @@ def default_box(axes: Axes, is_tiled: bool) -> Triple:
     return portable_shapes((t, h, w), kernels.PORTABLE_BOXES, kernels.PORTABLE_ROWS).box
 
 
-def tuning_key(axes: Axes, rows: int) -> tuple[object, ...]:
+def tuning_key(axes: Axes, heads: int) -> tuple[object, ...]:
+    """Tokens and heads count apart, since the grid alone decides whether halos stay in L2."""
+    tokens = bucket(math.prod(axis.length for axis in axes), _MANY_TOKENS)
     window, stride = zip(*((_rounded(a.window), _rounded(a.stride)) for a in axes), strict=True)
-    return "window", window, "stride", stride, "rows", bucket(rows, FULL_ROWS)
+    return "window", window, "stride", stride, "tokens", tokens, "heads", bucket(heads, _MANY_HEADS)
 
 
 def _rounded(size: int) -> int:

@@ -5,11 +5,9 @@ from torch import Tensor
 
 from jitkern._declare.variant import Variant
 
-FULL_ROWS = 4**9  # of queries, over batch and heads: enough to fill any GPU many times
-
 
 def bucket(count: int, most: int) -> int:
-    """The largest power of four that is at most both. An example is twice that size."""
+    """The largest power of four that is at most both."""
     return 1 << (max(min(count, most), 1).bit_length() - 1) // 2 * 2
 
 

@@ -77,7 +77,7 @@ def test_record_tune_warm_and_serve_a_built_in_op(jitkern_cache, tmp_path):
     jitkern.configure(portable=True, record=(manifest := tmp_path / "kernels.json"))
     ops.na2d(q, k, v, 9)
     [row] = cli_json("tune", "--manifest", manifest, JITKERN_RECORD=manifest)
-    assert (row["status"], row["key"]) == ("tuned", "window 1x9x9 stride 1x1x1 rows 1024")
+    assert (row["status"], row["key"]) == ("tuned", "window 1x9x9 stride 1x1x1 tokens 1024 heads 1")
     assert not row["rejected"]
 
     # Whichever won, serve the slowest, so that the choice is not the default.
