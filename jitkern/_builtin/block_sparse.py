@@ -163,10 +163,10 @@ TOP_BLOCKS = _by_rows(
     "top_blocks",
     {
         "ranks": "*i32:16",
-        "lists": "*i32",
-        "key_blocks": "i32",
+        **dict.fromkeys(("lists", "counts"), "*i32"),
+        **_ints("query_blocks", "key_blocks"),
         "rank_stride": "i32:16",
-        "topk": "i32",
+        **_ints("list_length", "prefix", "topk"),
     },
     width=512,
 )

@@ -7,6 +7,7 @@ from jitkern.ops._block_sparse.attention import (
     block_sparse_attn_from_indices,
 )
 from jitkern.ops._block_sparse.choices import map_to_index
+from jitkern.ops._block_sparse.joint import joint_video_sparse_attn
 from jitkern.ops._block_sparse.maps import build_prefix_dense_block_map, sliding_tile_block_map
 from jitkern.ops._block_sparse.pooling import mean_pool_tiles
 from jitkern.ops._block_sparse.tiles import (
@@ -39,6 +40,7 @@ __all__ = [
     "get_non_pad_index",
     "get_reverse_tile_partition_indices",
     "get_tile_partition_indices",
+    "joint_video_sparse_attn",
     "map_to_index",
     "mean_pool_tiles",
     "merge_attentions",

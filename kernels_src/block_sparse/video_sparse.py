@@ -84,20 +84,28 @@ def coarse_attention(
 
 
 @triton.jit
-def top_blocks(ranks, lists, key_blocks, rank_stride, topk, WIDTH: tl.constexpr):
-    """A program lists the `topk` highest of a row, ascending. Ties go to the lowest index."""
+def top_blocks(
+    ranks, lists, counts, query_blocks, key_blocks, rank_stride, list_length, prefix, topk,
+    WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A program lists a row's first `prefix` blocks and the `topk` highest of the rest, ascending.
+
+    Ties go to the lowest index. The first `prefix` rows of each head list every block.
+    """
     row = tl.program_id(0).to(tl.int64)
     ranks += row * rank_stride
+    if tl.program_id(0) % query_blocks < prefix:
+        prefix, topk = key_blocks, 0
     # Bit by bit, the highest bar that `topk` blocks reach. It may stop once exactly that many do.
     bar = tl.full([], -(2**31), tl.int32)
-    reaching, above, bit = key_blocks, 0, tl.full([], 31, tl.int32)
+    reaching, above, bit = key_blocks - prefix, 0, tl.full([], 31, tl.int32)
     while (bit >= 0) & (reaching != topk):
         trial = bar ^ (tl.full([], 1, tl.int32) << bit)
         passed = tl.zeros([WIDTH], tl.int32)
         for first in range(0, key_blocks, WIDTH):
             blocks = first + tl.arange(0, WIDTH)
             rank = tl.load(ranks + blocks, blocks < rank_stride)
-            passed += ((blocks < key_blocks) & (rank >= trial)).to(tl.int32)
+            passed += ((blocks >= prefix) & (blocks < key_blocks) & (rank >= trial)).to(tl.int32)
         passing = tl.sum(passed, 0)
         bar = tl.where(passing >= topk, trial, bar)
         reaching = tl.where(passing >= topk, passing, reaching)
@@ -108,8 +116,10 @@ def top_blocks(ranks, lists, key_blocks, rank_stride, topk, WIDTH: tl.constexpr)
     for first in range(0, key_blocks, WIDTH):
         blocks = first + tl.arange(0, WIDTH)
         rank = tl.load(ranks + blocks, blocks < rank_stride)
-        ties = ((blocks < key_blocks) & (rank == bar)).to(tl.int32)
+        ranked = (blocks >= prefix) & (blocks < key_blocks)
+        ties = (ranked & (rank == bar)).to(tl.int32)
         wins_tie = (ties != 0) & (tl.cumsum(ties, 0) <= ties_left)
-        chosen = (blocks < key_blocks) & (rank > bar) | wins_tie
-        count = append(lists + row * topk, count, blocks, chosen)
+        chosen = (blocks < prefix) | ranked & (rank > bar) | wins_tie
+        count = append(lists + row * list_length, count, blocks, chosen)
         ties_left -= tl.sum(ties, 0)
+    tl.store(counts + row, count)

@@ -1,9 +1,11 @@
 """Block-sparse and video sparse attention in plain fp32 PyTorch."""
 
+import math
 import random
 from collections import namedtuple
 
 import torch
+import torch.nn.functional as F
 
 from jitkern.ops import block_sparse_attn
 from tests.support.devices import half
@@ -62,6 +64,38 @@ def video_attention(q, k, v, sizes, q_sizes, topk, gate=None):
     coarse = coarse.repeat_interleave(q.shape[2] // len(q_sizes), 2)
     fine, _ = masked_attention(q, k, v, top_map(scores, topk), sizes)
     return fine + coarse * (1 if gate is None else gate.float())
+
+
+def joint_attention(q, k, v, grid, before, after, topk, tile=(4, 4, 4), gate=None):
+    """On BSHD tensors, with a mask over all pairs. Blocks are numbered in sequence order."""
+    block, owners, count = math.prod(tile), [], 0
+    for length in [*before, None, *after]:
+        if length is None:
+            t, h, w = (
+                x // side
+                for x, side in zip(
+                    torch.unravel_index(torch.arange(math.prod(grid)), tuple(grid)),
+                    tile,
+                    strict=True,
+                )
+            )
+            own = (t * (h.max() + 1) + h) * (w.max() + 1) + w
+            tiles = slice(count, count + int(own.max()) + 1)
+        else:
+            own = torch.arange(length) // block
+        owners.append(own + count)
+        count += len(own.unique())
+    owner = torch.cat(owners).to(q.device)
+    members = F.one_hot(owner).T.double()
+    q, k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (q, k, v))
+    means = [(members @ x.double() / members.sum(1, True)).to(x.dtype).double() for x in (q, k, v)]
+    scores = means[0] @ means[1].mT / q.shape[-1] ** 0.5
+    seen = torch.ones_like(scores, dtype=torch.bool)
+    seen[..., tiles, tiles] = top_map(scores[..., tiles, tiles], topk)
+    mask = seen[:, :, owner][..., owner]
+    out = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask).transpose(1, 2)
+    coarse = (scores.softmax(-1) @ means[2])[:, :, owner].float().transpose(1, 2)
+    return out if gate is None else out + coarse * gate
 
 
 def sample(out, q, k, v, block_map, sizes):

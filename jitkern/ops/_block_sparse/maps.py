@@ -43,14 +43,14 @@ def sliding_tile_block_map(
 ) -> Tensor:
     """The bool map of sliding tile attention: `[N, N]`, or `[heads, N, N]` for a window per head.
 
-    A window is odd and counts tiles. At a border it slides inward and keeps its size.
+    A window counts tiles, and an even side is taken as the next odd one. At a border it slides
+    inward and keeps its size.
     """
     tiles = triple("num_tiles", num_tiles)
     repeats = whole_number("blocks_per_tile", blocks_per_tile, 1, MAX_COUNT)
     per_head = isinstance(window, Sequence) and len(window) > 0 and isinstance(window[0], Sequence)
     windows = [triple("window", one) for one in (window if per_head else [window])]
-    if any(side % 2 == 0 for one in windows for side in one):
-        raise ValueError(f"each side of a window must be odd, not {window}")
+    windows = [(t | 1, h | 1, w | 1) for t, h, w in windows]
     blocks = tiles[0] * tiles[1] * tiles[2] * repeats
     if len(windows) * blocks * blocks > MAX_MAP_ENTRIES:
         raise ValueError(f"a map may have at most 2**36 entries, and this one has {blocks} blocks")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from jitkern._builtin.common import BLOCK_SIZES
+from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern._cuda.device_cache import device_cache
 from jitkern._cuda.torch_state import is_capturing, is_traced
 from jitkern.ops._shared.checks import (
@@ -110,12 +110,43 @@ def tile_volume(tile: Triple) -> int:
     return volume
 
 
+class Layout(NamedTuple):
+    """A sequence of tokens: a video's grid, with segments of these lengths before and after it."""
+
+    grid: Triple
+    tile: Triple
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+    @property
+    def tiles(self) -> int:
+        t, h, w = tile_counts(self.grid, self.tile)
+        return t * h * w
+
+    @property
+    def other_blocks(self) -> int:
+        return sum(ceil_div(n, tile_volume(self.tile)) for n in (*self.before, *self.after))
+
+
 @device_cache()
-def tiled_tokens(device: torch.device, grid: Triple, tile: Triple) -> Tensor:
-    """int32: the raster id in each row of the padded tile order, or -1; then the tiles' sizes."""
-    tiling = _tiling(device, grid, tile)
-    tokens = tiling.sizes.new_full([len(tiling.sizes) * math.prod(tile)], -1)
-    return torch.cat([tokens.scatter_(0, tiling.non_pad, tiling.partition.int()), tiling.sizes])
+def tiled_tokens(device: torch.device, layout: Layout) -> Tensor:
+    """int32: the token in each row of the padded blocks, or -1; then the blocks' sizes.
+
+    The segments' blocks come first, and then the video's tiles.
+    """
+    (grid, tile, before, after), block = layout, math.prod(layout.tile)
+    tiling, start = _tiling(device, grid, tile), 0
+    tokens, sizes = [], []
+    for place, length in enumerate((*before, math.prod(grid), *after)):
+        if place == len(before):
+            video = tiling.sizes.new_full([len(tiling.sizes) * block], -1)
+            video.scatter_(0, tiling.non_pad, tiling.partition.int() + start)
+        else:
+            rows = torch.arange(length + -length % block, dtype=torch.int32, device=device)
+            tokens.append(torch.where(rows < length, rows + start, -1))
+            sizes.append((length - rows[::block]).clamp(max=block))
+        start += length
+    return torch.cat([*tokens, video, *sizes, tiling.sizes])
 
 
 def _triples(grid: Sequence[int], tile: Sequence[int]) -> tuple[Triple, Triple]:

@@ -20,7 +20,7 @@ from jitkern.ops._block_sparse.launch import (
     check_sizes,
 )
 from jitkern.ops._block_sparse.pooling import pool
-from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, tile_volume, tiled_tokens
+from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume, tiled_tokens
 from jitkern.ops._shared.checks import (
     BHSD,
     MAX_COUNT,
@@ -68,20 +68,37 @@ def video_sparse_attn_3d(
     k: Tensor,
     v: Tensor,
     *,
-    sparsity: float,
+    sparsity: float | None = None,
+    topk: int | None = None,
     tile_size: Sequence[int] = VSA_TILE_SIZE,
     gate: Tensor | None = None,
     precision: str = "16bit",
 ) -> Tensor:
     """`video_sparse_attn` on plain `[B, T, H, W, heads, D]` tensors.
 
-    Of N tiles, each attends in full to ceil((1 - sparsity) * N), and to at least one.
+    Of N tiles, each attends in full to ceil((1 - sparsity) * N), and to at least one. Or give
+    `topk`, the number itself.
     """
+    sparsity, topk = sparsity_or_topk("video_sparse_attn_3d", sparsity, topk)
     tile = triple("tile_size", tile_size)
-    return _raster(q, k, v, float(sparsity), tile, gate, parse_precision(precision))
+    return _raster(q, k, v, sparsity, tile, gate, parse_precision(precision), topk)
 
 
-def _check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
+def sparsity_or_topk(op: str, sparsity: float | None, topk: int | None) -> tuple[float, int | None]:
+    if (sparsity is None) == (topk is None):
+        raise TypeError(f"{op} takes either sparsity or topk")
+    if sparsity is None:
+        return 0.0, whole_number("topk", topk, 0, 2**63 - 1)
+    if not 0 <= sparsity <= 1:
+        raise ValueError(f"{op}: sparsity must be between 0 and 1, not {sparsity}")
+    return float(sparsity), None
+
+
+def kept_tiles(tiles: int, sparsity: float, topk: int | None) -> int:
+    return max(math.ceil((1 - sparsity) * tiles), 1) if topk is None else min(topk, tiles)
+
+
+def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
     if gate is not None:
         check_tensor(op, name, gate, layout, [q.dtype])
         check_alike(op, f"q and {name}", q, gate)
@@ -108,11 +125,11 @@ def _check_tiled(
             f"{sizes.shape[0]} blocks of block_size {block}"
         )
     check_gpu_inputs(op, q, k, v, sizes, q_sizes)
-    _check_gate(op, "compress_attn_weight", gate, q, BHSD)
+    check_gate(op, "compress_attn_weight", gate, q, BHSD)
 
 
 def _check_raster(
-    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None, _: str
+    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None, *_: Any
 ) -> None:
     op = "video_sparse_attn_3d"
     check_qkv(op, RASTER, q, k, v)
@@ -120,21 +137,26 @@ def _check_raster(
     grid = triple("the grid", q.shape[1:4])
     if k.shape[1:4] != q.shape[1:4]:
         raise ValueError(f"{op}: q and k must have one grid, not {grid} and {tuple(k.shape[1:4])}")
-    if not 0 <= sparsity <= 1:
-        raise ValueError(f"{op}: sparsity must be between 0 and 1, not {sparsity}")
+    sparsity_or_topk(op, sparsity, None)
     t, h, w = tile_counts(grid, tile)
     check_rows(op, q.shape[0] * q.shape[4], t * h * w * tile_volume(tile))
-    _check_gate(op, "gate", gate, q, RASTER)
+    check_gate(op, "gate", gate, q, RASTER)
 
 
-def select_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int) -> tuple[Tensor, Choices]:
-    """From the block means: the coarse output, and each query block's `topk` best key blocks."""
+def select_blocks(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int, prefix: int = 0
+) -> tuple[Tensor, Choices]:
+    """From the block means: the coarse output, and each query block's `topk` best key blocks.
+
+    The first `prefix` blocks take no part in that. They see all, and all see them.
+    """
     batch, heads, query_blocks, dim = q.shape
     key_blocks, tile = k.shape[2], kernels.COARSE_TILE
-    topk, stride = min(topk, key_blocks), ceil_div(key_blocks, tile) * tile
+    topk, stride = min(topk, key_blocks - prefix), ceil_div(key_blocks, tile) * tile
     coarse = plan.empty(q.shape, torch.float32)
     ranks = plan.empty((batch * heads * query_blocks, stride), torch.int32)
     ranking = {"ranks": ranks, "key_blocks": key_blocks, "rank_stride": stride}
+    ranking["query_blocks"] = query_blocks
     plan.launch(
         kernels.COARSE.variant(q.dtype, DIM=dim),
         batch * heads * ceil_div(query_blocks, tile),
@@ -144,12 +166,13 @@ def select_blocks(plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int) -> tup
         coarse=coarse,
         scale=math.log2(math.e) / dim**0.5,
         heads_per_key=heads // k.shape[1],
-        query_blocks=query_blocks,
         **ranking,
     )
-    lists, top = plan.empty((*q.shape[:3], topk), torch.int32), kernels.TOP_BLOCKS.variant()
-    plan.launch(top, len(ranks) if topk else 0, lists=lists, topk=topk, **ranking)
-    return coarse, from_lists(lists, plan.full(q.shape[:3], topk), key_blocks)
+    length = key_blocks if prefix else topk
+    lists, counts = (plan.empty((*q.shape[:3], *rest), torch.int32) for rest in ([length], []))
+    listing = {"lists": lists, "counts": counts, "list_length": length, "prefix": prefix}
+    plan.launch(kernels.TOP_BLOCKS.variant(), len(ranks), topk=topk, **listing, **ranking)
+    return coarse, from_lists(lists, counts, key_blocks)
 
 
 def _plan_tiled(plan: Plan, *args: Any) -> Tensor:
@@ -167,25 +190,40 @@ def _plan_tiled(plan: Plan, *args: Any) -> Tensor:
 
 
 def _plan_raster(plan: Plan, *args: Any) -> Tensor:
-    q, k, v, sparsity, tile, gate, precision = args
-
-    def heads_first(x: Tensor) -> Tensor:
-        return plan.aligned(plan.reshape(x, len(x), -1, *x.shape[4:]).transpose(1, 2))
-
+    q, k, v, sparsity, tile, gate, precision, topk = args
     if q.numel() == 0:
         return plan.empty(q.shape, q.dtype)
-    grid, block = triple("the grid", q.shape[1:4]), tile_volume(tile)
-    blocks = math.prod(tile_counts(grid, tile))
-    look_up = partial(tiled_tokens, plan.device, grid, tile)
+    layout = Layout(triple("the grid", q.shape[1:4]), tile)
+    flat = [
+        None if x is None else plan.reshape(x, len(x), -1, *x.shape[4:]) for x in (q, k, v, gate)
+    ]
+    topk = kept_tiles(layout.tiles, sparsity, topk)
+    return plan_tokens(plan, flat, layout, precision, topk, 0, True, q.shape)
+
+
+def plan_tokens(
+    plan: Plan,
+    tensors: Sequence[Any],  # Q, K, V and the gate or None
+    layout: Layout,
+    precision: str,
+    topk: int,
+    prefix: int,
+    has_coarse: bool,
+    shape: Sequence[int],  # of the result
+) -> Tensor:
+    """Video sparse attention on BSHD tensors, whose tokens a table sorts into blocks."""
+    q, k, v, gate = (None if x is None else plan.aligned(x.transpose(1, 2)) for x in tensors)
+    assert q is not None and k is not None and v is not None
+    block, blocks = tile_volume(layout.tile), layout.tiles + layout.other_blocks
+    look_up = partial(tiled_tokens, plan.device, layout)
     table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
     tokens, sizes = table[:-blocks], table[-blocks:]
-    queries, k, v = map(heads_first, (q, k, v))
     keys, key_means, value_means = pool_keys(plan, k, v, sizes, precision, tokens)
-    query_means = pool(plan, queries, sizes, block, q.dtype, tokens)
-    topk = max(math.ceil((1 - sparsity) * blocks), 1)
-    coarse, choices = select_blocks(plan, query_means, key_means, value_means, topk)
-    out, gate = plan.empty(q.shape, q.dtype), None if gate is None else heads_first(gate)
-    attend(plan, queries, keys, heads_first(out), choices, coarse=coarse, gate=gate, tokens=tokens)
+    query_means = pool(plan, q, sizes, block, q.dtype, tokens)
+    coarse, choices = select_blocks(plan, query_means, key_means, value_means, topk, prefix)
+    out, term = plan.empty(shape, q.dtype), coarse if has_coarse else None
+    rows = out.view(tensors[0].shape).transpose(1, 2)
+    attend(plan, q, keys, rows, choices, coarse=term, gate=gate, tokens=tokens)
     return out
 
 
@@ -199,7 +237,7 @@ _tiled = register(
 )
 _raster = register(
     "video_sparse_attn_3d(Tensor q, Tensor k, Tensor v, float sparsity, SymInt[] tile_size, "
-    "Tensor? gate, str precision='16bit') -> Tensor",
+    "Tensor? gate, str precision='16bit', SymInt? topk=None) -> Tensor",
     check=_check_raster,
     allocate=like_first,
     plan=_plan_raster,

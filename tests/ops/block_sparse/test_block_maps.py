@@ -35,9 +35,14 @@ def test_sliding_tile_maps(any_device, tiles, repeats):
         assert torch.equal(alone, block_map)
 
 
+def test_an_even_window_is_the_next_odd_one():
+    even, odd = ([(2, 1, 10 + n), (1, 4 + n, 6 + n)] for n in (0, 1))
+    maps = [sliding_tile_block_map((3, 6, 10), window, device="cpu") for window in (even, odd)]
+    assert torch.equal(*maps) and maps[0][0].sum(1).eq(3 * 10).all()
+
+
 def test_bad_arguments():
     for arguments, message in (
-        (((4, 4, 4), (3, 2, 3)), "odd"),
         (((4, 4, 4), []), "three positive"),
         (((4, 0, 4), (3, 3, 3)), "between 1 and"),
         (((999, 999, 999), (3, 3, 3)), r"at most 2\*\*36"),

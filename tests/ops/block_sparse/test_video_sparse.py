@@ -121,6 +121,17 @@ def test_plain_grids_are_tiled_and_untiled(device, batch, grid, tile, sparsity, 
     assert_accurate(to_tiles(out)[:, :, rows], reference[:, :, rows])
 
 
+def test_topk_stands_for_a_sparsity(device):
+    q, k, v, _ = raster_inputs(device, 1, (5, 3, 9), heads=1)
+    by_count, by_share = (
+        video_sparse_attn_3d(q, k, v, **x) for x in ({"topk": 3}, {"sparsity": 0.6})
+    )
+    assert torch.equal(by_count, by_share)
+    for both_or_neither in ({}, {"topk": 3, "sparsity": 0.6}):
+        with pytest.raises(TypeError, match="either sparsity or topk"):
+            video_sparse_attn_3d(q, k, v, **both_or_neither)
+
+
 def test_an_empty_batch(device):
     q, k, v, _ = raster_inputs(device, 0, (2, 2, 2))
     assert video_sparse_attn_3d(q, k, v, sparsity=0.5).shape == q.shape

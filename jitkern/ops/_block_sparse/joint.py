@@ -1,0 +1,89 @@
+"""Video sparse attention over one sequence of a video and other tokens, such as text and audio."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from jitkern.ops._block_sparse.keys import parse_precision
+from jitkern.ops._block_sparse.launch import check_qkv, check_rows
+from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
+from jitkern.ops._block_sparse.video import check_gate, kept_tiles, plan_tokens, sparsity_or_topk
+from jitkern.ops._shared.checks import BSHD, MAX_COUNT, check_gpu_inputs, triple, whole_number
+from jitkern.ops._shared.plan import Plan, planned
+from jitkern.ops._shared.registration import like_first, register
+
+MAX_SEGMENTS = 1024
+
+_OP = "joint_video_sparse_attn"
+
+
+def joint_video_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    before: Sequence[int] | int = (),
+    after: Sequence[int] | int = (),
+    sparsity: float | None = None,
+    topk: int | None = None,
+    tile_size: Sequence[int] = VSA_TILE_SIZE,
+    gate: Tensor | None = None,
+    precision: str = "16bit",
+) -> Tensor:
+    """`video_sparse_attn_3d` on `[B, tokens, heads, D]`, with other tokens around the video's.
+
+    `before` and `after` are the lengths of their segments. They see every token, and every token
+    sees them. With no `gate`, the coarse term is left out.
+    """
+    layout = (
+        *(triple("grid", grid), triple("tile_size", tile_size)),
+        *(_lengths("before", before), _lengths("after", after)),
+    )
+    kept = sparsity_or_topk(_OP, sparsity, topk)
+    return _joint(q, k, v, gate, *layout, *kept, parse_precision(precision))
+
+
+def _lengths(name: str, lengths: Any) -> tuple[int, ...]:
+    lengths = lengths if isinstance(lengths, Sequence) else [lengths]
+    if len(lengths) > MAX_SEGMENTS:
+        raise ValueError(f"{_OP}: {name} may have at most {MAX_SEGMENTS} segments")
+    return tuple([whole_number(f"each length in {name}", n, 0, MAX_COUNT) for n in lengths])
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any) -> None:
+    check_qkv(_OP, BSHD, q, k, v)
+    check_gpu_inputs(_OP, q, k, v)
+    check_gate(_OP, "gate", gate, q, BSHD)
+    (t, h, w), tile, before, after = layout = Layout(*settings[:4])
+    if not q.shape[1] == k.shape[1] == (tokens := sum(before) + t * h * w + sum(after)):
+        raise ValueError(
+            f"{_OP}: the grid {(t, h, w)} with {list(before)} before and {list(after)} after has "
+            f"{tokens} tokens, but q has {q.shape[1]} and k has {k.shape[1]}"
+        )
+    rows = (layout.tiles + layout.other_blocks) * tile_volume(tile)
+    check_rows(_OP, q.shape[0] * q.shape[2], rows)
+
+
+def _plan(plan: Plan, *args: Any) -> Tensor:
+    (q, _, _, gate), layout, (sparsity, topk, precision) = args[:4], Layout(*args[4:8]), args[8:]
+    if q.numel() == 0:
+        return plan.empty(q.shape, q.dtype)
+    topk, prefix = kept_tiles(layout.tiles, sparsity, topk), layout.other_blocks
+    return plan_tokens(plan, args[:4], layout, precision, topk, prefix, gate is not None, q.shape)
+
+
+def _plan_coarse(plan: Plan, *args: Any) -> Tensor:
+    return plan_tokens(plan, args[:4], Layout(*args[4:]), "16bit", 0, 0, True, args[0].shape)
+
+
+gated_coarse_term = planned(_plan_coarse, _check)  # of q, k, v, the gate and a layout's fields
+
+_joint = register(
+    f"{_OP}(Tensor q, Tensor k, Tensor v, Tensor? gate, SymInt[] grid, SymInt[] tile_size, "
+    "SymInt[] before, SymInt[] after, float sparsity, SymInt? topk, str precision) -> Tensor",
+    check=_check,
+    allocate=like_first,
+    plan=_plan,
+)
