@@ -43,8 +43,8 @@ def device_cache(maxsize: int = 64) -> Callable[[Callable[..., R]], Callable[...
                 if torch_state.is_capturing(device):  # it is filled only when the graph runs
                     return function(device, *args)
                 # Inference tensors could not be used later by a caller that records gradients.
-                with torch.inference_mode(False):
-                    result = function(device, *args)
+                make = torch.inference_mode(False)(functools.partial(function, device, *args))
+                result = torch_state.outside_graph_pools(device, make)
                 if any(type(tensor) is not torch.Tensor for tensor in _tensors(result)):
                     return result
                 kept = _Kept(result, device)

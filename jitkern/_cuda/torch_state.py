@@ -1,6 +1,12 @@
 """What torch is in the middle of, which decides whether work may be done or kept now."""
 
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
+
+R = TypeVar("R")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -21,3 +27,28 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def outside_graph_pools(device: torch.device, make: Callable[[], R]) -> R:
+    """`make()`, for a result that is to outlive the run of a compiled graph.
+
+    While `mode="reduce-overhead"` warms a graph up, all that its thread allocates comes from the
+    graph's pool, which later runs overwrite. Another thread's allocations do not.
+    """
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if device.type != "cuda" or not trees or not trees.get_manager(device.index, False):
+        return make()
+    from concurrent.futures import ThreadPoolExecutor
+
+    stream, grad_mode = torch.cuda.current_stream(device), torch.is_grad_enabled()
+
+    def on_that_stream() -> R:
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),
+            torch.set_grad_enabled(grad_mode),
+        ):
+            return make()
+
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(on_that_stream).result()

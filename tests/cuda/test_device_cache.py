@@ -84,3 +84,17 @@ def test_another_stream_waits_for_the_tensor_and_keeps_it_alive():
     _reuse = [torch.zeros(1000, dtype=torch.long, device="cuda") for _ in range(100)]
     torch.cuda.synchronize()
     assert early.tolist() == late.tolist() == list(range(1, 1001))
+
+
+@pytest.mark.gpu
+def test_a_result_made_as_a_compiled_graph_warms_up_outlives_its_pool(shared_cache):
+    from jitkern.ops import video_sparse_attn_3d
+
+    def run(q):
+        return video_sparse_attn_3d(q, q, q, sparsity=0.5) * 2
+
+    q = torch.randn(1, 5, 10, 14, 2, 128, device="cuda", dtype=torch.bfloat16)
+    torch.compiler.reset()
+    compiled = torch.compile(run, mode="reduce-overhead", fullgraph=True)
+    results = [compiled(q).clone() for _ in range(3)]
+    assert all(torch.equal(result, run(q)) for result in results)
