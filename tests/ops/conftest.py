@@ -1,12 +1,11 @@
 import pytest
-import torch
 
 import jitkern
 from jitkern import Variant
 from jitkern.ops._shared import checks
 from tests.support import emulator, older_ptx
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU
-from tests.support.plans import run_on_the_cpu
+from tests.support.plans import dispatched_on_the_cpu, run_on_the_cpu
 
 
 @pytest.fixture(params=["interpreter", *ON_GPU, *AS_OLDER_ARCHS])
@@ -25,10 +24,7 @@ def device(request, monkeypatch, jitkern_cache, shared_cache, _session_cache):
     monkeypatch.setattr(Variant, "try_load", lambda variant, device: request.param == "emulator")
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: True)
     run_on_the_cpu(monkeypatch, emulator.launch)
-    with torch.library._scoped_library("jitkern", "IMPL") as library:
-        for name in list(torch.ops.jitkern):
-            cuda = torch.library.get_kernel(getattr(torch.ops.jitkern, name).default, "CUDA")
-            library.impl(name, cuda.call_boxed, "CPU", with_keyset=True)
+    with dispatched_on_the_cpu():
         yield "cpu"
 
 

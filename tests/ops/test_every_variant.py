@@ -15,6 +15,7 @@ from jitkern.ops._shared import plan
 from jitkern.ops.ltx2 import _guards
 from tests.support import block_sparse as blocks
 from tests.support import neighborhood as windows
+from tests.support import wan
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
 from tests.support.ltx2 import FUSIONS
 
@@ -94,6 +95,13 @@ def fused_(device):
 
 
 @torch.no_grad()
+def wan_(device):
+    for dtype, dim, width in itertools.product(HALVES, (64, 128), (1536, 3072, 5120)):
+        wan.check_residual_norm(device, dtype, width)
+        wan.check_norm_rope(device, dtype, width, dim)
+
+
+@torch.no_grad()
 def ltx2_(device):
     for fusion in FUSIONS.values():
         fusion.check(*fusion.inputs(fusion.small, device))
@@ -101,7 +109,8 @@ def ltx2_(device):
 
 @pytest.mark.parametrize("device", AS_OLDER_ARCHS, indirect=True)
 @pytest.mark.parametrize(
-    "sweep", [block_sparse_attn, neighborhood_attention_3d, fna3d, merge_attentions, fused_, ltx2_]
+    "sweep",
+    [block_sparse_attn, neighborhood_attention_3d, fna3d, merge_attentions, fused_, ltx2_, wan_],
 )
 def test_every_variant_of_an_older_arch(device, monkeypatch, request, sweep):
     """Each sweep is named as its ops begin."""

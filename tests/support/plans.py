@@ -1,6 +1,7 @@
 """Sends each launch of an op's plan through `Variant.launch`, which a test can then replace."""
 
 import ctypes
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -49,3 +50,13 @@ def run_on_the_cpu(monkeypatch, launch):
     monkeypatch.setattr(Variant, "launch", launch)
     monkeypatch.setattr(Autotuner, "choose", lambda tuner, default, *_: default)
     monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2, arch=90))
+
+
+@contextmanager
+def dispatched_on_the_cpu():
+    """For a compiled graph, which calls the ops through torch's dispatcher."""
+    with torch.library._scoped_library("jitkern", "IMPL") as library:
+        for name in list(torch.ops.jitkern):
+            cuda = torch.library.get_kernel(getattr(torch.ops.jitkern, name).default, "CUDA")
+            library.impl(name, cuda.call_boxed, "CPU", with_keyset=True)
+        yield

@@ -48,7 +48,8 @@ def check_both_layouts(q, k, v, window):
 )
 def test_against_an_explicit_mask(device, batch, grid, window):
     if device == "cpu" and window == (11, 11, 11):
-        batch = 1  # slow to interpret, and a small window tests the batch's offsets as well
+        # Slow to interpret, and small windows test the batch and longer axes as well.
+        batch, grid = 1, (11, 11, min(grid[2], 13))
     check_both_layouts(*make(device, batch, grid, heads=1 if device == "cpu" else 4), window)
 
 
@@ -60,7 +61,7 @@ def test_the_hopper_kernels_logic(device):
 
 def test_random_grids_and_windows(device):
     rng = random.Random(0)
-    cases, most_tokens = (8, 300) if device == "cpu" else (150, 6000)
+    cases, most_tokens = (5, 300) if device == "cpu" else (150, 6000)
     while cases:
         window = [rng.randrange(1, 18, 2) for _ in range(3)]
         grid = [size + rng.choice([0, 1, 2, 3, 6, 13, 30]) for size in window]

@@ -1,0 +1,99 @@
+"""The ops behind `enable_wan_fusions`, on `[B, tokens, channels]`. Ask `suits` first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import wan as kernels
+from jitkern._cuda.torch_state import PLAIN_TENSORS
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import HALF_DTYPES, MAX_COUNT, check_gpu_inputs
+from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.registration import like_first, register
+
+
+def suits(x: Tensor) -> bool:
+    """Whether the kernels take these activations. They have no gradient."""
+    is_plain = type(x) in PLAIN_TENSORS or torch.compiler.is_compiling()
+    if not (is_plain and checks.on_gpu(x) and x.dtype in HALF_DTYPES and x.dim() == 3):
+        return False
+    batch, tokens, width = x.shape
+    fits = width % 8 == 0 and width <= kernels.WIDTHS[-1] and 0 < batch * tokens <= MAX_COUNT
+    return fits and not torch.is_grad_enabled()
+
+
+def _check(*args: Any) -> None:
+    check_gpu_inputs(kernels.OP, *(x for x in args if isinstance(x, Tensor)))
+
+
+def _width(x: Tensor) -> int:
+    return next(width for width in kernels.WIDTHS if width >= x.shape[-1])
+
+
+def _allocate(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    branch, _, scale, *_ = args
+    shape = [0] if branch is None or scale is None else x.shape
+    return x.new_empty(shape, dtype=torch.float32), like_first(x if branch is None else branch)
+
+
+def _plan_residual_norm(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
+    shape, eps = args[0].shape, args[-1]
+    x, branch, gate, scale, shift = inputs = [
+        None if one is None else plan.aligned(one.expand(shape)) for one in args[:-1]
+    ]
+    total, out = (plan.empty(one.shape, one.dtype) for one in _allocate(*args))
+    named = zip(("x", "branch", "gate", "scale", "shift"), inputs, strict=True)
+    is_wide = args[0].dtype == torch.float32
+    plan.launch(
+        kernels.RESIDUAL_NORM.variant(out.dtype, _width(out)),
+        shape[0] * shape[1],
+        x=None if is_wide else x,
+        **optional(wide_x=x if is_wide else None, branch=branch, gate=gate, scale=scale),
+        **strides(kernels.AXES, **{name: out if one is None else one for name, one in named}),
+        shift=shift,
+        wide_total=total,
+        out=out,
+        tokens=shape[1],
+        width=shape[2],
+        eps=eps,
+    )
+    return total, out
+
+
+def _plan_norm_rope(
+    plan: Plan, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> Tensor:
+    (batch, tokens, width), dim = x.shape, cos.shape[-1]
+    x, cos, sin = map(plan.aligned, (x, cos.expand(tokens, dim), sin.expand(tokens, dim)))
+    plan.launch(
+        kernels.NORM_ROPE.variant(x.dtype, _width(x), DIM=dim),
+        batch * tokens,
+        x=x,
+        weight=plan.aligned(weight.expand(width)),
+        cos=cos,
+        sin=sin,
+        out=(out := plan.empty(x.shape, x.dtype)),
+        tokens=tokens,
+        heads=width // dim,
+        eps=eps,
+        **strides(kernels.AXES, x=x),
+        **strides(["token"], cos=cos, sin=sin),
+    )
+    return out
+
+
+# The sum in fp32, which is empty unless there are a branch and a norm, and the last result.
+residual_norm = register(
+    "wan_residual_norm(Tensor x, Tensor? branch, Tensor? gate, Tensor? scale, Tensor? shift, "
+    "float eps) -> (Tensor, Tensor)",
+    check=_check,
+    allocate=_allocate,
+    plan=_plan_residual_norm,
+)
+norm_rope = register(
+    "wan_norm_rope(Tensor x, Tensor weight, Tensor cos, Tensor sin, float eps) -> Tensor",
+    check=_check,
+    allocate=like_first,
+    plan=_plan_norm_rope,
+)
