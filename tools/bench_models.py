@@ -4,6 +4,7 @@ It runs in strict mode, so `jitkern warm` comes first. It fails if a fusion retu
 """
 
 import argparse
+import copy
 import re
 import statistics
 import sys
@@ -16,13 +17,15 @@ from pathlib import Path
 import torch
 from timing import print_machine, verdict
 from torch.autograd import DeviceType
+from torch.nn import ModuleList
 from torch.profiler import ProfilerActivity, profile
 
 import jitkern
 from jitkern.integrations.diffusers import (
     enable_ltx2_attention,
     enable_ltx2_fusions,
-    enable_wan_sparse_attention,
+    enable_sparse_attention,
+    enable_wan_fusions,
 )
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -31,7 +34,7 @@ from tests.support.ltx2 import assert_same, every_fusion_applied, normal, stock
 
 Setups = Mapping[str, Callable[[], AbstractContextManager]]
 
-DECODE_TARGET, STEP_TARGET = 3.0, 1.5
+DECODE_TARGET, STEP_TARGET = 3.0, 2.0
 WAN_LATENT, WAN_SPARSITY = (21, 60, 104), 0.8  # 81 x 480 x 832
 
 # Kernels that match none of these, as jitkern's do, are listed by name.
@@ -123,6 +126,17 @@ def decode(options: argparse.Namespace) -> None:
         check_close(ours, theirs.pop(), "the video", models.DECODER_TOLERANCE)
     del unfused, ours
     compare(run, setups, DECODE_TARGET, options.rounds)
+    if options.compile:
+        with enable_ltx2_attention(model), enable_ltx2_fusions(model):
+            compiled, current = torch.compile(run), [run]
+            check_close(compiled(), run(), "the compiled video", models.DECODER_TOLERANCE)
+
+            def using(function: Callable[[], object]) -> AbstractContextManager:
+                current[0] = function
+                return nullcontext()
+
+            both = {"eager": lambda: using(run), "compiled": lambda: using(compiled)}
+            compare(lambda: current[0](), both, 1.0, options.rounds)
 
 
 def wan(options: argparse.Namespace) -> None:
@@ -133,20 +147,49 @@ def wan(options: argparse.Namespace) -> None:
         return models.denoise(model, inputs)
 
     print(f"Wan 1.3B step on {list(inputs['hidden_states'].shape)}, sparsity {WAN_SPARSITY}")
-    dense = {"stock": nullcontext, "dense": lambda: enable_wan_sparse_attention(model, sparsity=0)}
+    dense = {"stock": nullcontext, "dense": lambda: enable_sparse_attention(model, sparsity=0)}
     theirs, ours = first_results(run, dense)
     check_close(ours, theirs, "sparsity 0", models.WAN_TOLERANCE)
+    compiled = copy.copy(model)  # with the same weights, so that memory compares
+    compiled._modules = {**model._modules, "blocks": ModuleList(map(copy.copy, model.blocks))}
+    compiled.compile_repeated_blocks()
+    current = [model]
+
+    @contextmanager
+    def compiled_stock() -> Iterator[None]:
+        current[0] = compiled
+        yield
+        current[0] = model
+
+    @contextmanager
+    def with_both(**settings: object) -> Iterator[None]:
+        with enable_wan_fusions(model), enable_sparse_attention(model, **settings):
+            yield
+
+    def step() -> torch.Tensor:
+        return models.denoise(current[0], inputs)
+
     setups = {
+        "stock, compiled": compiled_stock,
         "stock": nullcontext,
-        "jitkern": lambda: enable_wan_sparse_attention(model, sparsity=WAN_SPARSITY),
+        "fusions alone": lambda: enable_wan_fusions(model),
+        "jitkern, 8-bit": lambda: with_both(sparsity=WAN_SPARSITY, precision="8bit"),
+        "jitkern": lambda: with_both(sparsity=WAN_SPARSITY),
     }
-    compare(run, setups, STEP_TARGET, options.rounds)
+    for name, setup in reversed(setups.items()):
+        with setup():
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            print(f"  first step, {name}: {time.perf_counter() - start:.2f} s")
+    compare(step, setups, STEP_TARGET, options.rounds)
 
 
 if __name__ == "__main__":
     benchmarks = {"decode": decode, "wan": wan}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=benchmarks)
+    parser.add_argument("--compile", action="store_true", help="time the decoder compiled too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--video", type=int, nargs=3, default=(33, 544, 768), metavar=("FRAMES", "HEIGHT", "WIDTH")

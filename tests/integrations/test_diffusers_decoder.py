@@ -126,6 +126,7 @@ def test_a_patched_block_compiles_to_one_graph(block, monkeypatch):
         run(torch.compile(block, backend=keep, fullgraph=True))
     [code] = graphs
     assert "jitkern.neighborhood_attention_3d" in code
+    assert "ltx2_norm_rope" in code and "ltx2_mlp" in code, "compiled, these two are far slower"
 
 
 def test_patches_come_off_in_any_order_and_go_on_once():

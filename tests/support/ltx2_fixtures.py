@@ -37,6 +37,10 @@ def warned(caplog):
 
 @pytest.fixture
 def interpreted(monkeypatch):
+    return pass_for_an_h100(monkeypatch)
+
+
+def pass_for_an_h100(monkeypatch):
     """CPU tensors pass for an H100's, with self-checks and tiles that suit the interpreter."""
     cuda_arithmetic.install(monkeypatch)
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")

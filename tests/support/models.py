@@ -9,6 +9,7 @@ import itertools
 from contextlib import contextmanager
 from unittest import mock
 
+import diffusers
 import torch
 import torch.nn.functional as F
 from diffusers import LTX2VideoDiffusionDecoderModel, WanTransformer3DModel
@@ -46,6 +47,10 @@ def decoder(device, **config):
 
 def wan(device, **config):
     return _randomised(WanTransformer3DModel, config, device)
+
+
+def transformer(name, device, **config):
+    return _randomised(getattr(diffusers, name), config, device)
 
 
 @torch.no_grad()

@@ -1,8 +1,9 @@
-"""diffusers' LTX-2 decoder and Wan transformer on jitkern's ops. See docs/diffusers.md."""
+"""diffusers' video models on jitkern's ops. See docs/diffusers.md."""
 
 try:
     from jitkern.integrations.diffusers._ltx2 import enable_ltx2_attention, enable_ltx2_fusions
-    from jitkern.integrations.diffusers._wan import enable_wan_sparse_attention
+    from jitkern.integrations.diffusers._sparse import SparsePatch, enable_sparse_attention
+    from jitkern.integrations.diffusers._wan_fusions import enable_wan_fusions
 except ImportError as error:
     if not (error.name or "").startswith("diffusers"):
         raise
@@ -12,4 +13,14 @@ except ImportError as error:
 
 from jitkern.integrations.diffusers._patch import Patch
 
-__all__ = ["Patch", "enable_ltx2_attention", "enable_ltx2_fusions", "enable_wan_sparse_attention"]
+enable_wan_sparse_attention = enable_sparse_attention  # its name in release 0.1.0
+
+__all__ = [
+    "Patch",
+    "SparsePatch",
+    "enable_ltx2_attention",
+    "enable_ltx2_fusions",
+    "enable_sparse_attention",
+    "enable_wan_fusions",
+    "enable_wan_sparse_attention",
+]

@@ -2,8 +2,12 @@
 
 # mypy: disable-error-code="misc"
 
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from diffusers.models.autoencoders.ltx2_diffusion_decoder import (
     LTX2VideoVaeDiffusionNABlock,
     LTX2VideoVaeNeighborhoodAttention,
@@ -12,8 +16,16 @@ from diffusers.models.autoencoders.ltx2_diffusion_decoder import (
 )
 from torch import Tensor, nn
 
-from jitkern.integrations.diffusers._patch import Patch, find_modules, refuse_twice
+from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._patch import (
+    Patch,
+    find_modules,
+    is_bare,
+    refuse_twice,
+    with_fused_classes,
+)
 from jitkern.ops import ltx2, neighborhood_attention_3d
+from jitkern.ops._shared.registration import like_first
 
 _MODEL = "an LTX2VideoDiffusionDecoderModel"
 
@@ -32,12 +44,7 @@ def enable_ltx2_attention(model: nn.Module) -> Patch:
 def enable_ltx2_fusions(model: nn.Module) -> Patch:
     """Use the fusions of `jitkern.ops.ltx2` wherever they apply. No output bit changes."""
     find_modules(model, LTX2VideoVaeNeighborhoodAttention, _MODEL)
-    refuse_twice(any(type(module) in _FUSED.values() for module in model.modules()), "the fusions")
-    patch = Patch()
-    for module in model.modules():
-        if type(module) in _FUSED:
-            patch._set_class(module, _FUSED[type(module)])
-    return patch
+    return with_fused_classes(model, _FUSED)
 
 
 class NeighborhoodProcessor:
@@ -49,15 +56,40 @@ class NeighborhoodProcessor:
         return attn.to_out[0](attended.flatten(-2))
 
 
-def _is_bare(kind: type[nn.Module], *modules: nn.Module) -> bool:
-    """Whether a fusion may stand in for these: no adapter, quantiser or hook is on them."""
-    return all(
-        type(module) is kind
-        and getattr(module, "bias", None) is None
-        and "forward" not in vars(module)
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        for module in modules
-    )
+def _two_like(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return like_first(query), like_first(key)
+
+
+# The code that torch.compile would make of these two is several times slower than the fusions.
+
+
+@opaque(
+    "ltx2_norm_rope(Tensor query, Tensor key, Tensor query_weight, Tensor key_weight, float eps, "
+    "float scale, int[] split, float base) -> (Tensor, Tensor)",
+    _two_like,
+)
+def _norm_rope(*args: Any) -> Any:
+    query, key, query_weight, key_weight, eps, scale, split, base = args
+    tensors, settings = (query, key, query_weight, key_weight), (eps, scale, tuple(split), base)
+    if fused := ltx2.try_qk_rms_norm_scale_rope_3d_exact(*tensors, *settings):
+        return fused
+    rope, size = LTX2VideoVaeRotaryPosEmbed3D(query.shape[-1], base), query.shape[-1:]
+    rope.rope_dim_split = tuple(split)
+    query = F.rms_norm(query, size, query_weight, eps) * scale
+    return rope(query), rope(F.rms_norm(key, size, key_weight, eps))
+
+
+@opaque("ltx2_mlp(Tensor x, Tensor gate, Tensor up, Tensor down) -> Tensor", like_first)
+def _mlp(x: Tensor, *weights: Tensor) -> Any:
+    if (out := ltx2.try_swiglu_tiled_exact(x, *weights)) is not None:
+        return out
+    gate, up, down = (partial(F.linear, weight=weight) for weight in weights)
+    return LTX2VideoVaeSwiGLU.forward(SimpleNamespace(w_gate=gate, w_up=up, w_down=down), x)
+
+
+def _may_hide() -> bool:
+    """An opaque op has no gradient, and its dtypes cannot follow autocast."""
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
 
 
 # These name their base rather than use `super()`: a hook may still hold one of their methods after
@@ -67,17 +99,15 @@ def _is_bare(kind: type[nn.Module], *modules: nn.Module) -> bool:
 class FusedAttention(LTX2VideoVaeNeighborhoodAttention):
     def project_qkv(self, hidden_states: Tensor) -> Any:
         norm_q, norm_k, rope = self.norm_q, self.norm_k, self.rope
-        bare = _is_bare(nn.RMSNorm, norm_q, norm_k) and _is_bare(LTX2VideoVaeRotaryPosEmbed3D, rope)
-        if not (bare and norm_q.eps == norm_k.eps):
+        bare = is_bare(nn.RMSNorm, norm_q, norm_k) and is_bare(LTX2VideoVaeRotaryPosEmbed3D, rope)
+        if not (bare and _may_hide() and norm_q.eps == norm_k.eps):
             return LTX2VideoVaeNeighborhoodAttention.project_qkv(self, hidden_states)
         query, key = (
             project(hidden_states).unflatten(-1, (self.heads, -1))
             for project in (self.to_q, self.to_k)
         )
         settings = norm_q.eps, self.scale, rope.rope_dim_split, rope.base
-        query, key = ltx2.try_qk_rms_norm_scale_rope_3d_exact(
-            query, key, norm_q.weight, norm_k.weight, *settings
-        ) or (rope(norm_q(query) * self.scale), rope(norm_k(key)))
+        query, key = _norm_rope(query, key, norm_q.weight, norm_k.weight, *settings)
         # Last, so that it can take the memory of the unrotated two.
         return query, key, self.to_v(hidden_states).unflatten(-1, (self.heads, -1))
 
@@ -85,10 +115,8 @@ class FusedAttention(LTX2VideoVaeNeighborhoodAttention):
 class FusedSwiGLU(LTX2VideoVaeSwiGLU):
     def forward(self, hidden_states: Tensor) -> Any:
         layers = self.w_gate, self.w_up, self.w_down
-        if _is_bare(nn.Linear, *layers):
-            out = ltx2.try_swiglu_tiled_exact(hidden_states, *(layer.weight for layer in layers))
-            if out is not None:
-                return out
+        if _may_hide() and is_bare(nn.Linear, *layers) and all(x.bias is None for x in layers):
+            return _mlp(hidden_states, *(layer.weight for layer in layers))
         return LTX2VideoVaeSwiGLU.forward(self, hidden_states)
 
 
@@ -102,7 +130,7 @@ class FusedDiffusionBlock(LTX2VideoVaeDiffusionNABlock):
         modulation: tuple[Tensor, ...],
         block_mask: object = None,
     ) -> Any:
-        if not _is_bare(nn.RMSNorm, self.norm1, self.norm2):
+        if not is_bare(nn.RMSNorm, self.norm1, self.norm2):
             return LTX2VideoVaeDiffusionNABlock.forward(
                 self, hidden_states, latent_context, modulation, block_mask
             )

@@ -1,6 +1,6 @@
 """Changes to a model that can be taken back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from torch import nn
@@ -24,8 +24,12 @@ class Patch:
 
     def _set_processor(self, attention: Any, processor: object) -> None:
         previous = attention.processor
-        attention.set_processor(processor)
-        self._undo.append(lambda: attention.set_processor(previous))
+        _hand_over(attention, processor)
+        self._undo.append(lambda: _hand_over(attention, previous))
+
+    def _add_module(self, parent: nn.Module, name: str, module: nn.Module) -> None:
+        parent.add_module(name, module)
+        self._undo.append(lambda: delattr(parent, name))
 
     def _set_class(self, module: nn.Module, subclass: type[nn.Module]) -> None:
         """Swap a module's class. Unlike a new `forward`, it survives copies and offload hooks."""
@@ -34,7 +38,33 @@ class Patch:
         self._undo.append(lambda: setattr(module, "__class__", previous))
 
 
-def find_modules(model: object, kind: type[nn.Module], wanted: str) -> list[Any]:
+def _hand_over(attention: Any, processor: Any) -> None:
+    """Context parallelism is noted on the processor, whether before a patch or during it."""
+    if hasattr(processor, "_parallel_config") and hasattr(attention.processor, "_parallel_config"):
+        processor._parallel_config = attention.processor._parallel_config
+    attention.set_processor(processor)
+
+
+def with_fused_classes(model: nn.Module, fused: Mapping[type, type[nn.Module]]) -> Patch:
+    refuse_twice(any(type(module) in fused.values() for module in model.modules()), "the fusions")
+    patch = Patch()
+    for module in model.modules():
+        if type(module) in fused:
+            patch._set_class(module, fused[type(module)])
+    return patch
+
+
+def is_bare(kind: type[nn.Module], *modules: nn.Module) -> bool:
+    """Whether a fusion may stand in for these: no adapter, quantiser or hook is on them."""
+    return all(
+        type(module) is kind
+        and "forward" not in vars(module)
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        for module in modules
+    )
+
+
+def find_modules(model: object, kind: Any, wanted: str) -> list[Any]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     if found := [module for module in modules if isinstance(module, kind)]:
         return found

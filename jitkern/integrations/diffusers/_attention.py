@@ -1,0 +1,108 @@
+"""What every model's sparse processor does once it has Q, K and V."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers.models import attention_dispatch as parallel
+from torch import Tensor
+
+from jitkern import ops
+from jitkern.integrations.diffusers._gates import GATE
+from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
+from jitkern.ops._block_sparse.joint import gated_coarse_term
+from jitkern.ops._block_sparse.tiles import Layout
+from jitkern.ops._shared.registration import like_first
+
+
+class Tokens(NamedTuple):
+    """Where the video lies in the sequence. As tensors, a compiled block takes it as data."""
+
+    grid: Tensor  # empty, of the shape [0, T, H, W]
+    segments: Tensor | None = None  # how many come before the video, and then each one's length
+    text_lengths: Tensor | None = None  # of each sample's one segment after it; the rest is padding
+
+
+class SparseProcessor:
+    """A model's subclass projects Q, K and V as its stock processor does, and calls `attend`."""
+
+    # diffusers sets this on the processors that have it, when it splits the tokens between devices.
+    _parallel_config: Any = None
+
+    def __init__(self, schedule: Schedule, layer: int) -> None:
+        self.schedule, self.layer = schedule, on_host(layer)
+
+    def attend(
+        self, attn: Any, inputs: Sequence[Tensor], qkv: Sequence[Tensor], tokens: Tokens
+    ) -> Tensor:
+        """`[B, tokens, channels]` from BSHD tensors. A gate gets `inputs`, end to end."""
+        # Autocast may leave the normed two in fp32.
+        tensors, gate = [one.to(qkv[2].dtype) for one in qkv], getattr(attn, GATE, None)
+        if gate is not None:
+            x = inputs[0] if len(inputs) == 1 else torch.cat(tuple(inputs), dim=1)
+            tensors.append(gate(x).reshape(tensors[0].shape).to(tensors[0].dtype))
+        gather, scatter = _exchanges(self._parallel_config, tensors[0])
+        q, k, v, *gates = map(gather, tensors)
+        out = _attend(
+            q, k, v, gates[0] if gates else None, self.schedule.handle, self.layer, *tokens
+        )
+        return scatter(out).flatten(2)
+
+
+def _exchanges(config: Any, query: Tensor) -> tuple[Callable[[Tensor], Tensor], ...]:
+    """Ulysses: from some tokens of all heads to all tokens of some heads, and back."""
+    if config is None or (split := config.context_parallel_config) is None:
+        return lambda x: x, lambda x: x
+    if split.ring_degree > 1:
+        raise ValueError("sparse attention needs ring_degree=1, since a ring splits the keys")
+    group = split._ulysses_mesh.get_group()
+    if split.ulysses_anything:
+        sizes = parallel.ulysses_anything_metadata(query)
+        return (
+            lambda x: parallel.all_to_all_single_any_qkv_async(x, group, **sizes)(),
+            lambda x: parallel.all_to_all_single_any_o_async(x, group, **sizes)(),
+        )
+    if query.shape[2] % split.ulysses_degree:
+        what = f"{split.ulysses_degree} ranks cannot share {query.shape[2]} heads evenly"
+        raise ValueError(f"{what}; set ulysses_anything=True")
+    return (
+        lambda x: parallel._all_to_all_dim_exchange(x, 2, 1, group),
+        lambda x: parallel._all_to_all_dim_exchange(x, 1, 2, group),
+    )
+
+
+@opaque(
+    "scheduled_attention(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor handle, Tensor layer, "
+    "Tensor grid, Tensor? segments, Tensor? text_lengths) -> Tensor",
+    like_first,
+    is_fixed=False,
+)
+def _attend(*args: Any) -> Tensor:
+    tensors, (handle, layer, grid, segments, text_lengths) = args[:4], args[4:]
+    schedule = schedule_of(handle)
+    setting, layout = schedule.setting(int(layer)), Layout(tuple(grid.shape[1:]), schedule.tile)
+    if segments is not None:
+        count, *lengths = segments.tolist()
+        layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))
+    if text_lengths is None:
+        return _with_setting(tensors, layout, setting)
+    out = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device=tensors[0].device)
+    for i, length in enumerate(text_lengths.tolist()):
+        end = math.prod(layout.grid) + length
+        sample = [None if x is None else x[i : i + 1, :end] for x in tensors]
+        out[i : i + 1, :end] = _with_setting(sample, layout._replace(after=(length,)), setting)
+        out[i, end:] = 0
+    return out
+
+
+def _with_setting(tensors: Sequence[Any], layout: Layout, setting: Setting) -> Tensor:
+    (q, k, v, gate), (grid, tile, before, after) = tensors, layout
+    if setting != DENSE:
+        places: dict[str, Any] = {"grid": grid, "before": before, "after": after, "tile_size": tile}
+        return ops.joint_video_sparse_attn(q, k, v, gate=gate, **places, **setting._asdict())
+    out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    # A checkpoint with gates was trained with the coarse term, however dense the rest.
+    return out.contiguous() if gate is None else gated_coarse_term(*tensors, *layout).add_(out)

@@ -1,0 +1,103 @@
+"""How sparse each layer is at each step.
+
+A compiled block must not see the answer, or it would be compiled again for each. So it passes on a
+schedule's `handle`, a tensor on the host, and an opaque op looks the schedule up as it runs.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.ops._block_sparse.keys import parse_precision
+from jitkern.ops._block_sparse.video import sparsity_or_topk
+from jitkern.ops._shared.checks import MAX_COUNT, Triple, whole_number
+
+T = TypeVar("T")
+Scheduled: TypeAlias = T | Callable[[int, int], T]  # or a function of the step and the layer
+
+_schedules: "WeakValueDictionary[int, Schedule]" = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Setting(NamedTuple):
+    sparsity: float | None
+    topk: int | None
+    precision: str
+
+
+DENSE = Setting(0.0, None, "16bit")
+
+
+def on_host(*values: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, device="cpu")
+
+
+class Schedule:
+    def __init__(self, tile: Triple, layers: int) -> None:
+        self.tile, self._layers, self.handle = tile, layers, on_host(0)
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the model has a schedule of its own."""
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        self.handle.fill_(number := next(_numbers))
+        _schedules[number] = self
+
+    def set(
+        self,
+        values: tuple[Scheduled[float] | None, Scheduled[int] | None, Scheduled[str]],
+        dense_steps: int,
+        dense_layers: Iterable[int],
+    ) -> None:
+        """Take a sparsity, a top-k and a precision, and start at step 0, or change nothing."""
+        count = self._layers
+        steps = whole_number("dense_steps", dense_steps, 0, MAX_COUNT)
+        layers = {whole_number("a dense layer", n, -count, count - 1) % count for n in dense_layers}
+        for layer in set(range(count)) - layers:
+            _checked(values, steps, layer)
+        self._values, self._dense_steps, self._dense_layers = values, steps, layers
+        self._counts_steps = steps > 0 or any(map(callable, values))
+        self.step, self._is_falling = 0, True
+        self._timestep: float | None = None
+
+    def setting(self, layer: int) -> Setting:
+        if self.step < self._dense_steps or layer in self._dense_layers:
+            return DENSE
+        return _checked(self._values, self.step, layer)
+
+    def note(self, timestep: Tensor) -> None:
+        """A new timestep is the next step, unless it turns back, as at the start of a new video."""
+        if not self._counts_steps:
+            return  # reading it would wait for the GPU
+        now, last = float(timestep.max()), self._timestep
+        if last is not None and now != last:
+            turns_back = self.step > 0 and (now < last) != self._is_falling
+            self.step, self._is_falling = 0 if turns_back else self.step + 1, now < last
+        self._timestep = now
+
+
+def _checked(values: Iterable[Any], step: int, layer: int) -> Setting:
+    sparsity, topk, precision = (x(step, layer) if callable(x) else x for x in values)
+    if sparsity is not None and not 0 <= sparsity <= 1:
+        raise ValueError(f"sparsity is the share of key tiles left out, 0 to 1, not {sparsity}")
+    sparsity_or_topk("sparse attention", sparsity, topk)
+    return Setting(sparsity, topk, parse_precision(precision))
+
+
+def schedule_of(handle: Tensor) -> Schedule:
+    return _schedules[int(handle)]
+
+
+# It claims to change the handle, so that a compiled graph keeps it ahead of the layers.
+@opaque("note_timestep(Tensor(a!) handle, Tensor timestep) -> ()", lambda *_: None, is_fixed=False)
+def note_timestep(handle: Tensor, timestep: Tensor) -> None:
+    schedule_of(handle).note(timestep)

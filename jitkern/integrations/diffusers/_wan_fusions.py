@@ -1,0 +1,115 @@
+"""Wan's blocks with their norms, modulation, RoPE and residuals fused, under any attention."""
+
+# mypy: disable-error-code="misc"
+
+import dataclasses
+from typing import Any
+
+from diffusers.hooks._helpers import TransformerBlockRegistry
+from diffusers.models.normalization import FP32LayerNorm
+from diffusers.models.transformers import transformer_wan
+from diffusers.models.transformers.transformer_wan import (
+    WanAttention,
+    WanAttnProcessor,
+    WanTransformerBlock,
+)
+from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
+from torch import Tensor, nn
+
+from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
+from jitkern.integrations.diffusers._wan import Wan, rotated_qkv
+from jitkern.ops._wan.fusions import residual_norm, suits
+
+
+def enable_wan_fusions(model: nn.Module) -> Patch:
+    """Run each block's elementwise work as cached kernels, which compute in fp32."""
+    find_modules(model, Wan.models, "a WanTransformer3DModel or WanVACETransformer3DModel")
+    return with_fused_classes(model, _FUSED)
+
+
+# These name their base rather than use `super()`: a hook may still hold one of their methods after
+# the module has gone back to its own class.
+
+
+class FusedAttention(WanAttention):
+    is_fused = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        processor, others = self.processor, (encoder_hidden_states, attention_mask, rotary_emb)
+        is_plain = type(processor) is WanAttnProcessor and encoder_hidden_states is None
+        if not (is_plain and rotary_emb is not None and not kwargs and suits(hidden_states)):
+            return WanAttention.forward(self, hidden_states, *others, **kwargs)
+        out = transformer_wan.dispatch_attention_fn(
+            *rotated_qkv(self, hidden_states, *rotary_emb),
+            attn_mask=attention_mask,
+            backend=processor._attention_backend,
+            parallel_config=processor._parallel_config,
+        )
+        return self.to_out[1](self.to_out[0](out.flatten(2)))
+
+
+class FusedBlock(WanTransformerBlock):
+    def forward(
+        self, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
+    ) -> Any:
+        forward = _fused if _can_fuse(self, hidden_states) else WanTransformerBlock.forward
+        return forward(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+
+
+class FusedControlBlock(WanVACETransformerBlock):
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        control_hidden_states: Tensor,
+        temb: Tensor,
+        rotary_emb: Any,
+    ) -> Any:
+        x = control_hidden_states
+        if not _can_fuse(self, x):
+            others = encoder_hidden_states, x, temb, rotary_emb
+            return WanVACETransformerBlock.forward(self, hidden_states, *others)
+        x = x if self.proj_in is None else self.proj_in(x) + hidden_states
+        x = _fused(self, x, encoder_hidden_states, temb, rotary_emb)
+        return None if self.proj_out is None else self.proj_out(x), x
+
+
+def _can_fuse(block: Any, x: Tensor) -> bool:
+    return suits(x) and is_bare(FP32LayerNorm, block.norm1, block.norm2, block.norm3)
+
+
+def _fused(block: Any, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
+    # Wan 2.2's 5B model has a modulation for each token, and the others one for each sample.
+    rows = (block.scale_shift_table.to(temb.device) + temb.float()).view(
+        len(temb), -1, 6, x.shape[2]
+    )
+    dtype = x.dtype
+    shift, scale, gate, later_shift, later_scale, later_gate = rows.unbind(2)
+    normed = residual_norm(x, None, None, 1 + scale, shift, block.norm1.eps)[1]
+    branch = block.attn1(normed, None, None, rotary_emb).to(dtype)
+    affine = block.norm2.weight.float(), block.norm2.bias.float()
+    x, normed = residual_norm(x, branch, gate, *affine, block.norm2.eps)
+    branch = block.attn2(normed, context, None, None).to(dtype)
+    x, normed = residual_norm(x, branch, None, 1 + later_scale, later_shift, block.norm3.eps)
+    del branch  # before the block's largest temporary is made
+    return residual_norm(x, block.ffn(normed).to(dtype), later_gate, None, None, 0.0)[1]
+
+
+_FUSED: dict[type, type[nn.Module]] = {
+    WanAttention: FusedAttention,
+    WanTransformerBlock: FusedBlock,
+    WanVACETransformerBlock: FusedControlBlock,
+}
+# diffusers finds the blocks to compile by their class's name, and those to cache by their class.
+for _stock, _ours in _FUSED.items():
+    _ours.__name__ = _stock.__name__
+TransformerBlockRegistry.register(
+    FusedBlock, dataclasses.replace(TransformerBlockRegistry.get(WanTransformerBlock))
+)

@@ -1,0 +1,49 @@
+"""Run by each rank under torchrun: patched models with Ulysses, against the same on one rank."""
+
+import logging
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig
+
+from jitkern.integrations.diffusers import enable_sparse_attention, enable_wan_fusions
+from tests.support import models, video_models
+from tests.support.ltx2_fixtures import pass_for_an_h100
+
+# diffusers calls this method, which only an import of transformers adds.
+logging.Logger.warning_once = logging.Logger.debug
+device = sys.argv[1]
+if device == "cpu":
+    torch.set_num_threads(1)
+    pass_for_an_h100(pytest.MonkeyPatch())
+    torch.accelerator.device_count = lambda: 1  # by which diffusers divides the rank
+dist.init_process_group("gloo")  # NCCL refuses two ranks on one GPU
+mesh = dist.init_device_mesh(device, (1, 2), mesh_dim_names=("ring", "ulysses"))
+
+# gloo cannot gather uneven shares of the tokens, so only MiniMax-H3's heads may be uneven.
+for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True, False)]:
+    case = video_models.CASES[name](device)
+    gates, stock = video_models.random_gates(case), case.run()
+    if name == "wan":
+        enable_wan_fusions(case.model)
+    patch = enable_sparse_attention(case.model, topk=2, gates=gates, dense_layers=[1])
+    alone = case.run()
+    if not patches_first:
+        patch.remove()
+    case.model.enable_parallelism(
+        config=ContextParallelConfig(ulysses_degree=2, ulysses_anything=is_uneven, mesh=mesh)
+    )
+    if not patches_first:
+        patch = enable_sparse_attention(case.model, topk=2, gates=gates, dense_layers=[1])
+    error = models.relative_error(case.run(), alone)
+    assert error < models.LAYER_TOLERANCE, (name, error)
+    patch.remove()
+    assert (
+        models.relative_error(case.run(), stock)
+        < models.WAN_TOLERANCE
+        < models.relative_error(alone, stock)
+    )
+    print(f"{name} agrees on rank {dist.get_rank()}", flush=True)
+dist.destroy_process_group()
