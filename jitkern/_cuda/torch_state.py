@@ -40,14 +40,10 @@ def outside_graph_pools(device: torch.device, make: Callable[[], R]) -> R:
         return make()
     from concurrent.futures import ThreadPoolExecutor
 
-    stream, grad_mode = torch.cuda.current_stream(device), torch.is_grad_enabled()
+    stream = torch.cuda.current_stream(device)
 
     def on_that_stream() -> R:
-        with (
-            torch.cuda.device(device),
-            torch.cuda.stream(stream),
-            torch.set_grad_enabled(grad_mode),
-        ):
+        with torch.cuda.device(device), torch.cuda.stream(stream):
             return make()
 
     with ThreadPoolExecutor(1) as other_thread:
