@@ -44,9 +44,7 @@ def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
 def _chosen_candidates(kernel: Kernel, ordinal: int) -> list[Variant]:
     """What autotuning chose on this model of GPU, in place of the declared variants."""
     device = device_info(ordinal)
-    problems = (
-        stored_problems(kernel, device.arch, current_settings()) if kernel._candidates else []
-    )
+    problems = stored_problems(kernel, device.arch, current_settings())
     winners = (one.winner(look_up(one.entry_key)) for one in problems if one.gpu == device.name)
     return list(dict.fromkeys(winner for winner in winners if winner and winner._config))
 

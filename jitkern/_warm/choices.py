@@ -16,10 +16,10 @@ from jitkern._warm.replay import Asked, Replay
 
 def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked | Wanted]:
     """The choices that workers would find for these variants, and the candidates that they name."""
-    tunable = {(one.variant, one.arch): one for one in asked if one.variant.kernel._candidates}
-    for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in tunable):
+    defaults = {(one.variant, one.arch): one for one in asked}
+    for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in defaults):
         for problem in stored_problems(kernel, arch, settings):
-            default = tunable.get((problem.default, arch))
+            default = defaults.get((problem.default, arch))
             if default and (winner := problem.winner(would_serve(problem.entry_key, settings))):
                 yield from _wanted(problem, winner, None, default.environment)
 

@@ -60,7 +60,8 @@ def select_problems(
     if problems:
         problems = narrowed(problems, _op_and_dtype, ops, dtypes)
     if not (manifests or settings.portable):
-        idle = {p.default.kernel for p in problems if _is_idle(p.default.kernel, kernels, device)}
+        tunable = {one.default.kernel for one in problems}
+        idle = {kernel for kernel in tunable if _is_idle(kernel, kernels, device)}
         problems = [one for one in problems if one.default.kernel not in idle]
         if names := ", ".join(sorted({kernel.op for kernel in idle})):
             what = "this GPU runs their Hopper kernels, which need no tuning"

@@ -96,6 +96,8 @@ def describe_variant(variant: Variant) -> str:
 
 def stored_problems(kernel: Kernel, arch: int, settings: Settings) -> list[Problem]:
     """Those of the kernel's problems that the cache or a layer may hold a choice for."""
+    if not kernel._candidates:
+        return []
     defaults = {describe_variant(variant): variant for variant in kernel.variants(arch)}
     problems = []
     for store in local_stores(settings):

@@ -133,10 +133,8 @@ def attend(
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
         plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:
-        kernel, all_rows = (
-            kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE,
-            batch * heads * rows,
-        )
+        kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
+        all_rows = batch * heads * rows
         default = kernel.variant(q.dtype, min(block, JOB_ROWS), DIM=dim)
         portable = plan.choose(default, tuning_key(block, keys.k.shape[2], all_rows))
         programs = all_rows // int(portable.constants["QUERIES"])

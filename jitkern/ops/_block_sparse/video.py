@@ -89,13 +89,13 @@ def sparsity_or_topk(op: str, sparsity: float | None, topk: int | None) -> tuple
         raise TypeError(f"{op} takes either sparsity or topk")
     if sparsity is None:
         return 0.0, whole_number("topk", topk, 0, 2**63 - 1)
-    if not 0 <= sparsity <= 1:
-        raise ValueError(f"{op}: sparsity must be between 0 and 1, not {sparsity}")
-    return float(sparsity), None
+    if not 0 <= (share := float(sparsity)) <= 1:
+        raise ValueError(f"{op}: sparsity must be between 0 and 1, not {share}")
+    return share, None
 
 
 def kept_tiles(tiles: int, sparsity: float, topk: int | None) -> int:
-    return max(math.ceil((1 - sparsity) * tiles), 1) if topk is None else min(topk, tiles)
+    return max(math.ceil((1 - sparsity) * tiles), 1) if topk is None else topk
 
 
 def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
@@ -155,8 +155,8 @@ def select_blocks(
     topk, stride = min(topk, key_blocks - prefix), ceil_div(key_blocks, tile) * tile
     coarse = plan.empty(q.shape, torch.float32)
     ranks = plan.empty((batch * heads * query_blocks, stride), torch.int32)
-    ranking = {"ranks": ranks, "key_blocks": key_blocks, "rank_stride": stride}
-    ranking["query_blocks"] = query_blocks
+    blocks = {"query_blocks": query_blocks, "key_blocks": key_blocks}
+    ranking = {"ranks": ranks, "rank_stride": stride, **blocks}
     plan.launch(
         kernels.COARSE.variant(q.dtype, DIM=dim),
         batch * heads * ceil_div(query_blocks, tile),
