@@ -156,27 +156,30 @@ def wan(options: argparse.Namespace) -> None:
     current = [model]
 
     @contextmanager
-    def compiled_stock() -> Iterator[None]:
+    def under_compile(setup: Callable[[], AbstractContextManager]) -> Iterator[None]:
         current[0] = compiled
-        yield
+        with setup():
+            yield
         current[0] = model
 
     @contextmanager
-    def with_both(**settings: object) -> Iterator[None]:
-        with enable_wan_fusions(model), enable_sparse_attention(model, **settings):
+    def with_both(precision: str = "16bit") -> Iterator[None]:
+        settings = {"sparsity": WAN_SPARSITY, "precision": precision}
+        with enable_wan_fusions(current[0]), enable_sparse_attention(current[0], **settings):
             yield
 
     def step() -> torch.Tensor:
         return models.denoise(current[0], inputs)
 
     setups = {
-        "stock, compiled": compiled_stock,
+        "stock, compiled": lambda: under_compile(nullcontext),
         "stock": nullcontext,
         "fusions alone": lambda: enable_wan_fusions(model),
-        "jitkern, 8-bit": lambda: with_both(sparsity=WAN_SPARSITY, precision="8bit"),
-        "jitkern": lambda: with_both(sparsity=WAN_SPARSITY),
+        "jitkern, compiled": lambda: under_compile(with_both),
+        "jitkern, 8-bit": lambda: with_both("8bit"),
+        "jitkern": with_both,
     }
-    for name, setup in reversed(setups.items()):
+    for name, setup in sorted(setups.items(), key=lambda item: item[0] != "jitkern"):
         with setup():
             start = time.perf_counter()
             step()

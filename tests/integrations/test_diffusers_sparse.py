@@ -9,6 +9,7 @@ from diffusers.models.transformers import transformer_wan
 
 from jitkern import ops
 from jitkern.integrations.diffusers import (
+    _wan_fusions,
     enable_sparse_attention,
     enable_wan_fusions,
     enable_wan_sparse_attention,
@@ -146,6 +147,18 @@ def test_the_fusions_are_no_further_from_fp32_than_stock(device, name, monkeypat
             assert relative_error(case.run(), fused) < models.LAYER_TOLERANCE
     assert relative_error(fused, exact) <= relative_error(stock, exact)
     assert not torch.equal(fused, stock) and torch.equal(case.run(), stock)
+
+
+@torch.no_grad()
+def test_the_fused_mlp_works_in_parts_and_leaves_a_changed_one_to_stock(device, monkeypatch):
+    monkeypatch.setattr(_wan_fusions, "_MLP_ROWS", 16)
+    ffn = video_models.wan(device, num_layers=1).model.blocks[0].ffn
+    x = torch.randn(2, 21, ffn.net[2].out_features).to(ffn.net[2].weight)
+    exact, stock = copy.deepcopy(ffn).float()(x.float()), ffn(x)
+    error = relative_error(_wan_fusions._feed_forward(ffn, x), exact)
+    assert error < (0.005 if device == "cpu" else relative_error(stock, exact))
+    ffn.net[2].register_forward_hook(lambda module, inputs, out: -out)
+    assert torch.equal(_wan_fusions._feed_forward(ffn, x), -stock)
 
 
 def test_fused_blocks_compile_to_one_graph(device, monkeypatch):

@@ -5,7 +5,10 @@
 import dataclasses
 from typing import Any
 
+import torch
 from diffusers.hooks._helpers import TransformerBlockRegistry
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers import transformer_wan
 from diffusers.models.transformers.transformer_wan import (
@@ -16,9 +19,13 @@ from diffusers.models.transformers.transformer_wan import (
 from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
+from jitkern.integrations.diffusers._opaque import opaque
 from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
 from jitkern.integrations.diffusers._wan import Wan, rotated_qkv
+from jitkern.ops._shared.registration import like_first
 from jitkern.ops._wan.fusions import residual_norm, suits
+
+_MLP_ROWS = 16384  # at a time, since the hidden layer would be the block's largest tensor
 
 
 def enable_wan_fusions(model: nn.Module) -> Patch:
@@ -99,7 +106,31 @@ def _fused(block: Any, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any
     branch = block.attn2(normed, context, None, None).to(dtype)
     x, normed = residual_norm(x, branch, None, 1 + later_scale, later_shift, block.norm3.eps)
     del branch  # before the block's largest temporary is made
-    return residual_norm(x, block.ffn(normed).to(dtype), later_gate, None, None, 0.0)[1]
+    return residual_norm(x, _feed_forward(block.ffn, normed), later_gate, None, None, 0.0)[1]
+
+
+def _feed_forward(ffn: Any, x: Tensor) -> Any:
+    if is_bare(FeedForward, ffn) and is_bare(GELU, ffn.net[0]):
+        linears = ffn.net[0].proj, ffn.net[2]
+        if is_bare(nn.Linear, *linears):
+            weights = [one for linear in linears for one in (linear.weight, linear.bias)]
+            if all(type(one) is nn.Parameter and one.dtype == x.dtype for one in weights):
+                return _mlp(x, *weights)
+    return ffn(x).to(x.dtype)
+
+
+@opaque(
+    "gelu_mlp(Tensor x, Tensor up, Tensor up_bias, Tensor down, Tensor down_bias) -> Tensor",
+    like_first,
+)
+def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
+    """cuBLAS applies GELU, in Wan's tanh form, as it writes the first product."""
+    out = like_first(x)
+    for rows, results in zip(*(t.flatten(0, 1).split(_MLP_ROWS) for t in (x, out)), strict=True):
+        hidden = torch._addmm_activation(up_bias, rows, up.T, use_gelu=True)
+        torch.addmm(down_bias, hidden, down.T, out=results)
+        del hidden
+    return out
 
 
 _FUSED: dict[type, type[nn.Module]] = {
