@@ -90,6 +90,11 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a device with {gigabytes} GB")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):
+        sys.modules["torch"].cuda.empty_cache()  # other test processes share the device
+
+
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path / "project")
@@ -144,10 +149,3 @@ def driver(driver_library, shared_cache, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", stand_ins.torch)
     monkeypatch.setitem(sys.modules, "cupy", stand_ins.cupy)
     return stand_ins.Driver(path)
-
-
-@pytest.fixture
-def freed_memory():
-    """Give a large test's memory back, since other test processes share the device."""
-    yield
-    sys.modules["torch"].cuda.empty_cache()

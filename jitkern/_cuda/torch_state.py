@@ -35,8 +35,7 @@ def outside_graph_pools(device: torch.device, make: Callable[[], R]) -> R:
     While `mode="reduce-overhead"` warms a graph up, all that its thread allocates comes from the
     graph's pool, which later runs overwrite. Another thread's allocations do not.
     """
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if device.type != "cuda" or not trees or not trees.get_manager(device.index, False):
+    if device.type != "cuda" or not _is_warming_a_graph_up(device):
         return make()
     from concurrent.futures import ThreadPoolExecutor
 
@@ -48,3 +47,12 @@ def outside_graph_pools(device: torch.device, make: Callable[[], R]) -> R:
 
     with ThreadPoolExecutor(1) as other_thread:
         return other_thread.submit(on_that_stream).result()
+
+
+def _is_warming_a_graph_up(device: torch.device) -> bool:
+    trees, managers = sys.modules.get("torch._inductor.cudagraph_trees"), "tree_manager_containers"
+    # Each thread has its own managers. torch 2.11 raises if asked in a thread that has none.
+    if not trees or not (hasattr(trees.local, managers) or torch._C._is_key_in_tls(managers)):
+        return False
+    manager = trees.get_manager(device.index, False)
+    return bool(manager and manager.in_warmup)

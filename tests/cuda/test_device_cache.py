@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import jitkern
+from tests.support.processes import in_a_new_process
 
 
 def counting_cache(maxsize=2):
@@ -87,7 +90,9 @@ def test_another_stream_waits_for_the_tensor_and_keeps_it_alive():
 
 
 @pytest.mark.gpu
-def test_a_result_made_as_a_compiled_graph_warms_up_outlives_its_pool(shared_cache):
+@pytest.mark.usefixtures("shared_cache")
+@in_a_new_process
+def test_a_result_made_as_a_compiled_graph_warms_up_outlives_its_pool():
     from jitkern.ops import video_sparse_attn_3d
 
     def run(q):
@@ -98,3 +103,6 @@ def test_a_result_made_as_a_compiled_graph_warms_up_outlives_its_pool(shared_cac
     compiled = torch.compile(run, mode="reduce-overhead", fullgraph=True)
     results = [compiled(q).clone() for _ in range(3)]
     assert all(torch.equal(result, run(q)) for result in results)
+    with ThreadPoolExecutor(1) as thread_with_no_graphs:
+        table = thread_with_no_graphs.submit(counting_cache()[0], "cuda", 3).result()
+    assert table.tolist() == [0, 1, 2]

@@ -17,7 +17,7 @@ from jitkern.integrations.diffusers import (
 from tests.support import models, video_models
 from tests.support.models import WAN_TOLERANCE, relative_error
 from tests.support.plans import dispatched_on_the_cpu
-from tests.support.processes import REPO, finish, start
+from tests.support.processes import REPO, finish, in_a_new_process, start
 
 SMALL = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
 
@@ -174,6 +174,8 @@ def test_fused_blocks_compile_to_one_graph(device, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("shared_cache")
+@in_a_new_process
 def test_a_schedule_still_changes_under_cuda_graphs():
     case = video_models.wan("cuda")
     patch, expected = enable_sparse_attention(case.model, topk=1), {}

@@ -1,5 +1,6 @@
 """Real processes: the command line, and workers that run a few lines of Python."""
 
+import functools
 import json
 import os
 import shutil
@@ -52,6 +53,20 @@ def start_python(code, **options):
 
 def python(code, status=0, **options):
     return finish(start_python(code, **options), status)
+
+
+def in_a_new_process(test):
+    """For a test of Inductor on a GPU, which fails with Triton's interpreter on, as it is here."""
+
+    @functools.wraps(test)
+    def run():
+        python(f"""
+            import torch, {test.__module__} as tests
+            torch.manual_seed(0)
+            tests.{test.__name__}.__wrapped__()
+        """)
+
+    return run
 
 
 def cli(*arguments, status=0, **options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig
+from torch.distributed import _functional_collectives as collectives
 
 from jitkern.integrations.diffusers import enable_sparse_attention, enable_wan_fusions
 from tests.support import models, video_models
@@ -19,6 +20,12 @@ if device == "cpu":
     torch.set_num_threads(1)
     pass_for_an_h100(pytest.MonkeyPatch())
     torch.accelerator.device_count = lambda: 1  # by which diffusers divides the rank
+else:
+    torch.cuda.init()  # or the mesh would give each rank a GPU of its own
+    gather = collectives.all_gather_tensor  # which gloo has only for the host's tensors
+    collectives.all_gather_tensor = lambda x, *args, **kwargs: gather(
+        x.cpu(), *args, **kwargs
+    ).cuda()
 dist.init_process_group("gloo")  # NCCL refuses two ranks on one GPU
 mesh = dist.init_device_mesh(device, (1, 2), mesh_dim_names=("ring", "ulysses"))
 

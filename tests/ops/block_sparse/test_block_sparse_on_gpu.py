@@ -63,7 +63,6 @@ def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(tile, precision):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(gigabytes=20)
 def test_views_into_a_fused_buffer_past_two_to_the_31(device):
@@ -88,7 +87,6 @@ def test_views_into_a_fused_buffer_past_two_to_the_31(device):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("device", ON_GPU, indirect=True)
 @pytest.mark.gpu(fp8=True, gigabytes=20)
 def test_quantised_keys_and_values_past_two_to_the_31(device):

@@ -48,7 +48,6 @@ def test_the_reference_on_windows_worked_out_by_hand(axis, windows):
 
 
 @both_kernels
-@pytest.mark.usefixtures("freed_memory")
 @pytest.mark.parametrize("rank", BY_RANK)
 def test_every_option_against_an_explicit_mask(device, rank):
     rng = random.Random(rank)

@@ -10,7 +10,7 @@ from tests.support.devices import ON_GPU
 from tests.support.neighborhood import BY_RANK, assert_accurate, inputs, random_axis, sample
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache", "freed_memory")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
 
 
 def check_samples(q, k, v, window, *options):

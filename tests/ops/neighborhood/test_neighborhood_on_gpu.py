@@ -16,7 +16,7 @@ from tests.support.neighborhood import (
 )
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache", "freed_memory")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
 
 
 def check_samples(q, k, v, window):

@@ -8,7 +8,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.usefixtures("freed_memory")
 def test_offsets_past_two_to_the_31():
     x = torch.randn(3, 2**18, 24, 128, dtype=torch.bfloat16, device="cuda")
     assert x.numel() > 2**31
