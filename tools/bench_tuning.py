@@ -100,7 +100,7 @@ def measure(title, run, shown) -> None:
     for variant in finalists:
         assert (with_variant(run, variant) - expected).norm() < 0.01 * expected.norm(), variant
     repeats = min(math.ceil(BURST_MS / heats[default]), 200)
-    times = times_of(run, finalists, rounds=3, repeats=repeats)
+    times = times_of(run, finalists, rounds=5, repeats=repeats)
     best = min(times, key=times.get)
     gain, behind = times[default] / times[stored], times[stored] / times[best]
     print(
