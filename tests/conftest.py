@@ -61,16 +61,21 @@ def shared_cache(jitkern_cache, _session_cache, monkeypatch):
     monkeypatch.setenv("JITKERN_CACHE_DIR", str(_session_cache))
 
 
+@pytest.fixture(scope="module")
+def _compiler():
+    with CompilerProcess() as compiler:
+        yield compiler
+
+
 @pytest.fixture
-def shared_entry(jitkern_cache, _session_cache):
+def shared_entry(jitkern_cache, _session_cache, _compiler):
     """Gives a variant's entry for an arch from the shared cache. The test keeps its own cache."""
     tiers = Tiers(current_settings(_session_cache))
-    with CompilerProcess() as compiler:
 
-        def entry(variant, arch):
-            return obtain(tiers, variant.kernel._key(variant, arch), compiler.compile)[0]
+    def entry(variant, arch):
+        return obtain(tiers, variant.kernel._key(variant, arch), _compiler.compile)[0]
 
-        yield entry
+    return entry
 
 
 def pytest_runtest_setup(item):

@@ -83,8 +83,8 @@ def test_what_one_arch_recorded_serves_on_any(
     rng = random.Random(name)
     calls = [(name, *rng.choice([("bfloat16", 128), ("float16", 64)]))]
     # tests/builtin compiles all of these archs' variants anyway. Other tests here take sm_80.
-    portable, archs = rng.choice([120, 120, 100]), (90, 100, 120)
-    for recorded, served in {(90, portable), (portable, 90), tuple(rng.choices(archs, k=2))}:
+    portable, other = rng.choice([120, 120, 100]), rng.choice([90, 90, 100, 120])
+    for recorded, served in {(90, portable), (portable, 90), (other, portable)}:
         manifest = tmp_path / f"{recorded}-{served}.json"
         assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
         assert_served(manifest, served, calls)

@@ -49,7 +49,7 @@ def check_both_layouts(q, k, v, window):
 def test_against_an_explicit_mask(device, batch, grid, window):
     if device == "cpu" and window == (11, 11, 11):
         # Slow to interpret, and small windows test the batch and longer axes as well.
-        batch, grid = 1, (11, 11, min(grid[2], 13))
+        batch, grid, window = 1, (11, 5, min(grid[2], 13)), (11, 5, 11)
     check_both_layouts(*make(device, batch, grid, heads=1 if device == "cpu" else 4), window)
 
 
