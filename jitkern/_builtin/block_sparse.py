@@ -9,7 +9,7 @@ from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
 
-_FOLDER = SOURCES / "block_sparse"
+FOLDER = SOURCES / "block_sparse"
 
 OP = "block_sparse_attn"
 COARSE_TILE = 64
@@ -21,26 +21,26 @@ TOKEN_AXES = ("batch", "head", "token")
 
 families[OP] = Family(traits=["DIM"], revision=2)
 
-_HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the queue
+HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the queue
 _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
 
 
-def _strides(*tensors: str) -> dict[str, str]:
+def token_strides(*tensors: str) -> dict[str, str]:
     return {f"{x}_{axis}": "i64:8" for x in tensors for axis in TOKEN_AXES}
 
 
-def _ints(*names: str) -> dict[str, str]:
+def ints(*names: str) -> dict[str, str]:
     return dict.fromkeys(names, "i32")
 
 
 _ATTENTION = {
-    **dict.fromkeys(("q", "gate", "out"), "*T:16"),
+    **dict.fromkeys(("q", "gate", "out", "fine"), "*T:16"),
     **dict.fromkeys(("lse", "coarse"), "*f32:16"),
     "tokens": "*i32",
-    **_ints("has_lse", "has_coarse", "has_gate", "has_tokens"),
-    **_ints("heads", "key_heads", "query_rows", "block_size"),
+    **ints("has_fine", "has_lse", "has_coarse", "has_gate", "has_tokens"),
+    **ints("heads", "key_heads", "query_rows", "block_size"),
     "scale": "f32",
-    **_strides("q", "gate", "out"),
+    **token_strides("q", "gate", "out"),
 }
 
 
@@ -57,12 +57,12 @@ _SCALES = dict.fromkeys(("key_scales", "statistics"), "*f32:16")
 def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
     return Kernel(
         OP,
-        source=_FOLDER / "block_sparse.py",
+        source=FOLDER / "block_sparse.py",
         entry="block_sparse_attention",
         args={
             **_ATTENTION,
             **keys,
-            **dict.fromkeys(_strides("k", "v"), f"i64:{128 // bits}"),
+            **dict.fromkeys(token_strides("k", "v"), f"i64:{128 // bits}"),
             **_SCALES,
             **dict.fromkeys(("pieces", "piece_counts"), "*i32"),
             **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
@@ -81,20 +81,33 @@ PORTABLE = _portable(16, dict.fromkeys("kv", "*T:16"), "sm_80+")
 PORTABLE_8BIT = _portable(8, _BYTES, _WITH_FP8)
 
 
+JOBS = {
+    **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes"), "*i32"),
+    **ints("choices_batch", "choices_head", "has_order"),
+    "sizes": "*i32",
+    **ints("key_blocks", "batch_size"),
+    **dict.fromkeys(("jobs_drawn", "visits"), "*i32"),
+    "berths": "*f32:16",
+    "band": "i32",
+}
+
+
+def piece_maps(*tensors: str) -> dict[str, TensorMap]:
+    return {
+        f"{x}_{name}": TensorMap("T", (1, 1, 1, rows, 64), swizzle=128)
+        for x in tensors
+        for name, rows in (("tall", 64), ("short", 16))
+    }
+
+
 def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
     return Kernel(
         OP,
-        source=_FOLDER / file,
+        source=FOLDER / file,
         entry="block_sparse::block_sparse_attention",
         args={
             **_ATTENTION,
-            **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes"), "*i32"),
-            **_ints("choices_batch", "choices_head", "has_order"),
-            "sizes": "*i32",
-            **_ints("key_blocks", "batch_size"),
-            **dict.fromkeys(("jobs_drawn", "visits"), "*i32"),
-            "berths": "*f32:16",
-            "band": "i32",
+            **JOBS,
             **keys,
         },
         dtypes=ATTENTION_DTYPES,
@@ -102,28 +115,21 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         constants={"DIM": DIMS},
         archs="sm_90",
         include_dirs=[HOPPER_HEADERS],
-        options={"threads": 384, "shared_bytes": _HOPPER_SHARED_BYTES},
+        options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},
     )
 
 
-HOPPER = _hopper(
-    "block_sparse.cu",
-    {
-        f"{x}_{name}": TensorMap("T", (1, 1, 1, rows, 64), swizzle=128)
-        for x in "kv"
-        for name, rows in (("tall", 64), ("short", 16))
-    },
-)
+HOPPER = _hopper("block_sparse.cu", piece_maps("k", "v"))
 HOPPER_8BIT = _hopper("block_sparse_8bit.cu", _BYTES | _SCALES)
 
 SURVEY = Kernel(
     OP,
-    source=_FOLDER / "block_survey.py",
+    source=FOLDER / "block_survey.py",
     entry="survey_choices",
     args={
         **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes", "sizes"), "*i32"),
-        **_ints("has_order", "query_blocks", "key_blocks", "block_size"),
-        **_ints("whole_keys", "paced_keys", "part_keys", "least_keys", "most_parts"),
+        **ints("sizes_step", "has_order", "query_blocks", "key_blocks", "block_size"),
+        **ints("whole_keys", "paced_keys", "part_keys", "least_keys", "most_parts"),
     },
     tiles=[{"ROWS": SURVEY_ROWS}],
     archs="sm_90",
@@ -131,32 +137,28 @@ SURVEY = Kernel(
 )
 
 
-def _by_rows(
-    file: str, entry: str, args: dict[str, str], width: int = 256, archs: str = "sm_80+"
-) -> Kernel:
+def _by_rows(file: str, entry: str, args: dict[str, str], width: int = 256) -> Kernel:
     """A kernel in which one warp takes each row of a block map."""
     tiles, options = [{"WIDTH": width}], {"num_warps": 1}
-    return Kernel(
-        OP, source=_FOLDER / file, entry=entry, args=args, tiles=tiles, archs=archs, options=options
-    )
+    return Kernel(OP, source=FOLDER / file, entry=entry, args=args, tiles=tiles, options=options)
 
 
 _MAP = {
     "block_map": "*u8",
-    **_ints("heads", "query_blocks", "key_blocks"),
+    **ints("heads", "query_blocks", "key_blocks"),
     **dict.fromkeys(("map_batch", "map_head", "map_query"), "i64"),
 }
-_LISTS = {"lists": "*i32", "counts": "*i32", **_ints("list_length", "key_blocks")}
+_LISTS = {"lists": "*i32", "counts": "*i32", **ints("list_length", "key_blocks")}
 _PIECES = {
     **dict.fromkeys(("pieces", "piece_counts", "sizes"), "*i32"),
-    **_ints("capacity", "block_size"),
+    **ints("capacity", "block_size"),
 }
 _CHOICES = "block_choices.py"
 
 MAP_TO_LISTS = _by_rows(_CHOICES, "map_to_lists", {"lists": "*i32", "counts": "*i32", **_MAP})
-MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP}, archs="sm_90")
+MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP})
 MAP_TO_PIECES = _by_rows(_CHOICES, "map_to_pieces", {**_PIECES, **_MAP}, width=128)
-LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS}, archs="sm_90")
+LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS})
 LISTS_TO_PIECES = _by_rows(_CHOICES, "lists_to_pieces", {**_PIECES, **_LISTS}, width=128)
 TOP_BLOCKS = _by_rows(
     "video_sparse.py",
@@ -164,9 +166,9 @@ TOP_BLOCKS = _by_rows(
     {
         "ranks": "*i32:16",
         **dict.fromkeys(("lists", "counts"), "*i32"),
-        **_ints("query_blocks", "key_blocks"),
+        **ints("query_blocks", "key_blocks"),
         "rank_stride": "i32:16",
-        **_ints("list_length", "prefix", "topk"),
+        **ints("list_length", "prefix", "topk"),
     },
     width=512,
 )
@@ -175,7 +177,7 @@ TOP_BLOCKS = _by_rows(
 def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
     return Kernel(
         OP,
-        source=_FOLDER / "video_sparse.py",
+        source=FOLDER / "video_sparse.py",
         entry="pool_blocks",
         args={
             "x": "*T:16",
@@ -183,8 +185,8 @@ def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
             **dict.fromkeys(("sizes", "tokens"), "*i32"),
             "tiled": tiled,
             **_SCALES,
-            **_ints("has_tokens", "has_tiled", "is_second_try", "heads", "blocks", "block_size"),
-            **_strides("x"),
+            **ints("has_tokens", "has_tiled", "is_second_try", "heads", "blocks", "block_size"),
+            **token_strides("x"),
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"ROWS": 64}],
@@ -204,14 +206,14 @@ POOL_VALUES = _pool("*fp8e4nv:16", _WITH_FP8, [])
 
 SAMPLE = Kernel(
     OP,
-    source=_FOLDER / "block_quantise.py",
+    source=FOLDER / "block_quantise.py",
     entry="sample_statistics",
     args={
         **dict.fromkeys("kv", "*T:16"),
         "statistics": "*f32:16",
         **dict.fromkeys(("sizes", "tokens"), "*i32"),
-        **_ints("has_tokens", "heads", "blocks", "block_size"),
-        **_strides("k", "v"),
+        **ints("has_tokens", "heads", "blocks", "block_size"),
+        **token_strides("k", "v"),
     },
     dtypes=ATTENTION_DTYPES,
     tiles=[{"SAMPLES": 256, "CHANNELS": SAMPLE_CHANNELS}],
@@ -222,13 +224,13 @@ SAMPLE = Kernel(
 
 COARSE = Kernel(
     OP,
-    source=_FOLDER / "video_sparse.py",
+    source=FOLDER / "video_sparse.py",
     entry="coarse_attention",
     args={
         **dict.fromkeys("qkv", "*T:16"),
-        "coarse": "*f32:16",
+        **dict.fromkeys(("coarse", "lse"), "*f32:16"),
         "ranks": "*i32:16",
-        **_ints("heads_per_key", "query_blocks", "key_blocks"),
+        **ints("heads_per_key", "query_blocks", "key_blocks"),
         "rank_stride": "i32:16",
         "scale": "f32",
     },

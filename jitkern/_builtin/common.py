@@ -11,6 +11,7 @@ RASTER_AXES = ("batch", "t", "h", "w", "head")
 _PACKAGE = Path(__file__).parents[1]
 SOURCES = (_PACKAGE if (_PACKAGE / "kernels_src").is_dir() else _PACKAGE.parent) / "kernels_src"
 HOPPER_HEADERS = SOURCES / "hopper"
+BACKWARD_HELPERS = SOURCES / "backward"
 
 
 def ceil_div(n: int, divisor: int) -> int:

@@ -12,6 +12,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 PACK_BLOCK, SCATTER_BLOCK = 256, 512
 
 families["fused_pack_qkv"] = families["fused_scatter_to_padded"] = Family()
+families["varlen_backward"] = Family(is_backward=True)
 
 _SHARED: dict[str, Any] = {
     "source": _FOLDER / "varlen.py",
@@ -48,4 +49,22 @@ SCATTER = Kernel(
     tiles=[{"BLOCK": SCATTER_BLOCK}],
     options={"num_warps": 4},
     **_SHARED,
+)
+
+SUM_ROWS = Kernel(
+    "varlen_backward",
+    source=_FOLDER / "varlen.py",
+    entry="sum_rows",
+    args={
+        "source": "*T",
+        "out": "*T:16",
+        **dict.fromkeys(("order", "starts"), "*i64"),
+        "total_units": "i64",
+        **dict.fromkeys(("row_units", "head_units"), "i32"),
+        **dict.fromkeys(("source_token", "source_head"), "i64"),
+    },
+    dtypes=DTYPES,
+    tiles=[{"BLOCK": SCATTER_BLOCK}],
+    constants={"WIDE": [True, False]},
+    options={"num_warps": 4},
 )

@@ -32,10 +32,12 @@ class Family:
         traits: Sequence[str] = (),
         revision: int = 1,
         once_unrecorded: Sequence[Mapping[str, Any]] = (),
+        is_backward: bool = False,
     ) -> None:
         self.traits = traits  # the constants that the caller's inputs decide
         self.revision = revision  # raise it when a call may need a variant that it did not before
         self.once_unrecorded = once_unrecorded  # uses that older revisions left out of manifests
+        self.is_backward = is_backward  # whether only gradients need it
 
 
 # The module whose import made each adoption, and the way to undo it.

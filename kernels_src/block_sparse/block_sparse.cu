@@ -9,21 +9,14 @@ struct Format {
   static constexpr Cut CUT = Cut::FROM_LAST_ROW;
   using Layout = Panels<DIM, KEYS>;
   static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES;
+  static constexpr int KEY_BUFFERS = DIM == 64 ? 7 : 4, VALUE_BUFFERS = DIM == 64 ? 7 : 3;
+  static constexpr int EXTRA_BYTES = 0;
 
   const Problem& p;
   const jitkern::TensorMap &k_tall, &k_short, &v_tall, &v_short;
 
-  __device__ static void load(const Copy& copy, const jitkern::TensorMap& map) {
-#pragma unroll
-    for (int panel = 0; panel < Layout::COUNT; ++panel) {
-      load_box(copy.buffer + panel * Layout::PANEL_BYTES + copy.slot * SHORT * Layout::WIDTH, map,
-               copy.landed, panel * Layout::CHANNELS, copy.piece.row, copy.piece.block, copy.head,
-               copy.batch);
-    }
-  }
-
-  __device__ void load_keys(const Copy& c) const { load(c, c.rows == TALL ? k_tall : k_short); }
-  __device__ void load_values(const Copy& c) const { load(c, c.rows == TALL ? v_tall : v_short); }
+  __device__ void load_keys(const Copy& copy) const { copy.in_boxes<Layout>(k_tall, k_short); }
+  __device__ void load_values(const Copy& copy) const { copy.in_boxes<Layout>(v_tall, v_short); }
 
   __device__ static void write_constants(char*) {}
 
@@ -40,15 +33,7 @@ struct Format::Math : Overlap<T, DIM, KEYS> {
 
   __device__ void take_scores(const Slab& slab) {
     pin(scores);
-    if (!slab.masked()) return;
-#pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot) {
-      const int row = slab.step().pieces[slot].row + 2 * int(threadIdx.x % 4);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (row + i / 4 * 8 + i % 2 < 0) scores[8 * slot + i] = minus_infinity();
-      }
-    }
+    slab.fill_overhangs(scores, minus_infinity());
   }
 
   __device__ void weigh_first(const Slab& slab) {

@@ -5,7 +5,8 @@ with an online softmax: the tall ones with no mask, KEYS at a time, then the sho
 Padded rows are never read. With BITS = 8, K and V are those of block_quantise.py, and KEYS is 64.
 
 Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
-`tokens[i]`, or none if that is negative.
+`tokens[i]`, or none if that is negative. `fine` is laid out as the output, and gets it without the
+coarse term.
 """
 
 import triton
@@ -37,8 +38,14 @@ def add_keys(scores, values, scale, most, total, mixed):
 
 
 @triton.jit
+def top_logit(most, scale):
+    """What `add_keys` left in `most`, with a huge one's stretch undone."""
+    return most * tl.where(tl.abs(most) > HUGE_LOGIT, scale / next_power_of_two(scale), 1.0)
+
+
+@triton.jit
 def block_sparse_attention(
-    q, gate, out, lse, coarse, tokens, has_lse, has_coarse, has_gate, has_tokens,
+    q, gate, out, fine, lse, coarse, tokens, has_fine, has_lse, has_coarse, has_gate, has_tokens,
     heads, key_heads, query_rows, block_size, scale,
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
     k, v, k_batch, k_head, k_token, v_batch, v_head, v_token, key_scales, statistics,
@@ -120,16 +127,17 @@ def block_sparse_attention(
         result = tl.where(total[:, None] == 0, 0.0, result)
         most = most * row_scale + centre_score * scale
     else:
-        most *= tl.where(tl.abs(most) > HUGE_LOGIT, scale / next_power_of_two(scale), 1.0)
+        most = top_logit(most, scale)
     if has_lse:
         tl.store(lse + sequence * query_rows + rows, (most + tl.log2(total)) * 0.6931471805599453)
+    places = batch * out_batch + head * out_head + token * out_token + channels
     if has_coarse:
+        if has_fine:
+            tl.store(fine + places, result, token >= 0)
         term = tl.load(coarse + (sequence * query_rows + first_row) // block_size * DIM + channels)
         if has_gate:
             gates = gate + batch * gate_batch + head * gate_head + token * gate_token + channels
             result += term * tl.load(gates, token >= 0).to(tl.float32)
         else:
             result += term
-    tl.store(
-        out + batch * out_batch + head * out_head + token * out_token + channels, result, token >= 0
-    )
+    tl.store(out + places, result, token >= 0)

@@ -11,6 +11,8 @@ namespace block_sparse {
 struct Format {
   static constexpr Cut CUT = Cut::FROM_FIRST_ROW;
   static constexpr int VALUE_BYTES = KEYS * DIM, KEY_BYTES = VALUE_BYTES + KEYS * sizeof(float);
+  static constexpr int KEY_BUFFERS = 7, VALUE_BUFFERS = DIM == 64 ? 7 : 6;
+  static constexpr int EXTRA_BYTES = 256;  // for an operand that never changes
   enum Statistic { KEY_CENTRE, VALUE_CENTRE, VALUE_SCALE, SAMPLED_SCALE, STATISTICS };
 
   const Problem& p;
@@ -41,7 +43,7 @@ struct Format {
 
   __device__ static void write_constants(char* constants) {
     constexpr char E4M3_QUARTER = 0x28;
-    if (threadIdx.x < CONSTANT_BYTES) constants[threadIdx.x] = E4M3_QUARTER;
+    if (threadIdx.x < EXTRA_BYTES) constants[threadIdx.x] = E4M3_QUARTER;
   }
 
   struct Math;
@@ -110,7 +112,7 @@ struct Format::Math : Softmax<DIM> {
   // The last product also sums the weights as they were rounded, a quarter in each lane of a row.
   __device__ void start_product(const Slab& slab, int index) {
     const auto v = Cores<SHORT * DIM, 128>::at(slab.values);
-    const auto quarters = Cores<128, 128>::at(slab.constants);
+    const auto quarters = Cores<128, 128>::at(slab.extra);
     forget(product);
     forget(added);
     begin_products();

@@ -5,83 +5,36 @@
 // starts on a slab's scores together with the values of the slab before.
 #pragma once
 
-#include "block_sparse_plan.cuh"
+#include "block_sparse_roles.cuh"
 #include "hopper_rows.cuh"
 #include "hopper_softmax.cuh"
 
 namespace block_sparse {
 
-// A step as a group sees it.
-struct Slab {
-  Queue queue;
-  Turn turn;
-  u32 keys, values, constants;
-
-  __device__ const Step& step() const { return queue[turn.position()]; }
-  __device__ bool masked() const { return turn.is(Turn::MASKED); }
-
-  __device__ u32 landed_keys() const {
-    queue.wait(turn.position(), Step::KEYS_LANDED);
-    return keys;
-  }
-
-  __device__ u32 landed_values() const {
-    queue.wait(turn.position(), Step::VALUES_LANDED);
-    return values;
-  }
-};
-
-template <class Element> struct Strided {
-  Element* base;
-  i64 batch, head, token;
-
-  __device__ Element* of(const Job& job) const {
-    return base + job.batch * batch + job.head * head;
-  }
-};
-
 struct Queries {
   Strided<const T> q, gate;
-  Strided<T> out;
+  Strided<T> out, fine;
   float* lse;
   const float* coarse;
   const int* tokens;
   float4* berths;
-  bool has_lse, has_coarse, has_gate, has_tokens;
+  bool has_fine, has_lse, has_coarse, has_gate, has_tokens;
   float scale;
 };
 
-template <class Format> struct Group {
+template <class Format> struct Group : Reader<Format> {
   using Math = typename Format::Math;
+  using Reader<Format>::group, Reader<Format>::announce, Reader<Format>::take_turn,
+      Reader<Format>::slab;
 
   const Problem& p;
   const Queries& queries;
   const Format& format;
-  Queue queue;
-  Rings<Format> rings;
-  int group;
-  u32 turns_taken = 0;
-
-  // A group that has a step to itself arrives for both.
-  __device__ void announce(Turn turn, int event) const {
-    queue.barrier(turn.position(), event).arrive_for_warp(turn.is(Turn::SHARED) ? 1 : GROUPS);
-  }
-
-  // Through a reduction, so that all that follows from a turn lies in uniform registers.
-  __device__ Turn take_turn() {
-    queue.wait(turns_taken, Step::TURN_GIVEN + group);
-    return {__reduce_or_sync(ALL_LANES, queue[turns_taken++].turns[group].bits)};
-  }
-
-  __device__ Slab slab(Turn turn) const {
-    const u32 keys = rings.keys[turn.key_buffer()], values = rings.values[turn.value_buffer()];
-    return {queue, turn, keys, values, rings.constants()};
-  }
 
   __device__ void find_tokens(int slice, int (&tokens)[2]) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = slice * SLICE + threadIdx.x / 32 % 4 * 16 + fresh_lane() / 4 + 8 * r;
+      const int row = slice * SLICE + row_in_slice(r);
       tokens[r] = slice >= p.slices ? -1 : queries.has_tokens ? __ldg(queries.tokens + row) : row;
     }
   }
@@ -96,20 +49,13 @@ template <class Format> struct Group {
     const float4* place = place_in(berth);
     const float4 rows = __ldcs(place);
     s.reference[0] = rows.x, s.reference[1] = rows.y, s.sum[0] = rows.z, s.sum[1] = rows.w;
-#pragma unroll
-    for (int i = 0; i < DIM / 2; i += 4) {
-      const float4 four = __ldcs(place += GROUP_THREADS);
-      s.out[i] = four.x, s.out[i + 1] = four.y, s.out[i + 2] = four.z, s.out[i + 3] = four.w;
-    }
+    load_sums(s.out, place + GROUP_THREADS);
   }
 
   __device__ void suspend(const Softmax<DIM>& s, int berth) const {
     float4* place = place_in(berth);
     __stcs(place, float4{s.reference[0], s.reference[1], s.sum[0], s.sum[1]});
-#pragma unroll
-    for (int i = 0; i < DIM / 2; i += 4) {
-      __stcs(place += GROUP_THREADS, float4{s.out[i], s.out[i + 1], s.out[i + 2], s.out[i + 3]});
-    }
+    store_sums(s.out, place + GROUP_THREADS);
   }
 
   // Takes `turn` on to the job's last, or to one that must start afresh. True for the last.
@@ -166,13 +112,17 @@ template <class Format> struct Group {
       const float total = math.total(r);
       inverse[r] = total == 0 ? 0 : __fdividef(1, total);
       if (queries.has_lse && tokens[r] >= 0 && threadIdx.x % 4 == 0) {
-        queries.lse[sequence * p.slices * SLICE + tokens[r]] =
+        queries.lse[(sequence * p.slices + slice) * SLICE + row_in_slice(r)] =
             (math.logit_base(r) + __log2f(total)) * 0.69314718f;
       }
     }
     math.normalise(format, job, inverse);
     u32 rows[DIM / 4];
     if (queries.has_coarse) {
+      if (queries.has_fine) {
+        pack_all<T>(math.out, rows);
+        store_rows(rows, queries.fine.of(job), queries.fine.token, tokens);
+      }
       if (queries.has_gate) load_rows(rows, queries.gate.of(job), queries.gate.token, tokens);
       const i64 block = sequence * p.query_blocks() + p.query_block(slice);
       const float2* coarse = reinterpret_cast<const float2*>(queries.coarse + block * DIM);

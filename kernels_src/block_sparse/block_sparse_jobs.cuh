@@ -23,6 +23,7 @@ constexpr int GROUPS = 2;
 struct Problem {
   int batch_size, heads, key_heads, slices, key_blocks, block_size;
   const int* sizes;
+  int sizes_step;  // from one head to the next
   // For each head: a row of bits for each query block, and what the survey found.
   const u32* chosen;
   const int* order;
@@ -53,6 +54,7 @@ struct Job {
 // The words of each slice's choice that a job covers.
 struct Span {
   const u32* rows[GROUPS];
+  const int* sizes;
   int first_word, end_word;
   bool is_first, is_last;  // of the job's parts
 };
@@ -158,6 +160,7 @@ class Jobs {
       job.slices[group] = slice;
       span.rows[group] = p.chosen + (choices * p.query_blocks() + p.query_block(slice)) * p.words();
     }
+    span.sizes = p.sizes + sequence * p.sizes_step;
     span.first_word = 0, span.end_word = p.words();
     if (parts > 1) narrow(span, part);
     return true;

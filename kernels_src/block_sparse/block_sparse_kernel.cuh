@@ -2,23 +2,20 @@
 // block_sparse.cu and block_sparse_8bit.cu each include this after they define a `Format`, the
 // parameters that end the kernel's list, and their names.
 //
-// Blocks are persistent. One warp plans slabs of KEYS real keys (block_sparse_plan.cuh), one loads
-// their keys and one their values, each into a ring of its own. Two warpgroups have 64 queries
-// each.
-//
 // Q, the gate and the output have strides for batch, head and token. With `has_tokens`, the query
-// in row i is token `tokens[i]`, or none if that is negative.
+// in row i is token `tokens[i]`, or none if that is negative. `fine` is laid out as the output, and
+// gets it without the coarse term.
 #pragma once
 
 #include "block_sparse_group.cuh"
 
 namespace block_sparse {
 
-constexpr int GROUP_REGISTERS = 224, LOADER_REGISTERS = 56;
+constexpr int GROUP_REGISTERS = 224;
 
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
-    const T* q, const T* gate, T* out, float* lse, const float* coarse, const int* tokens,
-    int has_lse, int has_coarse, int has_gate, int has_tokens,
+    const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse, const int* tokens,
+    int has_fine, int has_lse, int has_coarse, int has_gate, int has_tokens,
     int heads, int key_heads, int query_rows, int block_size, float scale,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
@@ -27,39 +24,21 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
     int batch_size, int* jobs_drawn, int* visits, float* berths, int band,
     FORMAT_PARAMETERS) {
   extern __shared__ __align__(1024) char memory[];
-  const Rings<Format> rings{{u32(__cvta_generic_to_shared(memory))}};
-  const Queue queue{reinterpret_cast<Step*>(memory + rings.bytes())};
-  queue.init();
-  Format::write_constants(memory + rings.bytes() - CONSTANT_BYTES);
-  fence_async_proxy();
-  __syncthreads();
-
+  Format::write_constants(memory + Rings<Format>::EXTRA_AT);
   const Problem p{batch_size, heads, key_heads, query_rows / SLICE, key_blocks, block_size,
-                  sizes, reinterpret_cast<const u32*>(chosen), order, part_votes, pace_votes,
+                  sizes, 0, reinterpret_cast<const u32*>(chosen), order, part_votes, pace_votes,
                   choices_batch, choices_head, has_order != 0, band,
                   reinterpret_cast<u32*>(jobs_drawn), reinterpret_cast<u32*>(visits)};
   const Format format{p, FORMAT_ARGUMENTS};
-  const int warp = warp_index();
-  if (warp / 4 == GROUPS) {
-    shrink_registers<LOADER_REGISTERS>();
-    if (warp % 4 == 0) {
-      Planner<Format>(p, queue).plan_all();
-    } else if (warp % 4 == 1 && is_elected()) {
-      load_slabs(queue, rings.keys, Step::KEYS_LANDED, Step::KEYS_USED,
-                 [&](const Copy& copy) { format.load_keys(copy); });
-    } else if (warp % 4 == 2 && is_elected()) {
-      load_slabs(queue, rings.values, Step::VALUES_LANDED, Step::VALUES_USED,
-                 [&](const Copy& copy) { format.load_values(copy); });
-    }
-  } else {
-    grow_registers<GROUP_REGISTERS>();
+  play_roles<GROUP_REGISTERS>(memory, p, format, [&](const Reader<Format>& reader) {
     const Queries queries{{q, q_batch, q_head, q_token},
                           {gate, gate_batch, gate_head, gate_token},
                           {out, out_batch, out_head, out_token},
-                          lse, coarse, tokens, reinterpret_cast<float4*>(berths),
+                          {fine, out_batch, out_head, out_token},
+                          lse, coarse, tokens, reinterpret_cast<float4*>(berths), has_fine != 0,
                           has_lse != 0, has_coarse != 0, has_gate != 0, has_tokens != 0, scale};
-    Group<Format>{p, queries, format, queue, rings, warp / 4}.attend_all();
-  }
+    Group<Format>{reader, p, queries, format}.attend_all();
+  });
 }
 
 }  // namespace block_sparse

@@ -61,7 +61,7 @@ template <Cut CUT> class Pieces {
   __device__ void take_blocks() {
     const int rank = blocks_taken + threadIdx.x % 32;
     const int block = 32 * first_word + find_set_bit(word, block_ends, rank);
-    const u32 rows = rank < blocks ? min(max(__ldg(p.sizes + block), 0), p.block_size) : 0;
+    const u32 rows = rank < blocks ? min(max(__ldg(span.sizes + block), 0), p.block_size) : 0;
     const int rest = rows % TALL, short_slots = (rest + SHORT - 1) / SHORT;
     const int slots = height == TALL ? (rows - rest) / SHORT : short_slots;
     if constexpr (CUT == Cut::FROM_LAST_ROW) {
@@ -157,8 +157,8 @@ template <class Format> class Planner {
   // For the step that was filled last.
   __device__ void give_turn(int group, u32 flags) {
     const u32 at = position - 1;
-    const Turn turn = Turn::of(flags | job_flags, at, at % Rings<Format>::KEY_BUFFERS,
-                               at % Rings<Format>::VALUE_BUFFERS);
+    const Turn turn =
+        Turn::of(flags | job_flags, at, at % Format::KEY_BUFFERS, at % Format::VALUE_BUFFERS);
     if (threadIdx.x % 32 == 0) queue[turns_given[group]].turns[group] = turn;
     announce(turns_given[group]++, Step::TURN_GIVEN + group);
   }

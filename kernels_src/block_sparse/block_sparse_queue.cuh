@@ -8,7 +8,6 @@ namespace block_sparse {
 
 constexpr int TALL = 64, SHORT = 16;
 constexpr int SLOTS = KEYS / SHORT;
-constexpr int CONSTANT_BYTES = 256;  // for an operand that never changes
 
 struct alignas(8) Piece {
   int block, row;
@@ -73,16 +72,17 @@ template <int Count, int Bytes> struct Buffers {
   __device__ u32 operator[](u32 index) const { return base + index * Bytes; }
 };
 
+// Shared memory holds the two rings, then extra bytes that are the format's own, then the queue.
 template <class Format> struct Rings {
-  static constexpr int ROOM = JITKERN_SHARED_BYTES - CONSTANT_BYTES - Queue::DEPTH * sizeof(Step);
-  static constexpr int FIT = ROOM / Format::KEY_BYTES, COUNT = FIT < 14 ? FIT : 14;
-  static constexpr int KEY_BUFFERS = (COUNT + 1) / 2, VALUE_BUFFERS = COUNT - KEY_BUFFERS;
+  static constexpr int EXTRA_AT =
+      Format::KEY_BUFFERS * Format::KEY_BYTES + Format::VALUE_BUFFERS * Format::VALUE_BYTES;
+  static constexpr int QUEUE_AT = EXTRA_AT + Format::EXTRA_BYTES;
+  static_assert(QUEUE_AT + Queue::DEPTH * sizeof(Step) <= JITKERN_SHARED_BYTES);
 
-  Buffers<KEY_BUFFERS, Format::KEY_BYTES> keys;
-  Buffers<VALUE_BUFFERS, Format::VALUE_BYTES> values{keys[KEY_BUFFERS]};
+  Buffers<Format::KEY_BUFFERS, Format::KEY_BYTES> keys;
+  Buffers<Format::VALUE_BUFFERS, Format::VALUE_BYTES> values{keys[Format::KEY_BUFFERS]};
 
-  __device__ u32 constants() const { return values[VALUE_BUFFERS]; }
-  __device__ u32 bytes() const { return constants() + CONSTANT_BYTES - keys[0]; }
+  __device__ u32 extra() const { return keys[0] + EXTRA_AT; }
 };
 
 // A piece on its way into a buffer.
@@ -91,9 +91,21 @@ struct Copy {
   int slot, rows, batch, head;
   Piece piece;
   Barrier landed;
+
+  // From [batch, heads, blocks, rows, DIM], through a map for each height of piece.
+  template <class Layout>
+  __device__ void in_boxes(const jitkern::TensorMap& tall, const jitkern::TensorMap& low) const {
+#pragma unroll
+    for (int panel = 0; panel < Layout::COUNT; ++panel) {
+      load_box(buffer + panel * Layout::PANEL_BYTES + slot * SHORT * Layout::WIDTH,
+               rows == TALL ? tall : low, landed, panel * Layout::CHANNELS, piece.row, piece.block,
+               head, batch);
+    }
+  }
 };
 
-template <class Ring, class Load>
+// `load` may copy `MoreBytes` for each slab beside those that fill its buffer.
+template <int MoreBytes, class Ring, class Load>
 __device__ inline void load_slabs(Queue queue, Ring ring, int landed, int used, Load load) {
   for (u32 position = 0, index = 0;; ++position, index = index + 1 < Ring::COUNT ? index + 1 : 0) {
     queue.wait(position, Step::PLANNED);
@@ -103,7 +115,7 @@ __device__ inline void load_slabs(Queue queue, Ring ring, int landed, int used, 
     if (position >= Ring::COUNT) queue.wait(position - Ring::COUNT, used);
     const u32 buffer = ring[index];
     const Barrier barrier = queue.barrier(position, landed);
-    barrier.arrive_expecting(Ring::BYTES);
+    barrier.arrive_expecting(Ring::BYTES + MoreBytes);
 #pragma unroll
     for (int slot = 0; slot < SLOTS; slot += TALL / SHORT) {
       if (slot < tall_slots) {

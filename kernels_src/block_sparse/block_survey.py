@@ -29,8 +29,8 @@ def pair_rows(overlap, count, ROWS: tl.constexpr):
 
 @triton.jit
 def survey_choices(
-    chosen, order, part_votes, pace_votes, sizes, has_order, query_blocks, key_blocks, block_size,
-    whole_keys, paced_keys, part_keys, least_keys, most_parts,
+    chosen, order, part_votes, pace_votes, sizes, sizes_step, has_order, query_blocks, key_blocks,
+    block_size, whole_keys, paced_keys, part_keys, least_keys, most_parts,
     ROWS: tl.constexpr,
 ):  # fmt: skip
     """Rows that span more than `whole_keys` keys ask for parts that span at most `part_keys`.
@@ -42,6 +42,7 @@ def survey_choices(
     head, first_row = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups * ROWS
     rows, count = tl.arange(0, ROWS), tl.minimum(query_blocks - first_row, ROWS)
     chosen += (head * query_blocks + first_row + rows[:, None]) * words
+    sizes += head * sizes_step
 
     # Keys are counted in sixteens, which fit INT8.
     overlap = tl.zeros([ROWS, ROWS], tl.int32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from block_choices import append
 from block_quantise import STATISTICS, has_raised_scales, store_keys, store_values
-from block_sparse import add_keys
+from block_sparse import add_keys, top_logit
 
 
 @triton.jit
@@ -54,10 +54,14 @@ def pool_blocks(
 
 @triton.jit
 def coarse_attention(
-    q, k, v, coarse, ranks, heads_per_key, query_blocks, key_blocks, rank_stride, scale,
+    q, k, v, coarse, lse, ranks, heads_per_key, query_blocks, key_blocks, rank_stride,
+    scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """Dense attention between the means, which keeps each score as an integer of the same order."""
+    """Dense attention between the means. `ranks` gets each score as an integer of the same order.
+
+    With a `rank_stride` of 0 it gets none. `lse` is in base 2.
+    """
     slices = tl.cdiv(query_blocks, QUERIES)
     sequence = (tl.program_id(0) // slices).to(tl.int64)
     rows = tl.program_id(0) % slices * QUERIES + tl.arange(0, QUERIES)[:, None]
@@ -76,11 +80,13 @@ def coarse_attention(
         scores = tl.dot(queries, tl.trans(tl.load(k + at, real[:, None], 0.0)))
         bits = scores.to(tl.int32, bitcast=True)
         rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-        tl.store(ranks + rows * rank_stride + blocks[None, :], rank, real_rows)
+        places = ranks + rows * rank_stride + blocks[None, :]
+        tl.store(places, rank, real_rows & (blocks[None, :] < rank_stride))
         scores = tl.where(real[None, :], scores, float("-inf"))
         values = tl.load(v + at, real[:, None], 0.0)
         most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
     tl.store(coarse + rows * DIM + channels, mixed / total[:, None], real_rows)
+    tl.store(lse + rows, (top_logit(most, scale) + tl.log2(total))[:, None], real_rows)
 
 
 @triton.jit

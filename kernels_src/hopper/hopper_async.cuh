@@ -183,6 +183,12 @@ __device__ inline uint4 load_shared(u32 from) {
   return v;
 }
 
+__device__ inline float2 load_shared_pair(u32 from) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
+  return v;
+}
+
 __device__ inline void zero_16_bytes(u32 at) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(at), "r"(0) : "memory");
 }

@@ -49,3 +49,25 @@ def merge_attentions(
     else:
         tl.store(wide_out + elements, mixed, real[:, None])
     tl.store(lse + rows, most + tl.log(total), real & (chunk == rows * chunks_per_row))
+
+
+@triton.jit
+def merge_attentions_backward(
+    d_part, d_part_lse, part, part_lse, d_out, d_lse, out, lse, rows, dim,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """One part's gradients, for ROWS rows. A part with no keys gets zeros."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    own_lse = tl.load(part_lse + row, row < rows, float("-inf"))
+    has_keys = own_lse != float("-inf")
+    weight = tl.where(has_keys, tl.exp(own_lse - tl.load(lse + row, has_keys)), 0.0)
+    slope = tl.load(d_lse + row, has_keys, 0.0)
+    for first in range(0, dim, CHANNELS):
+        channels = first + tl.arange(0, CHANNELS)[None, :]
+        elements, real = row[:, None] * dim + channels, (row < rows)[:, None] & (channels < dim)
+        counts = real & has_keys[:, None]
+        gradient = tl.load(d_out + elements, counts, 0.0).to(tl.float32)
+        own = tl.load(part + elements, counts, 0.0).to(tl.float32)
+        slope += tl.sum(gradient * (own - tl.load(out + elements, counts, 0.0).to(tl.float32)), 1)
+        tl.store(d_part + elements, gradient * weight[:, None], real)
+    tl.store(d_part_lse + row, weight * slope, row < rows)

@@ -78,3 +78,20 @@ def fused_scatter_to_padded(
     found = (source >= 0) & (source < source_rows)
     values = read(packed, source * packed_token + head * packed_head + place, found, WIDE)
     write(out, unit, inside, values, WIDE)
+
+
+@triton.jit
+def sum_rows(
+    source, out, order, starts,
+    total_units, row_units, head_units, source_token, source_head,
+    BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """A gather's gradient: row r is the sum of the source's rows order[starts[r] : starts[r + 1]]."""
+    unit, inside, row, head, place = locate(total_units, row_units, head_units, BLOCK)
+    start, end = tl.load(starts + row, inside, 0), tl.load(starts + row + 1, inside, 0)
+    total = tl.zeros(addresses(out, unit, WIDE).shape, tl.float32)
+    for step in range(tl.max(end - start, 0)):
+        found = start + step < end
+        token = tl.load(order + start + step, found, 0)
+        total += read(source, token * source_token + head * source_head + place, found, WIDE)
+    write(out, unit, inside, total, WIDE)

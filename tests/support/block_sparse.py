@@ -41,10 +41,16 @@ def masked_attention(q, k, v, block_map, sizes, scale=None):
     return scores.softmax(-1).nan_to_num(0) @ v, scores.logsumexp(-1)
 
 
-def block_means(x, sizes):
+def rounded(x, dtype):
+    """As the kernels keep the means. The gradient passes through unrounded."""
+    return x + (x.to(dtype).to(x.dtype) - x).detach()
+
+
+def block_means(x, sizes, dtype=None):
     block = x.shape[2] // len(sizes)
     rows = x.where(real_rows(sizes, block)[:, None], 0).unflatten(2, (-1, block))
-    return (rows.sum(3, dtype=torch.float32) / sizes.clamp(min=1)[:, None]).to(x.dtype)
+    means = rows.sum(3, dtype=torch.float32) / sizes.clamp(min=1)[:, None]
+    return rounded(means, dtype or x.dtype).to(x.dtype)
 
 
 def top_map(scores, topk):
@@ -52,21 +58,21 @@ def top_map(scores, topk):
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
 
-def coarse_stage(q, k, v, sizes, q_sizes):
+def coarse_stage(q, k, v, sizes, q_sizes, dtype=None):
     """The scores and the output of attention between block means."""
-    k, v = (block_means(x, sizes).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = block_means(q, q_sizes).double() @ k.double().mT / q.shape[-1] ** 0.5
+    k, v = (block_means(x, sizes, dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = block_means(q, q_sizes, dtype).double() @ k.double().mT / q.shape[-1] ** 0.5
     return scores, (scores.softmax(-1) @ v.double()).float()
 
 
-def video_attention(q, k, v, sizes, q_sizes, topk, gate=None):
-    scores, coarse = coarse_stage(q, k, v, sizes, q_sizes)
+def video_attention(q, k, v, sizes, q_sizes, topk, gate=None, dtype=None):
+    scores, coarse = coarse_stage(q, k, v, sizes, q_sizes, dtype)
     coarse = coarse.repeat_interleave(q.shape[2] // len(q_sizes), 2)
     fine, _ = masked_attention(q, k, v, top_map(scores, topk), sizes)
     return fine + coarse * (1 if gate is None else gate.float())
 
 
-def joint_attention(q, k, v, grid, before, after, topk, tile=(4, 4, 4), gate=None):
+def joint_attention(q, k, v, grid, before, after, topk, tile=(4, 4, 4), gate=None, dtype=None):
     """On BSHD tensors, with a mask over all pairs. Blocks are numbered in sequence order."""
     block, owners, count = math.prod(tile), [], 0
     for length in [*before, None, *after]:
@@ -88,7 +94,7 @@ def joint_attention(q, k, v, grid, before, after, topk, tile=(4, 4, 4), gate=Non
     owner = torch.cat(owners).to(q.device)
     members = F.one_hot(owner).T.double()
     q, k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (q, k, v))
-    means = [(members @ x.double() / members.sum(1, True)).to(x.dtype).double() for x in (q, k, v)]
+    means = [rounded(members @ x.double() / members.sum(1, True), dtype or x.dtype) for x in (q, k, v)]
     scores = means[0] @ means[1].mT / q.shape[-1] ** 0.5
     seen = torch.ones_like(scores, dtype=torch.bool)
     seen[..., tiles, tiles] = top_map(scores[..., tiles, tiles], topk)

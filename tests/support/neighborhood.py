@@ -118,12 +118,11 @@ def to_tiles(x, tile, padding=0.0):
     return x.permute(0, 5, 3, 1, 6, 4, 2, 7, 8).reshape(batch, -1, heads, dim)
 
 
-def from_tiles(x, grid):
-    t, h, w = (-(-length // 4) for length in grid)
-    x = x.reshape(x.shape[0], w, h, t, 4, 4, 4, *x.shape[2:]).permute(0, 3, 6, 2, 5, 1, 4, 7, 8)
-    return x.reshape(x.shape[0], 4 * t, 4 * h, 4 * w, *x.shape[7:])[
-        :, : grid[0], : grid[1], : grid[2]
-    ]
+def from_tiles(x, grid, tile=QUERY_TILE):
+    (t, h, w), (a, b, c) = (-(-n // side) for n, side in zip(grid, tile, strict=True)), tile
+    x = x.reshape(x.shape[0], w, h, t, c, b, a, *x.shape[2:]).permute(0, 3, 6, 2, 5, 1, 4, 7, 8)
+    x = x.reshape(x.shape[0], a * t, b * h, c * w, *x.shape[7:])
+    return x[:, : grid[0], : grid[1], : grid[2]]
 
 
 def tile_inputs(q, k, v):

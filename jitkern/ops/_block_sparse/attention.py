@@ -1,21 +1,24 @@
 """Block-sparse attention, from a bool map or from index lists."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from jitkern.ops._block_sparse.backward import Results, Side, attend_backward
 from jitkern.ops._block_sparse.choices import (
     MAP_AXES,
     Choices,
+    as_bits,
     from_lists,
     from_map,
     with_all_axes,
     without_repeats,
 )
-from jitkern.ops._block_sparse.keys import parse_precision, prepare_keys
+from jitkern.ops._block_sparse.keys import check_precision, parse_precision, prepare_keys
 from jitkern.ops._block_sparse.launch import as_int32, attend, check_blocks, check_qkv
 from jitkern.ops._shared.checks import (
     BHSD,
@@ -27,8 +30,9 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     whole_number,
 )
+from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import like_first, register
+from jitkern.ops._shared.registration import like_first
 
 
 def block_sparse_attn(
@@ -99,7 +103,13 @@ def _check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) ->
 
 
 def _check_map(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, scale: float | None, _: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor,
+    sizes: Tensor,
+    scale: float | None,
+    precision: str,
 ) -> None:
     op = "block_sparse_attn"
     check_qkv(op, BHSD, q, k, v)
@@ -108,6 +118,7 @@ def _check_map(
     check_gpu_inputs(op, q, k, v, block_map, sizes)
     _check_choices(op, "block_map", block_map, q, [q.shape[2] // block, sizes.shape[0]])
     check_scale(op, scale)
+    check_precision(op, precision, q, k, v)
 
 
 def _check_lists(
@@ -118,7 +129,7 @@ def _check_lists(
     num: Tensor,
     sizes: Tensor,
     scale: float | None,
-    _: str,
+    precision: str,
 ) -> None:
     op = "block_sparse_attn_from_indices"
     check_qkv(op, BHSD, q, k, v)
@@ -131,14 +142,16 @@ def _check_lists(
         raise ValueError(f"{op}: q2k_num must be {list(idx.shape[:3])}, not {list(num.shape)}")
     whole_number("the length of a list in q2k_idx", idx.shape[3], 0, MAX_COUNT // 8)
     check_scale(op, scale)
+    check_precision(op, precision, q, k, v)
 
 
 def _check_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int, _: str
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int, precision: str
 ) -> None:
+    op = "block_sparse_attn_bshd"
+    check_precision(op, precision, q, k, v)
     if isinstance(q, FakeTensor):  # shapes are propagated through toy models on the CPU
         return
-    op = "block_sparse_attn_bshd"
     check_qkv(op, BSHD, q, k, v)
     q, k = q.transpose(1, 2), k.transpose(1, 2)
     block = check_blocks(op, q, k, sizes)
@@ -154,62 +167,115 @@ def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     return like_first(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _plan(
-    plan: Plan,
-    qkv: Sequence[Tensor],
-    choices: Choices,
-    sizes: Tensor,
-    scale: float | None,
-    precision: str,
-) -> tuple[Tensor, Tensor]:
-    q, k, v = qkv
+def _choices_of_map(plan: Plan, block_map: Tensor, sizes: Tensor) -> Choices:
+    return from_map(plan, *without_repeats(block_map))
+
+
+def _choices_of_lists(plan: Plan, idx: Tensor, num: Tensor, sizes: Tensor) -> Choices:
+    idx, num = (as_int32(plan, x) for x in without_repeats(idx, num))
+    return from_lists(idx, num, len(sizes))
+
+
+def _plan(choose: Callable[..., Choices], plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, *choice, sizes, scale, precision = args
+    choices = choose(plan, *choice, sizes)
     out, lse = plan.empty(q.shape, q.dtype), plan.empty(q.shape[:3], torch.float32)
     if out.numel():
         attend(plan, q, prepare_keys(plan, k, v, sizes, precision), out, choices, scale, lse=lse)
     return out, lse
 
 
-def _plan_map(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    *qkv, block_map, sizes, scale, precision = args
-    return _plan(plan, qkv, from_map(plan, *without_repeats(block_map)), sizes, scale, precision)
+def _plan_backward(
+    choose: Callable[..., Choices], plan: Plan, given: Sequence[Tensor], *args: Any
+) -> list[Tensor]:
+    (d_out, d_lse, out, lse), (q, k, v, *choice, sizes, scale, _) = given, args
+    dq, dk, dv = gradients = [for_each_head(plan, x, q.shape[1], 1) for x in (q, k, v)]
+    choices, results = choose(plan, *choice, sizes), Results(out, lse, d_lse)
+    _backward(plan, (q, d_out, k, v), gradients, results, choices, sizes, scale)
+    return [dq, sum_groups(plan, dk, k, 1), sum_groups(plan, dv, v, 1)]
 
 
-def _plan_lists(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    *qkv, idx, num, sizes, scale, precision = args
-    idx, num = (as_int32(plan, x) for x in without_repeats(idx, num))
-    return _plan(plan, qkv, from_lists(idx, num, len(sizes)), sizes, scale, precision)
+def _backward(
+    plan: Plan,
+    tensors: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    results: Results,
+    choices: Choices,
+    sizes: Tensor,
+    scale: float | None = None,
+) -> None:
+    q, d_out, k, v = map(plan.aligned, tensors)
+    queries, keys = Side(q, d_out, gradients[:1]), Side(k, v, gradients[1:], as_int32(plan, sizes))
+    attend_backward(plan, queries, keys, results, as_bits(plan, choices, len(sizes)), scale)
 
 
-def _plan_bshd(plan: Plan, *args: Any) -> Tensor:
+def _unpadded(x: Tensor, rows: int) -> Tensor:
+    """BHSD from BSHD."""
+    return x[:, :rows].transpose(1, 2)
+
+
+def _zero_padding(plan: Plan, x: Tensor, rows: int) -> Tensor:
+    if (padding := x[:, rows:]).numel():
+        plan.zero(padding)
+    return _unpadded(x, rows)
+
+
+def _logical_choices(plan: Plan, block_map: Tensor, query_blocks: int, logical: int) -> Choices:
+    return from_map(plan, *without_repeats(block_map[..., :query_blocks, :logical]))
+
+
+def _allocate_lse(q: Tensor, k: Tensor, *others: Any) -> list[Tensor]:
+    """Room for every row, of which those before the padding come first."""
+    return [q.new_empty([q.shape[0] * q.shape[1] * q.shape[2]], dtype=torch.float32)]
+
+
+def _plan_bshd(plan: Plan, *args: Any, kept: Sequence[Tensor] = ()) -> Tensor:
     q, k, v, block_map, sizes, logical, precision = args
     out, block = plan.empty(q.shape, q.dtype), k.shape[1] // len(sizes)
-    if (padding := out[:, logical * block :]).numel():
-        plan.made_by(Tensor.zero_, [0], out.dtype, padding)  # for its effect alone
-    q, k, v, used = (x[:, : logical * block].transpose(1, 2) for x in (q, k, v, out))
-    choices = from_map(plan, *without_repeats(block_map[..., : q.shape[2] // block, :logical]))
+    used = _zero_padding(plan, out, logical * block)
+    q, k, v = (_unpadded(x, logical * block) for x in (q, k, v))
+    choices = _logical_choices(plan, block_map, q.shape[2] // block, logical)
+    lse = plan.zero(kept[0]) if kept else None
     if used.numel():
-        attend(plan, q, prepare_keys(plan, k, v, sizes[:logical], precision), used, choices)
+        keys = prepare_keys(plan, k, v, sizes[:logical], precision)
+        attend(plan, q, keys, used, choices, lse=lse)
     return out
 
 
-_with_map = register(
+def _plan_bshd_backward(plan: Plan, given: Sequence[Tensor], *args: Any) -> list[Tensor]:
+    (d_out, out, lse), (q, k, v, block_map, sizes, logical, _) = given, args
+    block = k.shape[1] // len(sizes)
+    dq, dk, dv = (for_each_head(plan, x, q.shape[2], 2) for x in (q, k, v))
+    gradients = [_zero_padding(plan, x, logical * block) for x in (dq, dk, dv)]
+    *tensors, out = (_unpadded(x, logical * block) for x in (q, d_out, k, v, out))
+    if logical:
+        choices = _logical_choices(plan, block_map, out.shape[2] // block, logical)
+        _backward(plan, tensors, gradients, Results(out, lse), choices, sizes[:logical])
+    return [dq, sum_groups(plan, dk, k, 2), sum_groups(plan, dv, v, 2)]
+
+
+_with_map = register_attention(
     "block_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor block_map, "
     "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
     check=_check_map,
     allocate=_allocate,
-    plan=_plan_map,
+    plan=partial(_plan, _choices_of_map),
+    backward=partial(_plan_backward, _choices_of_map),
 )
-_with_lists = register(
+_with_lists = register_attention(
     "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
     "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
     check=_check_lists,
     allocate=_allocate,
-    plan=_plan_lists,
+    plan=partial(_plan, _choices_of_lists),
+    backward=partial(_plan_backward, _choices_of_lists),
 )
-_bshd = register(
+_bshd = register_attention(
     "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
     "Tensor variable_block_sizes, SymInt logical_blocks, str precision='16bit') -> Tensor",
     check=_check_bshd,
     allocate=like_first,
     plan=_plan_bshd,
+    backward=_plan_bshd_backward,
+    kept=Kept(_allocate_lse),
 )

@@ -1,8 +1,8 @@
 """The key blocks that each query block attends to, in the form that each kernel reads.
 
-Callers give a bool map or index lists. The Hopper kernel reads bits, and the portable one pieces
-(see block_choices.py). All have axes for batch, head and query block, and a batch or head
-axis of one serves every one.
+Callers give a bool map or index lists. The Hopper kernel and the backward pass read bits, and the
+portable kernel pieces (see block_choices.py). All have axes for batch, head and query block, and a
+batch or head axis of one serves every one.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
+from jitkern._builtin.common import ceil_div
 from jitkern._declare.kernel import Kernel
 from jitkern.ops._shared.checks import MAX_COUNT, check_gpu_inputs, check_tensor
 from jitkern.ops._shared.plan import Plan, strides
@@ -29,6 +30,23 @@ class Choices(NamedTuple):
 
     def convert(self, plan: Plan, kernel: Kernel, **outputs: object) -> None:
         plan.launch(kernel.variant(), self.shape[:3].numel(), **outputs, **self.arguments)
+
+
+class Bits(NamedTuple):
+    """Choices as contiguous int32 `[batch, heads, rows, words]`."""
+
+    words: Tensor
+    most: int  # that one row can have set
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.words.shape[:3], self.most))
+
+
+def as_bits(plan: Plan, choices: Choices, key_blocks: int) -> Bits:
+    words = plan.full((*choices.shape[:3], ceil_div(key_blocks, 32)), 0)
+    choices.convert(plan, choices.to_bits, bits=words)
+    return Bits(words, min(choices.shape[3], key_blocks))
 
 
 def from_map(plan: Plan, block_map: Tensor) -> Choices:

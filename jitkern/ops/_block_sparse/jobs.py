@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.common import ceil_div
-from jitkern.ops._block_sparse.choices import Choices
+from jitkern.ops._block_sparse.choices import Bits, Choices
 from jitkern.ops._shared.checks import MAX_COUNT
 from jitkern.ops._shared.plan import Plan, strides
 
@@ -26,12 +26,16 @@ LEAST_PAIRED = 256  # query blocks; with fewer, pairing them costs more than it 
 
 
 def deal_jobs(
-    plan: Plan, choices: Choices, k: Tensor, sizes: Tensor, sequences: int
+    plan: Plan, choices: Choices | Bits, k: Tensor, sizes: Tensor, sequences: int, sums: int
 ) -> dict[str, Any]:
-    """The kernel's arguments that say who reads what. `sequences` counts Q's heads in all."""
+    """The kernel's arguments that say who reads what. `sequences` counts Q's heads in all.
+
+    Each head may have `sizes` of its own. A thread sets aside `sums` floats between a job's parts.
+    """
+    key_blocks = sizes.shape[-1]
     *heads, query_blocks, most_blocks = choices.shape
     batch, _, keys, dim = k.shape
-    block, key_bytes = keys // len(sizes), 2 * dim * k.element_size()
+    block, key_bytes = keys // key_blocks, 2 * dim * k.element_size()
     whole_keys, part_keys = WHOLE_BYTES * block // SLICE // key_bytes, PART_BYTES // key_bytes
     jobs = ceil_div(query_blocks * block, JOB_ROWS)
     # Only a head's own shape counts, so that its result does not depend on the other heads.
@@ -45,10 +49,13 @@ def deal_jobs(
     band = ceil_div(jobs, ceil_div(jobs, MOST_BERTHS)) if has_parts else 0
     is_paired = block == SLICE and query_blocks >= LEAST_PAIRED
 
-    shape = (*heads, query_blocks, ceil_div(len(sizes), 32))
-    lengths = [math.prod(shape), math.prod(heads), math.prod(heads), band, 1]
+    words = query_blocks * ceil_div(key_blocks, 32) if isinstance(choices, Choices) else 0
+    lengths = [math.prod(heads) * words, math.prod(heads), math.prod(heads), band, 1]
     bits, votes, pace_votes, visits, jobs_drawn = plan.full([sum(lengths)], 0).split(lengths)
-    choices.convert(plan, choices.to_bits, bits=bits)
+    if isinstance(choices, Choices):
+        choices.convert(plan, choices.to_bits, bits=bits)
+    else:
+        bits = choices.words
     order = plan.empty((*heads, 2 * jobs), torch.int32) if is_paired else None
     common = {
         "chosen": bits,
@@ -57,12 +64,13 @@ def deal_jobs(
         "part_votes": votes,
         "pace_votes": pace_votes,
         "sizes": sizes,
-        "key_blocks": len(sizes),
+        "key_blocks": key_blocks,
     }
     if is_paired or has_parts:
         plan.launch(
             kernels.SURVEY.variant(),
             len(votes) * ceil_div(query_blocks, kernels.SURVEY_ROWS),
+            sizes_step=key_blocks if sizes.dim() > 1 else 0,
             query_blocks=query_blocks,
             block_size=block,
             whole_keys=whole_keys,
@@ -72,8 +80,7 @@ def deal_jobs(
             most_parts=max(most_parts, 1),
             **common,
         )
-    # A thread's share of a berth is DIM / 2 sums, and a reference and a total for each of two rows.
-    berths = plan.empty((band, 2 * JOB_ROWS, dim // 2 + 4), torch.float32) if has_parts else None
+    berths = plan.empty((band, 2 * JOB_ROWS, sums), torch.float32) if has_parts else None
     return {
         **common,
         **strides(("batch", "head"), choices=votes.view(*heads, 1)),

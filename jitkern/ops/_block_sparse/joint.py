@@ -1,17 +1,17 @@
 """Video sparse attention over one sequence of a video and other tokens, such as text and audio."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from jitkern.ops._block_sparse.keys import parse_precision
+from jitkern.ops._block_sparse.keys import check_precision, parse_precision
 from jitkern.ops._block_sparse.launch import check_qkv, check_rows
+from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
-from jitkern.ops._block_sparse.video import check_gate, kept_tiles, plan_tokens, sparsity_or_topk
+from jitkern.ops._block_sparse.video import check_gate, kept_tiles, sparsity_or_topk
 from jitkern.ops._shared.checks import BSHD, MAX_COUNT, check_gpu_inputs, triple, whole_number
-from jitkern.ops._shared.plan import Plan, planned
-from jitkern.ops._shared.registration import like_first, register
 
 MAX_SEGMENTS = 1024
 
@@ -66,24 +66,30 @@ def _check(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any)
     check_rows(_OP, q.shape[0] * q.shape[2], rows)
 
 
-def _plan(plan: Plan, *args: Any) -> Tensor:
-    (q, _, _, gate), layout, (sparsity, topk, precision) = args[:4], Layout(*args[4:8]), args[8:]
-    if q.numel() == 0:
-        return plan.empty(q.shape, q.dtype)
-    topk, prefix = kept_tiles(layout.tiles, sparsity, topk), layout.other_blocks
-    return plan_tokens(plan, args[:4], layout, precision, topk, prefix, gate is not None, q.shape)
+def _check_joint(*args: Any) -> None:
+    _check(*args)
+    check_precision(_OP, args[-1], *args[:4])
 
 
-def _plan_coarse(plan: Plan, *args: Any) -> Tensor:
-    return plan_tokens(plan, args[:4], Layout(*args[4:]), "16bit", 0, 0, True, args[0].shape)
+def _describe(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any) -> Video:
+    layout, (sparsity, topk, precision) = Layout(*settings[:4]), settings[4:]
+    kept = partial(kept_tiles, layout, sparsity, topk)
+    return Video(q, k, v, gate, layout, kept, precision, gate is not None, layout.other_blocks)
 
 
-gated_coarse_term = planned(_plan_coarse, _check)  # of q, k, v, the gate and a layout's fields
+def _describe_coarse(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *layout: Any) -> Video:
+    return Video(q, k, v, gate, Layout(*layout), lambda: 0, "16bit")
 
-_joint = register(
-    f"{_OP}(Tensor q, Tensor k, Tensor v, Tensor? gate, SymInt[] grid, SymInt[] tile_size, "
-    "SymInt[] before, SymInt[] after, float sparsity, SymInt? topk, str precision) -> Tensor",
-    check=_check,
-    allocate=like_first,
-    plan=_plan,
+
+_TENSORS_AND_LAYOUT = (
+    "Tensor q, Tensor k, Tensor v, Tensor? gate, SymInt[] grid, SymInt[] tile_size, "
+    "SymInt[] before, SymInt[] after"
+)
+_joint = register_video(
+    f"{_OP}({_TENSORS_AND_LAYOUT}, float sparsity, SymInt? topk, str precision) -> Tensor",
+    _check_joint,
+    _describe,
+)
+gated_coarse_term = register_video(
+    f"gated_coarse_term({_TENSORS_AND_LAYOUT}) -> Tensor", _check, _describe_coarse
 )

@@ -10,6 +10,7 @@ from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._model.arch import arch_name
 from jitkern.ops._block_sparse.launch import Keys, as_int32
 from jitkern.ops._block_sparse.pooling import pool
+from jitkern.ops._shared.checks import needs_gradient
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 PRECISIONS = ("16bit", "8bit")
@@ -23,6 +24,14 @@ def parse_precision(precision: str) -> str:
     if name not in PRECISIONS:
         raise ValueError(f'precision must be "16bit" or "8bit", not {precision!r}')
     return name
+
+
+def check_precision(op: str, precision: str, *tensors: Tensor | None) -> None:
+    if parse_precision(precision) == "8bit" and needs_gradient(*tensors):
+        raise RuntimeError(
+            f'{op} has no backward pass with precision="8bit", but an input requires a gradient; '
+            "train in 16 bits, or call it under torch.no_grad()"
+        )
 
 
 def prepare_keys(plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str) -> Keys:

@@ -105,6 +105,7 @@ def attend(
     lse: Tensor | None = None,  # to fill: fp32 [batch, heads, rows]
     coarse: Tensor | None = None,  # to add to the result: fp32 [batch, heads, query blocks, dim]
     gate: Tensor | None = None,  # to multiply `coarse` by, of q's shape
+    fine: Tensor | None = None,  # to fill with the result before `coarse`, laid out as `out`
     tokens: Tensor | None = None,  # int32 [rows]: each row's token in q, gate and out, or -1
 ) -> None:
     """Fill `out` from checked BHSD tensors that are not empty."""
@@ -120,7 +121,7 @@ def attend(
         "query_rows": rows,
         "block_size": block,
         "scale": scale * math.log2(math.e),
-        **optional(lse=lse, coarse=coarse, gate=gate, tokens=tokens),
+        **optional(fine=fine, lse=lse, coarse=coarse, gate=gate, tokens=tokens),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=out),
     }
 
@@ -129,7 +130,8 @@ def attend(
     # That kernel scales after masking with -inf, which only a positive scale preserves.
     if scale > 1 / MAX_SCALE and plan.can_use(hopper):
         blocks = min(batch * heads * ceil_div(rows, JOB_ROWS), plan.multiprocessors)
-        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads)
+        # A thread has DIM / 2 sums, and a reference and a total for each of two rows.
+        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads, dim // 2 + 4)
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
         plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:

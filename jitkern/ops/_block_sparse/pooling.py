@@ -27,6 +27,10 @@ def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:
     if checks.on_gpu(x) and x.dtype in HALF_DTYPES and x.shape[-1] in DIMS:
         return _on_gpu(x, sizes, block)
     _check_sizes(x, sizes, block)
+    return _in_torch(x, sizes, block)
+
+
+def _in_torch(x: Tensor, sizes: Tensor, block: int) -> Tensor:
     sizes = sizes.long().clamp(0, block)[:, None]
     real = (torch.arange(block, device=x.device) < sizes)[..., None]
     rows = x.transpose(1, 2).unflatten(2, (sizes.shape[0], block))
@@ -99,4 +103,5 @@ _on_gpu = register(
     check=_check,
     allocate=_allocate,
     plan=_plan,
+    train=_in_torch,
 )

@@ -5,22 +5,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from jitkern._builtin import block_sparse as kernels
-from jitkern._builtin.common import ceil_div
-from jitkern.ops._block_sparse.choices import Choices, from_lists
-from jitkern.ops._block_sparse.keys import parse_precision, pool_keys
+from jitkern.ops._block_sparse.keys import check_precision, parse_precision
 from jitkern.ops._block_sparse.launch import (
-    attend,
     check_blocks,
     check_qkv,
     check_rows,
     check_sizes,
 )
-from jitkern.ops._block_sparse.pooling import pool
-from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume, tiled_tokens
+from jitkern.ops._block_sparse.stages import Video, register_video
+from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
 from jitkern.ops._shared.checks import (
     BHSD,
     MAX_COUNT,
@@ -33,8 +28,6 @@ from jitkern.ops._shared.checks import (
     triple,
     whole_number,
 )
-from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import like_first, register
 
 
 def video_sparse_attn(
@@ -94,8 +87,8 @@ def sparsity_or_topk(op: str, sparsity: float | None, topk: int | None) -> tuple
     return share, None
 
 
-def kept_tiles(tiles: int, sparsity: float, topk: int | None) -> int:
-    return max(math.ceil((1 - sparsity) * tiles), 1) if topk is None else topk
+def kept_tiles(layout: Layout, sparsity: float, topk: int | None) -> int:
+    return max(math.ceil((1 - sparsity) * layout.tiles), 1) if topk is None else topk
 
 
 def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
@@ -114,7 +107,7 @@ def _check_tiled(
     topk: int,
     block: int,
     gate: Tensor | None,
-    _: str,
+    precision: str,
 ) -> None:
     op = "video_sparse_attn"
     check_qkv(op, BHSD, q, k, v)
@@ -126,10 +119,18 @@ def _check_tiled(
         )
     check_gpu_inputs(op, q, k, v, sizes, q_sizes)
     check_gate(op, "compress_attn_weight", gate, q, BHSD)
+    check_precision(op, precision, q, k, v, gate)
 
 
 def _check_raster(
-    q: Tensor, k: Tensor, v: Tensor, sparsity: float, tile: Triple, gate: Tensor | None, *_: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sparsity: float,
+    tile: Triple,
+    gate: Tensor | None,
+    precision: str,
+    topk: int | None,
 ) -> None:
     op = "video_sparse_attn_3d"
     check_qkv(op, RASTER, q, k, v)
@@ -141,104 +142,30 @@ def _check_raster(
     t, h, w = tile_counts(grid, tile)
     check_rows(op, q.shape[0] * q.shape[4], t * h * w * tile_volume(tile))
     check_gate(op, "gate", gate, q, RASTER)
+    check_precision(op, precision, q, k, v, gate)
 
 
-def select_blocks(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, topk: int, prefix: int = 0
-) -> tuple[Tensor, Choices]:
-    """From the block means: the coarse output, and each query block's `topk` best key blocks.
-
-    The first `prefix` blocks take no part in that. They see all, and all see them.
-    """
-    batch, heads, query_blocks, dim = q.shape
-    key_blocks, tile = k.shape[2], kernels.COARSE_TILE
-    topk, stride = min(topk, key_blocks - prefix), ceil_div(key_blocks, tile) * tile
-    coarse = plan.empty(q.shape, torch.float32)
-    ranks = plan.empty((batch * heads * query_blocks, stride), torch.int32)
-    blocks = {"query_blocks": query_blocks, "key_blocks": key_blocks}
-    ranking = {"ranks": ranks, "rank_stride": stride, **blocks}
-    plan.launch(
-        kernels.COARSE.variant(q.dtype, DIM=dim),
-        batch * heads * ceil_div(query_blocks, tile),
-        q=q,
-        k=k,
-        v=v,
-        coarse=coarse,
-        scale=math.log2(math.e) / dim**0.5,
-        heads_per_key=heads // k.shape[1],
-        **ranking,
-    )
-    length = key_blocks if prefix else topk
-    lists, counts = (plan.empty((*q.shape[:3], *rest), torch.int32) for rest in ([length], []))
-    listing = {"lists": lists, "counts": counts, "list_length": length, "prefix": prefix}
-    plan.launch(kernels.TOP_BLOCKS.variant(), len(ranks), topk=topk, **listing, **ranking)
-    return coarse, from_lists(lists, counts, key_blocks)
+def _describe_tiled(*args: Any) -> Video:
+    q, k, v, sizes, q_sizes, topk, _, gate, precision = args
+    return Video(q, k, v, gate, (q_sizes, sizes), lambda: topk, precision)
 
 
-def _plan_tiled(plan: Plan, *args: Any) -> Tensor:
-    q, k, v, sizes, q_sizes, topk, block, gate, precision = args
-    if q.numel() == 0:
-        return plan.empty(q.shape, q.dtype)
-    q = plan.aligned(q)
-    keys, *means = pool_keys(plan, k, v, sizes, precision)
-    coarse, choices = select_blocks(
-        plan, pool(plan, q, q_sizes, block, q.dtype), means[0], means[1], topk
-    )
-    out = plan.empty(q.shape, q.dtype)  # only now, so that it can take the scores' memory
-    attend(plan, q, keys, out, choices, coarse=coarse, gate=gate)
-    return out
-
-
-def _plan_raster(plan: Plan, *args: Any) -> Tensor:
+def _describe_raster(*args: Any) -> Video:
     q, k, v, sparsity, tile, gate, precision, topk = args
-    if q.numel() == 0:
-        return plan.empty(q.shape, q.dtype)
-    layout = Layout(triple("the grid", q.shape[1:4]), tile)
-    flat = [
-        None if x is None else plan.reshape(x, len(x), -1, *x.shape[4:]) for x in (q, k, v, gate)
-    ]
-    topk = kept_tiles(layout.tiles, sparsity, topk)
-    return plan_tokens(plan, flat, layout, precision, topk, 0, True, q.shape)
+    layout = Layout(tuple(q.shape[1:4]), tile)
+    return Video(q, k, v, gate, layout, partial(kept_tiles, layout, sparsity, topk), precision)
 
 
-def plan_tokens(
-    plan: Plan,
-    tensors: Sequence[Any],  # Q, K, V and the gate or None
-    layout: Layout,
-    precision: str,
-    topk: int,
-    prefix: int,
-    has_coarse: bool,
-    shape: Sequence[int],  # of the result
-) -> Tensor:
-    """Video sparse attention on BSHD tensors, whose tokens a table sorts into blocks."""
-    q, k, v, gate = (None if x is None else plan.aligned(x.transpose(1, 2)) for x in tensors)
-    assert q is not None and k is not None and v is not None
-    block, blocks = tile_volume(layout.tile), layout.tiles + layout.other_blocks
-    look_up = partial(tiled_tokens, plan.device, layout)
-    table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
-    tokens, sizes = table[:-blocks], table[-blocks:]
-    keys, key_means, value_means = pool_keys(plan, k, v, sizes, precision, tokens)
-    query_means = pool(plan, q, sizes, block, q.dtype, tokens)
-    coarse, choices = select_blocks(plan, query_means, key_means, value_means, topk, prefix)
-    out, term = plan.empty(shape, q.dtype), coarse if has_coarse else None
-    rows = out.view(tensors[0].shape).transpose(1, 2)
-    attend(plan, q, keys, rows, choices, coarse=term, gate=gate, tokens=tokens)
-    return out
-
-
-_tiled = register(
+_tiled = register_video(
     "video_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor variable_block_sizes, "
     "Tensor q_variable_block_sizes, SymInt topk, SymInt block_size, Tensor? gate, "
     "str precision='16bit') -> Tensor",
-    check=_check_tiled,
-    allocate=like_first,
-    plan=_plan_tiled,
+    _check_tiled,
+    _describe_tiled,
 )
-_raster = register(
+_raster = register_video(
     "video_sparse_attn_3d(Tensor q, Tensor k, Tensor v, float sparsity, SymInt[] tile_size, "
     "Tensor? gate, str precision='16bit', SymInt? topk=None) -> Tensor",
-    check=_check_raster,
-    allocate=like_first,
-    plan=_plan_raster,
+    _check_raster,
+    _describe_raster,
 )

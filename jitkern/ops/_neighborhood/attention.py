@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.columns import QUERY_TILE, total_tiles
 from jitkern.ops._neighborhood.launch import attend
+from jitkern.ops._neighborhood.natten import with_options
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import (
     HALF_DTYPES,
@@ -19,6 +21,7 @@ from jitkern.ops._shared.checks import (
     check_head_size,
     check_scale,
     check_tensor,
+    tile_counts,
     triple,
 )
 from jitkern.ops._shared.plan import Plan
@@ -114,16 +117,41 @@ def _plan(
     return out
 
 
+def _train_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> Tensor:
+    ones, causal = (1, 1, 1), (False, False, False)
+    return with_options(q, k, v, window, ones, ones, causal, scale, None, None, False)[0]
+
+
+def _train_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> Tensor:
+    """On copies in raster order."""
+
+    def untiled(x: Tensor, tile: Triple) -> Tensor:
+        (t, h, w), (a, b, c) = tile_counts(grid, tile), tile
+        x = x.unflatten(1, (w, h, t, c, b, a)).permute(0, 3, 6, 2, 5, 1, 4, 7, 8)
+        return x.flatten(5, 6).flatten(3, 4).flatten(1, 2)[:, : grid[0], : grid[1], : grid[2]]
+
+    out = _train_raster(
+        untiled(q, QUERY_TILE), untiled(k, KEY_TILE), untiled(v, KEY_TILE), window, 1.0
+    )
+    (t, h, w), (a, b, c) = tile_counts(grid, QUERY_TILE), QUERY_TILE
+    out = F.pad(out, (0, 0, 0, 0, 0, w * c - grid[2], 0, h * b - grid[1], 0, t * a - grid[0]))
+    out = out.reshape(q.shape[0], t, a, h, b, w, c, *q.shape[2:])
+    return out.permute(0, 5, 3, 1, 6, 4, 2, 7, 8).reshape(q.shape).contiguous()
+
+
 _raster = register(
     "neighborhood_attention_3d(Tensor q, Tensor k, Tensor v, SymInt[] window, float? scale) "
     "-> Tensor",
     check=_check_raster,
     allocate=like_first,
     plan=_plan_raster,
+    train=_train_raster,
+    autocasts=True,
 )
 _tiled = register(
     "fna3d(Tensor query, Tensor key, Tensor value, SymInt[] shape, SymInt[] window) -> Tensor",
     check=_check_tiled,
     allocate=like_first,
     plan=_plan,
+    train=_train_tiled,
 )

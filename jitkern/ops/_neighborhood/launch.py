@@ -179,9 +179,15 @@ def _portable(plan: Plan, call: Call) -> None:
         steps = (0, 0, 0) if more is None else outer_strides(more)
         args |= {f"{name}_{a}": step for a, step in zip(kernels.TILED_AXES, steps, strict=True)}
         args[name] = more
-    args["per_row"] = ceil_div(1 << 16, shapes.tile[2])
-    args["per_frame"] = ceil_div(1 << 16, shapes.tile[1] * shapes.tile[2])
-    plan.launch(variant, _count_jobs(call, shapes), **args)
+    plan.launch(variant, _count_jobs(call, shapes), **args, **reciprocals(shapes.tile))
+
+
+def reciprocals(tile: Triple) -> dict[str, int]:
+    """By which the portable kernels divide."""
+    return {
+        "per_row": ceil_div(1 << 16, tile[2]),
+        "per_frame": ceil_div(1 << 16, tile[1] * tile[2]),
+    }
 
 
 def default_box(axes: Axes, is_tiled: bool) -> Triple:
@@ -210,7 +216,12 @@ def _general_arguments(call: Call, shapes: Shapes) -> dict[str, Any]:
     args = {"out": call.out, **optional(lse=call.lse)}
     args |= {"heads": heads, "heads_per_key": heads // call.k.shape[-2]}
     args |= {"additional": call.additional, "scale": call.scale}
-    for name, axis, side in zip("thw", call.axes, shapes.tile, strict=True):
+    return args | axis_arguments(call.axes, shapes.tile)
+
+
+def axis_arguments(axes: Axes, tile: Triple) -> dict[str, int]:
+    args: dict[str, int] = {}
+    for name, axis, side in zip("thw", axes, tile, strict=True):
         values = zip(kernels.AXIS_FIELDS, (*axis, side, ceil_div(axis.line, side)), strict=True)
         args |= {f"{field}_{name}": int(value) for field, value in values}
     return args

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import MERGE, MERGE_CHUNKS, MERGE_PARTS
+from jitkern._builtin.neighborhood_backward import MERGE_BACKWARD, MERGE_ROWS
 from jitkern.ops._shared.checks import HALF_DTYPES, check_alike, check_gpu_inputs, check_tensor
+from jitkern.ops._shared.gradients import differentiable
 from jitkern.ops._shared.plan import Plan, optional
-from jitkern.ops._shared.registration import register
+from jitkern.ops._shared.registration import like_first, register
 
 _OP = "merge_attentions"
 _CHUNK = 8  # channels
@@ -81,7 +83,42 @@ def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         args |= {"earlier_lse": lse, **optional(earlier=out)}
 
 
-# Each output is followed by its lse.
+def _plan_backward(plan: Plan, *tensors: Tensor) -> list[Tensor]:
+    d_out, d_lse, out, lse, *parts = (plan.aligned(plan.contiguous(x).view(-1)) for x in tensors)
+    gradients = [plan.empty(x.shape, x.dtype) for x in tensors[4:]]
+    for i in range(0, len(parts), 2):
+        plan.launch(
+            MERGE_BACKWARD.variant(out.dtype),
+            ceil_div(lse.numel(), MERGE_ROWS),
+            d_part=gradients[i],
+            d_part_lse=gradients[i + 1],
+            part=parts[i],
+            part_lse=parts[i + 1],
+            d_out=d_out,
+            d_lse=d_lse,
+            out=out,
+            lse=lse,
+            rows=lse.numel(),
+            dim=tensors[0].shape[-1],
+        )
+    return gradients
+
+
+def _forward(*parts: Tensor) -> tuple[Any, Sequence[Tensor]]:
+    return (merged := _merge(*parts)), (*merged, *parts)
+
+
+# Each output is followed by its lse. Here the merged pair's gradients and that pair come first.
+_backward = register(
+    f"{_OP}_backward(Tensor[] parts) -> Tensor[]",
+    check=_check,
+    allocate=lambda *parts: [like_first(x) for x in parts[4:]],
+    plan=_plan_backward,
+)
 _merge = register(
-    f"{_OP}(Tensor[] parts) -> (Tensor, Tensor)", check=_check, allocate=_allocate, plan=_plan
+    f"{_OP}(Tensor[] parts) -> (Tensor, Tensor)",
+    check=_check,
+    allocate=_allocate,
+    plan=_plan,
+    train=differentiable(_OP, _forward, _backward),
 )

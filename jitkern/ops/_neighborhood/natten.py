@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jitkern._builtin.neighborhood import HEAD_SIZES
 from jitkern.ops._neighborhood.axis import Axis
+from jitkern.ops._neighborhood.backward import attend_backward
 from jitkern.ops._neighborhood.launch import attend, on_three_axes
 from jitkern.ops._shared.checks import (
     BSHD,
@@ -20,6 +21,7 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     whole_number,
 )
+from jitkern.ops._shared.gradients import differentiable, register_backward
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import register
 
@@ -59,7 +61,7 @@ def _for_rank(rank: int) -> Any:
         for name in tuning:
             if name not in _TUNING_KEYWORDS:
                 raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
-        out, lse = _attend(
+        out, lse = with_options(
             *(query, key, value, _sizes(op, "kernel_size", kernel_size, rank)),
             _sizes(op, "stride", 1 if stride is None else stride, rank),
             _sizes(op, "dilation", 1 if dilation is None else dilation, rank),
@@ -187,11 +189,30 @@ def _plan(plan: Plan, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> 
     return out, lse
 
 
-_attend = register(
+def _plan_backward(plan: Plan, given: Sequence[Tensor], *args: Any) -> list[Tensor]:
+    query, key, value, *options, scale, more_k, more_v, _ = args
+    axes = [*map(Axis, query.shape[1:-2], *options)]
+    more = [] if more_k is None else [more_k, more_v]
+    return attend_backward(plan, given, (query, key, value), more, axes, scale)
+
+
+def _train(*args: Any) -> tuple[Tensor, Tensor]:
+    """The backward pass needs the lse, whether or not the caller does."""
+    out, lse = _with_lse(*args[:-1], True)
+    return out, lse if args[-1] else lse.detach().new_empty([0])
+
+
+def _forward(*args: Any) -> tuple[Any, Sequence[Any]]:
+    return (outputs := with_options(*args)), (*outputs, *args)
+
+
+_SCHEMA = (
     "neighborhood_attention(Tensor query, Tensor key, Tensor value, SymInt[] kernel_size, "
     "SymInt[] stride, SymInt[] dilation, bool[] is_causal, float? scale, Tensor? additional_keys, "
-    "Tensor? additional_values, bool return_lse) -> (Tensor, Tensor)",
-    check=_check,
-    allocate=_allocate,
-    plan=_plan,
+    "Tensor? additional_values, bool return_lse) -> (Tensor, Tensor)"
+)
+_backward = register_backward(_SCHEMA, _check, _plan_backward)
+_with_lse = differentiable("neighborhood_attention", _forward, _backward)
+with_options = register(
+    _SCHEMA, check=_check, allocate=_allocate, plan=_plan, train=_train, autocasts=True
 )

@@ -28,6 +28,10 @@ def on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def needs_gradient(*args: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+
+
 def check_tensor(
     op: str, name: str, tensor: Tensor, layout: Sequence[str], dtypes: Collection[torch.dtype]
 ) -> None:
@@ -41,17 +45,12 @@ def check_tensor(
 
 
 def check_gpu_inputs(op: str, *tensors: Tensor) -> None:
-    """All on one CUDA device, and none in need of a gradient."""
+    """All on one CUDA device."""
     device = tensors[0].device
     for tensor in tensors:
         if not on_gpu(tensor) or tensor.device != device:
             places = ", ".join(str(tensor.device) for tensor in tensors)
             raise ValueError(f"{op} takes tensors on one CUDA device, not on {places}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{op} has no backward pass, but an input requires a gradient; "
-                "call it under torch.no_grad() or detach the input"
-            )
 
 
 def check_alike(op: str, names: str, first: Tensor, *others: Tensor) -> None:

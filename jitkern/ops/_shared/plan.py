@@ -51,8 +51,10 @@ class Plan:
             like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
             stand_ins[slot - 1] = self._stand_in(slot, like, x.data_ptr() % _ALIGNMENT)
         result = planner(self, *stand_ins)
-        outputs = [self._use(x) for x in (result if isinstance(result, tuple) else [result])]
-        self._result = operator.itemgetter(*outputs)
+        outputs = [self._use(x) for x in ([result] if isinstance(result, Tensor) else result)]
+        self._result: Callable[[list[Any]], Any] = operator.itemgetter(*outputs)
+        if isinstance(result, list):
+            self._result = lambda tensors: [tensors[slot] for slot in outputs]
         self._offsets, self._workspace_bytes = {}, 0
         for slot, step in self._last_use.items():
             if slot in self._small and slot not in outputs:
@@ -165,6 +167,11 @@ class Plan:
         make = partial(torch.full, tuple(shape), value, dtype=torch.int32, device=self.device)
         return self.made_by(make, shape, torch.int32)
 
+    def zero(self, x: Tensor) -> Tensor:
+        """Fill `x` in place."""
+        self.made_by(Tensor.zero_, [0], x.dtype, x)
+        return x
+
     def copy(self, x: Tensor) -> Tensor:
         clone = partial(Tensor.clone, memory_format=torch.contiguous_format)
         return self.made_by(clone, x.shape, x.dtype, x)
@@ -209,11 +216,11 @@ def planned(
     plans: Memo[Hashable, Plan] = Memo()
 
     def run(*args: Any) -> R:
-        facts: list[Any] = [torch.is_grad_enabled()]
+        facts: list[Any] = []
         for x in args:
             if isinstance(x, Tensor):
                 skew = x.data_ptr() % _ALIGNMENT
-                facts += x.dtype, x.device, x.shape, x.stride(), skew, x.requires_grad
+                facts += x.dtype, x.device, x.shape, x.stride(), skew
             else:
                 facts.append(x.hex() if type(x) is float else x)  # which tells 0.0 from -0.0
         plan = plans.get(key := tuple(facts))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.varlen import DTYPES, PACK, PACK_BLOCK, SCATTER, SCATTER_BLOCK
+from jitkern._builtin.varlen import DTYPES, PACK, PACK_BLOCK, SCATTER, SCATTER_BLOCK, SUM_ROWS
 from jitkern.ops._shared.checks import (
     BSHD,
     check_alike,
@@ -16,6 +16,7 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     whole_number,
 )
+from jitkern.ops._shared.gradients import differentiable
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import register
 
@@ -147,11 +148,51 @@ def _plan_scatter(plan: Plan, packed: Tensor, inverse: Tensor, batch: int, seqle
     return out
 
 
+def _plan_sums(plan: Plan, *args: Any) -> list[Tensor]:
+    """Sorting keeps the sums right, and in a fixed order, where an index is repeated."""
+    *sources, indices, rows = args
+    shape, dtype = (*rows, *sources[0].shape[-2:]), sources[0].dtype
+
+    def sort(indices: Tensor) -> Tensor:
+        ascending, order = indices.long().sort(stable=True)
+        bounds = torch.arange(math.prod(rows) + 1, device=indices.device)
+        return torch.cat([order, torch.searchsorted(ascending, bounds)])
+
+    lengths = [len(indices), math.prod(rows) + 1]
+    order, starts = plan.made_by(sort, [sum(lengths)], torch.int64, indices).split(lengths)
+    sums = [plan.empty(shape, dtype) for _ in sources]
+    for source, out in zip(sources, sums, strict=True):
+        source = plan.reshape(source, len(indices), *shape[-2:])
+        wide, units = _in_units(plan, out, ("token", "head"), source=source)
+        programs = ceil_div(units["total_units"], SCATTER_BLOCK)
+        variant = SUM_ROWS.variant(dtype, WIDE=wide)
+        plan.launch(variant, programs, out=out, order=order, starts=starts, **units)
+    return sums
+
+
+# The gradients of gathered rows, the indices that gathered them, and the shape of the source's rows.
+_sums = register(
+    "varlen_backward(Tensor[] gradients, Tensor indices, SymInt[] rows) -> Tensor[]",
+    check=lambda *args: check_gpu_inputs("varlen_backward", *args[:-1]),
+    allocate=lambda *args: [x.new_empty((*args[-1], *x.shape[-2:])) for x in args[:-2]],
+    plan=_plan_sums,
+)
+
+
+def _pack_forward(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> tuple[Three, Any]:
+    return _pack(q, k, v, indices), (indices, tuple(q.shape[:2]))
+
+
+def _scatter_forward(packed: Tensor, inverse: Tensor, *shape: int) -> tuple[Tensor, Any]:
+    return _scatter(packed, inverse, *shape), (inverse, (packed.shape[0],))
+
+
 _pack = register(
     "fused_pack_qkv(Tensor q, Tensor k, Tensor v, Tensor indices) -> (Tensor, Tensor, Tensor)",
     check=_check_pack,
     allocate=_allocate_packed,
     plan=_plan_pack,
+    train=differentiable("fused_pack_qkv", _pack_forward, _sums),
 )
 _scatter = register(
     "fused_scatter_to_padded(Tensor out_unpad, Tensor inv_indices, SymInt batch_size, "
@@ -159,4 +200,5 @@ _scatter = register(
     check=_check_scatter,
     allocate=_allocate_padded,
     plan=_plan_scatter,
+    train=differentiable("fused_scatter_to_padded", _scatter_forward, _sums),
 )

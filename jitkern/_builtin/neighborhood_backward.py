@@ -1,0 +1,63 @@
+"""The backward passes of neighbourhood attention and of the merging of results."""
+
+import os
+
+from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, RASTER_AXES, SOURCES
+from jitkern._builtin.neighborhood import AXIS_FIELDS, HEAD_SIZES, TILED_AXES
+from jitkern._declare.kernel import Kernel
+from jitkern._declare.registry import Family, families
+
+_FOLDER = SOURCES / "neighborhood"
+
+MERGE_ROWS = 32
+
+families["neighborhood_attention_backward"] = Family(traits=["DIM"], is_backward=True)
+families["merge_attentions_backward"] = Family(is_backward=True)
+
+_SOURCES = ("own_qk", "own_ov", "qk", "ov")
+
+PORTABLE = Kernel(
+    "neighborhood_attention_backward",
+    source=_FOLDER / "neighborhood_backward.py",
+    entry="neighborhood_backward",
+    args={
+        **dict.fromkeys((*_SOURCES, "more_k", "more_v", "d_qk", "d_v", "out"), "*T:16"),
+        **dict.fromkeys(("lse", "d_lse", "delta"), "*f32"),
+        **{f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS},
+        **dict.fromkeys(("own_length", "heads", "heads_per_key", "additional"), "i32"),
+        "scale": "f32",
+        **dict.fromkeys(("per_row", "per_frame", "log_t", "log_h", "log_w"), "i32"),
+        **dict.fromkeys(("row_starts", "frame_starts"), "u64"),
+        **{f"{x}_{axis}": "i64:8" for x in _SOURCES for axis in RASTER_AXES},
+        **{f"more_{x}_{axis}": "i64:8" for x in "kv" for axis in TILED_AXES},
+    },
+    dtypes=ATTENTION_DTYPES,
+    constants={
+        "DIM": HEAD_SIZES,
+        "FOR_KEYS": [False, True],
+        "STEP": [int(os.environ.get("X_STEP", 64))],
+    },
+    include_dirs=[BACKWARD_HELPERS],
+    options={
+        "num_warps": 4,
+        "num_stages": int(os.environ.get("X_STAGES", 2)),
+        **({"maxnreg": int(os.environ["X_REGS"])} if "X_REGS" in os.environ else {}),
+    },
+)
+
+MERGE_BACKWARD = Kernel(
+    "merge_attentions_backward",
+    source=_FOLDER / "merge.py",
+    args={
+        **{
+            name: kind
+            for pair in ("d_part d_part_lse", "part part_lse", "d_out d_lse", "out lse")
+            for name, kind in zip(pair.split(), ("*T:16", "*f32"), strict=True)
+        },
+        "rows": "i64",
+        "dim": "i32:8",
+    },
+    dtypes=(*ATTENTION_DTYPES, "float32"),
+    tiles=[{"ROWS": MERGE_ROWS, "CHANNELS": 64}],
+    options={"num_warps": 4},
+)

@@ -1,0 +1,215 @@
+"""The launches of block-sparse attention's backward pass, which works in slices of 64 rows.
+
+It finds what each query brings, turns the chosen blocks into links between slices, and then runs
+one kernel twice: for the queries' gradient, and for those of the keys and values.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import block_sparse_backward as kernels
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.common import ceil_div
+from jitkern.ops._block_sparse.choices import Bits
+from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs
+from jitkern.ops._shared.plan import Plan, optional, strides
+
+_SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
+
+
+class Side(NamedTuple):
+    """Q and dO, or K and V, as aligned BHSD tensors, with what becomes of their gradients."""
+
+    qk: Tensor
+    ov: Tensor
+    gradients: Sequence[Tensor]  # to fill, with Q's heads and like strides: dQ, or dK and dV
+    sizes: Tensor | None = None  # of the blocks. Queries without end where their gradients do.
+    d_means: Sequence[Tensor] = ()  # to share among each block's real rows, over the block size
+
+
+class Results(NamedTuple):
+    """Of the forward pass, with no coarse term. Rows are tokens as in the gradients."""
+
+    out: Tensor
+    lse: Tensor
+    d_lse: Tensor | None = None
+
+
+def attend_backward(
+    plan: Plan,
+    queries: Side,
+    keys: Side,
+    results: Results,
+    chosen: Bits,
+    scale: float | None = None,
+    tokens: Tensor | None = None,  # as for `attend`, of dO and the gradients; not of Q, K and V
+) -> None:
+    """Fill both sides' gradients."""
+    assert keys.sizes is not None
+    batch, heads, rows, dim = queries.qk.shape
+    dtype, block = queries.qk.dtype, keys.qk.shape[2] // len(keys.sizes)
+    X = {
+        k: int(os.environ.get(k, d))
+        for k, d in dict(X_SHARED=2, X_NARROW=0, X_EARLY=0, X_REGISTERS=224).items()
+    }
+    hoppers = [kernels.HOPPER.variant(dtype, DIM=dim, FOR_KEYS=x, **X) for x in (False, True)]
+    on_hopper = all([plan.can_use(variant) for variant in hoppers])
+    multiple = _SHORT_PIECE if on_hopper else 1
+    d_out, lse, delta, query_sizes = _prepare(plan, queries, results, block, multiple, tokens)
+    queries = queries._replace(ov=d_out)
+    *links, key_sizes = _link(plan, chosen, query_sizes, keys.sizes, block)
+    sides = (queries, query_sizes), (keys, key_sizes)
+
+    for for_keys in (False, True):
+        (own, own_sizes), (other, other_sizes) = sides[for_keys], sides[not for_keys]
+        args = _own_arguments(own, other, lse, delta, scale, tokens)
+        args |= {"own_sizes": own_sizes, "own_sizes_step": _step(own_sizes), "block_size": block}
+        if on_hopper:
+            most = other_sizes.shape[-1] if for_keys else chosen.most * block // SLICE
+            sums = dim // 2 * len(own.gradients)
+            args |= deal_jobs(
+                plan, Bits(links[for_keys], most), other.qk, other_sizes, batch * heads, sums
+            )
+            for name, x in (("qk", other.qk), ("ov", other.ov)):
+                args[f"{name}_tall"] = args[f"{name}_short"] = x.unflatten(2, (-1, SLICE))
+            jobs = batch * heads * ceil_div(own_sizes.shape[-1], 2)
+            plan.launch(hoppers[for_keys], min(jobs, plan.multiprocessors), **args)
+        else:
+            most_links = batch * heads * rows // SLICE * chosen.most * block // SLICE
+            lists = _list(plan, links[for_keys], other_sizes, most_links)
+            _portable(plan, own, other, for_keys, args | lists)
+
+
+def attend_all_backward(plan: Plan, queries: Side, keys: Side, lse: Tensor, delta: Tensor) -> None:
+    """The same for dense attention over any number of rows, given `lse` in base 2 and delta."""
+    for for_keys, own, other in ((False, queries, keys), (True, keys, queries)):
+        args = _own_arguments(own, other, lse, delta, None, None)
+        args |= {"own_sizes": None, "own_sizes_step": 0, "block_size": SLICE}
+        _portable(plan, own, other, for_keys, args | {"entries": None, "spans": None})
+
+
+def _step(sizes: Tensor) -> int:
+    """From one head's sizes to the next's."""
+    return sizes.shape[-1] if sizes.dim() > 1 else 0
+
+
+def _prepare(
+    plan: Plan, queries: Side, results: Results, block: int, multiple: int, tokens: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dO in the order of the rows, each row's lse and delta, and each slice's size."""
+    q, d_out, out = queries.qk, queries.ov, plan.aligned(results.out)
+    batch, heads, rows, dim = q.shape
+    row_lse, row_delta = (plan.empty((batch, heads, rows), torch.float32) for _ in range(2))
+    slice_sizes = plan.empty((batch, heads, rows // SLICE), torch.int32)
+    tiled = None if tokens is None else plan.empty(q.shape, q.dtype)
+    d_lse = None if results.d_lse is None else plan.contiguous(results.d_lse)
+    plan.launch(
+        kernels.PREPARE.variant(q.dtype, DIM=dim),
+        slice_sizes.numel(),
+        row_lse=row_lse,
+        row_delta=row_delta,
+        slice_sizes=slice_sizes,
+        tiled=tiled,
+        d_out=d_out,
+        out=out,
+        lse=plan.contiguous(results.lse),
+        heads=heads,
+        slices=rows // SLICE,
+        block_size=block,
+        last_multiple=multiple,
+        **optional(d_lse=d_lse, sizes=queries.sizes, tokens=tokens),
+        **strides(TOKEN_AXES, d_out=d_out, out=out),
+    )
+    return d_out if tiled is None else tiled, row_lse, row_delta, slice_sizes
+
+
+def _link(
+    plan: Plan, chosen: Bits, query_sizes: Tensor, sizes: Tensor, block: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Bits by slice of queries and by slice of keys, and the sizes of the latter."""
+    (batch, heads, queries), keys = query_sizes.shape, len(sizes) * block // SLICE
+    query_words, key_words = ceil_div(queries, 32), ceil_div(keys, 32)
+    by_query = plan.empty((batch, heads, queries, key_words), torch.int32)
+    by_key = plan.empty((batch, heads, keys, query_words), torch.int32)
+    key_sizes = plan.empty([keys], torch.int32)
+    plan.launch(
+        kernels.LINK.variant(),
+        batch * heads * query_words * ceil_div(key_words, kernels.LINK_WORDS),
+        by_query=by_query,
+        by_key=by_key,
+        key_sizes=key_sizes,
+        chosen=chosen.words,
+        query_sizes=query_sizes,
+        sizes=sizes,
+        heads=heads,
+        query_slices=queries,
+        key_slices=keys,
+        block_size=block,
+        **strides(("batch", "head"), chosen=chosen.words),
+    )
+    return by_query, by_key, key_sizes
+
+
+def _list(plan: Plan, links: Tensor, sizes: Tensor, most: int) -> dict[str, Tensor]:
+    rows = links.shape[:3].numel()
+    lists = {
+        "entries": plan.empty([most], torch.int32),
+        "spans": plan.empty((rows, 2), torch.int64),
+    }
+    plan.launch(
+        kernels.LIST_LINKS.variant(),
+        rows,
+        taken=plan.zero(plan.empty([1], torch.int64)),
+        links=links,
+        sizes=sizes,
+        own_slices=links.shape[2],
+        other_slices=sizes.shape[-1],
+        sizes_step=_step(sizes),
+        **lists,
+    )
+    return lists
+
+
+def _own_arguments(
+    own: Side, other: Side, lse: Tensor, delta: Tensor, scale: float | None, tokens: Tensor | None
+) -> dict[str, Any]:
+    _, own_heads, rows, dim = own.qk.shape
+    d_means: Sequence[Tensor | None] = own.d_means or [None]
+    return {
+        "own_qk": own.qk,
+        "own_ov": own.ov,
+        "d_qk": own.gradients[0],
+        "d_v": own.gradients[-1],
+        "d_qk_means": d_means[0],
+        "d_v_means": d_means[-1],
+        "has_means": int(bool(own.d_means)),
+        "block_sizes": own.sizes,
+        "lse": lse,
+        "delta": delta,
+        "heads": own.gradients[0].shape[1],
+        "own_heads": own_heads,
+        "other_heads": other.qk.shape[1],
+        "own_slices": ceil_div(rows, SLICE),
+        "scale": dim**-0.5 if scale is None else scale,
+        **optional(tokens=tokens),
+        **strides(TOKEN_AXES, own_qk=own.qk, own_ov=own.ov, d=own.gradients[0]),
+    }
+
+
+def _portable(plan: Plan, own: Side, other: Side, for_keys: bool, args: dict[str, Any]) -> None:
+    batch, _, rows, dim = own.qk.shape
+    plan.launch(
+        kernels.PORTABLE.variant(own.qk.dtype, DIM=dim, FOR_KEYS=for_keys),
+        batch * args["heads"] * args["own_slices"],
+        qk=other.qk,
+        ov=other.ov,
+        has_links=int(args["spans"] is not None),
+        own_rows=rows,
+        other_rows=other.qk.shape[2],
+        **strides(TOKEN_AXES, qk=other.qk, ov=other.ov),
+        **args,
+    )

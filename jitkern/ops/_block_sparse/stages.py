@@ -1,0 +1,235 @@
+"""The two stages of video sparse attention and their gradients, whatever the tokens' layout."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import block_sparse as kernels
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.block_sparse_backward import SPLIT_COARSE
+from jitkern._builtin.common import ceil_div
+from jitkern.ops._block_sparse.backward import Results, Side, attend_all_backward, attend_backward
+from jitkern.ops._block_sparse.choices import Bits, Choices, from_lists
+from jitkern.ops._block_sparse.keys import pool_keys
+from jitkern.ops._block_sparse.launch import as_int32, attend
+from jitkern.ops._block_sparse.pooling import pool
+from jitkern.ops._block_sparse.tiles import Layout, tile_volume, tiled_tokens
+from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
+from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.registration import like_first
+
+
+class Video(NamedTuple):
+    """A call. Its tensors are BHSD in padded blocks, or have their heads last but one."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+    blocks: Layout | tuple[Tensor, Tensor]  # a layout of tokens, or the queries' and keys' sizes
+    topk: Callable[[], int]  # lazy, so that tracing need not round a symbolic size
+    precision: str
+    has_coarse: bool = True
+    prefix: int = 0  # blocks that see all, and that all see
+
+    @property
+    def heads_axis(self) -> int:
+        return -2 if isinstance(self.blocks, Layout) else 1
+
+    def counts(self) -> tuple[int, int, int]:
+        """Blocks of queries and of keys, and the rows of one."""
+        if isinstance(layout := self.blocks, Layout):
+            return (blocks := layout.tiles + layout.other_blocks), blocks, tile_volume(layout.tile)
+        query_blocks, key_blocks = self.blocks[0].shape[0], self.blocks[1].shape[0]
+        return query_blocks, key_blocks, self.k.shape[2] // key_blocks
+
+    def by_head(self, plan: Plan, x: Tensor) -> Tensor:
+        """Aligned BHSD, and a view if `x` is new."""
+        if isinstance(self.blocks, Layout):
+            x = plan.reshape(x, len(x), -1, *x.shape[-2:]).transpose(1, 2)
+        return plan.aligned(x)
+
+    def tables(self, plan: Plan) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The sizes of the queries' and of the keys' blocks, and each row's token."""
+        if not isinstance(self.blocks, Layout):
+            return as_int32(plan, self.blocks[0]), as_int32(plan, self.blocks[1]), None
+        blocks, _, block = self.counts()
+        look_up = partial(tiled_tokens, plan.device, self.blocks)
+        table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
+        return table[-blocks:], table[-blocks:], table[:-blocks]
+
+
+def register_video(
+    schema: str, check: Callable[..., None], describe: Callable[..., Video]
+) -> Callable[..., Tensor]:
+    """`describe` takes the op's arguments, of which Q, K, V and the gate come in that order."""
+    return register_attention(
+        schema,
+        check=check,
+        allocate=like_first,
+        plan=lambda plan, *args, kept=None: _forward(plan, describe(*args), kept),
+        backward=lambda plan, given, *args: _backward(plan, describe(*args), *given),
+        kept=Kept(
+            lambda *args: _allocate_kept(describe(*args)),
+            lambda out, fine, *others: (fine if fine.dim() > 1 else out, *others),
+        ),
+    )
+
+
+def _allocate_kept(video: Video) -> list[Tensor]:
+    """The output without the coarse term, if it has one; the lse; and the chosen blocks' bits."""
+    q, (query_blocks, key_blocks, block) = video.q, video.counts()
+    heads = q.shape[0], q.shape[video.heads_axis]
+    return [
+        q.new_empty(q.shape if video.has_coarse else [0]),
+        q.new_empty((*heads, query_blocks * block), dtype=torch.float32),
+        q.new_empty((*heads, query_blocks, ceil_div(key_blocks, 32)), dtype=torch.int32),
+    ]
+
+
+def _forward(plan: Plan, video: Video, kept: Sequence[Tensor] | None) -> Tensor:
+    if video.q.numel() == 0:
+        return plan.empty(video.q.shape, video.q.dtype)
+    q, k, v = (video.by_head(plan, x) for x in (video.q, video.k, video.v))
+    query_sizes, key_sizes, tokens = video.tables(plan)
+    keys, key_means, value_means = pool_keys(plan, k, v, key_sizes, video.precision, tokens)
+    query_means = pool(plan, q, query_sizes, video.counts()[2], q.dtype, tokens)
+    coarse, _, ranks = _attend_means(plan, query_means, key_means, value_means, has_ranks=True)
+    choices = _choose(plan, video, ranks)
+    out = plan.empty(video.q.shape, q.dtype)  # only now, so that it can take the ranks' memory
+    more: dict[str, Any] = {"tokens": tokens, "coarse": coarse if video.has_coarse else None}
+    if video.gate is not None:
+        more["gate"] = video.by_head(plan, video.gate)
+    if kept:
+        fine, more["lse"], bits = kept
+        more["fine"] = video.by_head(plan, fine) if video.has_coarse else None
+        choices.convert(plan, choices.to_bits, bits=plan.zero(bits))
+    attend(plan, q, keys, video.by_head(plan, out), choices, **more)
+    return out
+
+
+def _attend_means(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, has_ranks: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The coarse output, its lse in base 2, and the scores' ranks."""
+    batch, heads, query_blocks, dim = q.shape
+    key_blocks, tile = k.shape[2], kernels.COARSE_TILE
+    coarse, lse = (plan.empty(q.shape[:n], torch.float32) for n in (4, 3))
+    stride = ceil_div(key_blocks, tile) * tile if has_ranks else 0
+    ranks = plan.empty((*lse.shape, stride), torch.int32)
+    plan.launch(
+        kernels.COARSE.variant(q.dtype, DIM=dim),
+        batch * heads * ceil_div(query_blocks, tile),
+        q=q,
+        k=k,
+        v=v,
+        coarse=coarse,
+        lse=lse,
+        scale=math.log2(math.e) / dim**0.5,
+        heads_per_key=heads // k.shape[1],
+        query_blocks=query_blocks,
+        key_blocks=key_blocks,
+        rank_stride=stride,
+        ranks=ranks,
+    )
+    return coarse, lse, ranks
+
+
+def _most_chosen(video: Video) -> int:
+    key_blocks = video.counts()[1]
+    return key_blocks if video.prefix else min(video.topk(), key_blocks)
+
+
+def _choose(plan: Plan, video: Video, ranks: Tensor) -> Choices:
+    """Each query block's `topk` best key blocks, beside the prefix."""
+    (query_blocks, key_blocks, _), rows = video.counts(), ranks.shape[:3]
+    lists, counts = (plan.empty((*rows, *n), torch.int32) for n in ([_most_chosen(video)], []))
+    plan.launch(
+        kernels.TOP_BLOCKS.variant(),
+        rows.numel(),
+        ranks=ranks,
+        lists=lists,
+        counts=counts,
+        query_blocks=query_blocks,
+        key_blocks=key_blocks,
+        rank_stride=ranks.shape[3],
+        list_length=lists.shape[3],
+        prefix=video.prefix,
+        topk=min(video.topk(), key_blocks - video.prefix),
+    )
+    return from_lists(lists, counts, key_blocks)
+
+
+def _backward(
+    plan: Plan, video: Video, d_out: Tensor, fine: Tensor, lse: Tensor, bits: Tensor
+) -> list[Tensor]:
+    """The means are found again, in the passes that put Q, K and V in the order of the rows."""
+    axis, (query_sizes, key_sizes, tokens) = video.heads_axis, video.tables(plan)
+    heads, block, dtype = video.q.shape[axis], video.counts()[2], video.q.dtype
+    rows, means = [], []
+    for x, sizes in ((video.q, query_sizes), (video.k, key_sizes), (video.v, key_sizes)):
+        x = video.by_head(plan, x)
+        tiled = (
+            None if tokens is None else plan.empty((*x.shape[:2], len(tokens), x.shape[3]), dtype)
+        )
+        means.append(pool(plan, x, sizes, block, dtype, tokens, tiled))
+        rows.append(x if tiled is None else tiled)
+    d_out = video.by_head(plan, d_out)
+    d_means, d_gates = (
+        _coarse_backward(plan, video, d_out, means, query_sizes, tokens) if video.has_coarse else ([], [])
+    )
+
+    dq, dk, dv = (for_each_head(plan, x, heads, axis) for x in (video.q, video.k, video.v))
+    gradients = [video.by_head(plan, x) for x in (dq, dk, dv)]
+    attend_backward(
+        plan,
+        Side(rows[0], d_out, gradients[:1], query_sizes, d_means[:1]),
+        Side(rows[1], rows[2], gradients[1:], key_sizes, d_means[1:]),
+        Results(video.by_head(plan, fine), lse),
+        Bits(plan.contiguous(bits), _most_chosen(video)),
+        tokens=tokens,
+    )
+    return [dq, *(sum_groups(plan, x, video.k, axis) for x in (dk, dv)), *d_gates]
+
+
+def _coarse_backward(
+    plan: Plan,
+    video: Video,
+    d_out: Tensor,
+    means: Sequence[Tensor],
+    sizes: Tensor,
+    tokens: Tensor | None,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The means' gradients, over the block size, and the gate's if there is one."""
+    (q, k, v), (batch, heads, blocks, dim) = means, means[0].shape
+    coarse, lse, _ = _attend_means(plan, q, k, v, has_ranks=False)
+    d_coarse, delta = plan.empty(q.shape, q.dtype), plan.empty(lse.shape, torch.float32)
+    d_gates, gate, d_gate = [], None, None
+    if video.gate is not None:
+        d_gates = [plan.empty(video.gate.shape, q.dtype)]
+        gate, d_gate = video.by_head(plan, video.gate), video.by_head(plan, d_gates[0])
+    views = {"gate": gate, "d": d_gate}
+    plan.launch(
+        SPLIT_COARSE.variant(q.dtype, DIM=dim),
+        batch * heads * blocks,
+        d_gate=d_gate,
+        d_coarse=d_coarse,
+        delta=delta,
+        d_out=d_out,
+        coarse=coarse,
+        sizes=sizes,
+        heads=heads,
+        blocks=blocks,
+        block_size=video.counts()[2],
+        **optional(gate=gate, tokens=tokens),
+        **strides(
+            TOKEN_AXES, d_out=d_out, **{n: d_out if x is None else x for n, x in views.items()}
+        ),
+    )
+    d_means = [for_each_head(plan, x, heads, 1) for x in means]
+    attend_all_backward(plan, Side(q, d_coarse, d_means[:1]), Side(k, v, d_means[1:]), lse, delta)
+    return d_means, d_gates

@@ -1,0 +1,89 @@
+"""Compares an op's gradients with those of fp32 autograd on a plain reference."""
+
+import torch
+
+from jitkern import ops
+from tests.support import block_sparse as blocks
+from tests.support import neighborhood as windows
+from tests.support.devices import half
+
+BOUND = 0.01  # on each gradient's relative L2 error
+
+
+def leaves(tensors, dtype=None):
+    return [x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors]
+
+
+def as_tuple(results):
+    return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+
+
+def gradients(function, tensors, d_results):
+    tensors = leaves(tensors)
+    return torch.autograd.grad(as_tuple(function(*tensors)), tensors, d_results)
+
+
+def assert_near(found, expected, bound=BOUND):
+    for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert ours.shape == theirs.shape and ours.isfinite().all(), i
+        # The second term is for gradients that cancel, as those of a row with one key do.
+        error, least = (ours.float() - theirs).norm(), 1e-5 * theirs.numel() ** 0.5
+        assert error <= bound * theirs.norm() + least, (i, error / theirs.norm())
+
+
+def check(op, reference, tensors, d_results=None, clean=None):
+    """With normal gradients of the results, by default. The reference may get `clean` tensors."""
+    ours, wide = leaves(tensors), leaves(clean or tensors, torch.float32)
+    results = as_tuple(op(*ours))
+    d_results = d_results or [torch.randn_like(x) for x in results]
+    found = torch.autograd.grad(results, ours, d_results)
+    expected = as_tuple(reference(*wide))
+    assert [x.dtype for x in found] == [x.dtype for x in tensors]
+    d_wide = [x.float().nan_to_num() for x in d_results]
+    assert_near(found, torch.autograd.grad(expected, wide, d_wide, materialize_grads=True))
+    return found
+
+
+def check_blocks(q, k, v, block_map, sizes, scale=None, **options):
+    return check(
+        lambda *qkv: ops.block_sparse_attn(*qkv, block_map, sizes, scale=scale),
+        lambda *qkv: blocks.masked_attention(*qkv, block_map, sizes, scale),
+        (q, k, v),
+        **options,
+    )
+
+
+def check_video(device, sizes, q_sizes, topk, block=64, has_gate=True, **options):
+    """With NaN in all padding, the output's gradient included."""
+    q, k, v, _, sizes = blocks.make(device, sizes, len(q_sizes), block=block, **options)
+    q_sizes = torch.tensor(q_sizes, device=device)
+    padding = ~blocks.real_rows(q_sizes, block)[:, None]
+    q, d_out, gate = (torch.randn_like(q).masked_fill(padding, torch.nan) for _ in range(3))
+    tensors = [q, k, v, gate][: 3 + has_gate]
+    return check(
+        lambda *x: ops.video_sparse_attn(*x[:3], sizes, q_sizes, topk, block, *x[3:]),
+        lambda *x: blocks.video_attention(*x[:3], sizes, q_sizes, topk, *x[3:], dtype=q.dtype),
+        tensors,
+        [d_out],
+        clean=[x.nan_to_num() for x in tensors],
+    )
+
+
+def check_windows(
+    device, grid, kernel_size, batch=1, heads=(1, 1), dim=32, more=0, dtype=torch.bfloat16, **options
+):
+    def draw(*shape):
+        return torch.randn(batch, *shape, dim, dtype=half(device, dtype), device=device)
+
+    tensors = [draw(*grid, heads[0]), draw(*grid, heads[1]), draw(*grid, heads[1])]
+    tensors += [draw(more, heads[1]) for _ in range(2 if more else 0)]
+
+    def through(function, **extra):
+        def call(q, k, v, keys=None, values=None):
+            additional = {"additional_keys": keys, "additional_values": values}
+            return function(q, k, v, kernel_size, **options, **additional, **extra)
+
+        return call
+
+    op = windows.BY_RANK[len(grid)]
+    return check(through(op, return_lse=True), through(windows.reference), tensors)
