@@ -73,9 +73,10 @@ def race_on(p: Problem, title, *heats) -> dict[str, float]:
 
 
 def judge(times, name, rivals, target) -> None:
-    if target and (best := min((x for x in rivals if x in times), key=times.get, default=None)):
+    if best := min((x for x in rivals if x in times), key=times.get, default=None):
         ratio = times[best] / times[name]
-        print(f"  {name}: {ratio:.3f} x {best} (target {target}, {verdict(ratio >= target)})")
+        against = f" (target {target}, {verdict(ratio >= target)})" if target else ""
+        print(f"  {name}: {ratio:.3f} x {best}{against}")
 
 
 def edge_tiles(present) -> dict[Case, dict[str, float]]:

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -81,6 +82,19 @@ class Problem:
         reference = torch.cat(references)
         return ((torch.cat(results) - reference).norm() / reference.norm()).item()
 
+    def last_gradients(self, d_out):
+        """Those of the last head's Q, K and V, by fp32 autograd on 32 query blocks at a time."""
+        q, k, v = leaves = [x[0, -1].float().requires_grad_() for x in self.qkv]
+        for rows in torch.arange(len(self.sizes), device="cuda").split(32):
+            queries, d_rows = (x.unflatten(0, (-1, self.block))[rows] for x in (q, d_out[0, -1]))
+            chosen = self.lists[0, -1, rows]
+            keys, values, real = (
+                x.unflatten(0, (-1, self.block))[chosen].flatten(1, 2) for x in (k, v, self.real)
+            )
+            scores = (queries @ keys.mT / DIM**0.5).masked_fill(~real[:, None], -torch.inf)
+            (scores.softmax(-1) @ values).backward(d_rows.float())
+        return [x.grad for x in leaves]
+
 
 def installed() -> set[str]:
     found = {FLEX}
@@ -105,6 +119,24 @@ def cudnn(p: Problem):
         return lambda: attend(*p.qkv, *choices, **block, **how)["o_tensor"]
 
     return {CUDNN: forward(), KPAGE: forward(kpage=layout), SPLITS: forward(kv_splits="auto")}
+
+
+def cudnn_backward(p: Problem, d_out):
+    """Its lists are inverted in each call, as ours are. KPage's layout is made beforehand."""
+    from cudnn.block_sparse_attention import BSA
+
+    choices, block = (p.lists, p.lists.shape[-1], p.sizes), {"sparse_block_size": p.block}
+    results = BSA.block_sparse_attention_forward(*p.qkv, *choices, **block)
+    tensors = d_out, *p.qkv, results["o_tensor"], results["lse_tensor"]
+
+    def backward(**how):
+        found = BSA.block_sparse_attention_backward(*tensors, *choices, **block, **how)
+        return [found[f"d{x}_tensor"] for x in "qkv"]
+
+    if p.block == 64:  # for which KPage has no backward pass
+        return {CUDNN: backward}
+    layout = BSA.kpage_prepare_layout(*choices, **block, q_block_sizes=p.sizes, with_backward=True)
+    return {CUDNN: backward, KPAGE: partial(backward, kpage=layout)}
 
 
 def cudnn_fp8(p: Problem):

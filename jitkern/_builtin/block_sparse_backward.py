@@ -120,7 +120,7 @@ HOPPER = Kernel(
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES
-    | {"X_SHARED": [1, 2], "X_NARROW": [1, 0], "X_EARLY": [0, 1], "X_REGISTERS": [224, 232]},
+    | {"X_SHARED": [1, 2], "X_NARROW": [1, 0], "X_EARLY": [0, 1], "X_REGISTERS": [224, 232, 240]},
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},

@@ -2,7 +2,7 @@
 
 import os
 
-from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, RASTER_AXES, SOURCES
+from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, SOURCES
 from jitkern._builtin.neighborhood import AXIS_FIELDS, HEAD_SIZES, TILED_AXES
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import Family, families
@@ -14,22 +14,21 @@ MERGE_ROWS = 32
 families["neighborhood_attention_backward"] = Family(traits=["DIM"], is_backward=True)
 families["merge_attentions_backward"] = Family(is_backward=True)
 
-_SOURCES = ("own_qk", "own_ov", "qk", "ov")
+_SOURCES = ("own_qk", "own_ov", "qk", "ov", "more_k", "more_v")
 
 PORTABLE = Kernel(
     "neighborhood_attention_backward",
     source=_FOLDER / "neighborhood_backward.py",
     entry="neighborhood_backward",
     args={
-        **dict.fromkeys((*_SOURCES, "more_k", "more_v", "d_qk", "d_v", "out"), "*T:16"),
+        **dict.fromkeys((*_SOURCES, "d_qk", "d_v", "out"), "*T:16"),
         **dict.fromkeys(("lse", "d_lse", "delta"), "*f32"),
         **{f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS},
         **dict.fromkeys(("own_length", "heads", "heads_per_key", "additional"), "i32"),
         "scale": "f32",
         **dict.fromkeys(("per_row", "per_frame", "log_t", "log_h", "log_w"), "i32"),
         **dict.fromkeys(("row_starts", "frame_starts"), "u64"),
-        **{f"{x}_{axis}": "i64:8" for x in _SOURCES for axis in RASTER_AXES},
-        **{f"more_{x}_{axis}": "i64:8" for x in "kv" for axis in TILED_AXES},
+        **{f"{x}_{axis}": "i64:8" for x in _SOURCES for axis in TILED_AXES},
     },
     dtypes=ATTENTION_DTYPES,
     constants={

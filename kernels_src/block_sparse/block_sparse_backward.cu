@@ -224,17 +224,17 @@ struct Group : Reader<Format> {
   }
 
   __device__ void write(Math& math, const Job& job, int slice) const {
-    if (slice >= p.slices) return;
-    const int size = size_of(job, slice), block = slice * SLICE >> __ffs(own.block_size) - 1;
+    const int size = size_of(job, slice);
+    const int block = min(slice, p.slices - 1) * SLICE >> __ffs(own.block_size) - 1;
     const i64 mean = sequence(job) * (p.slices * SLICE >> __ffs(own.block_size) - 1) + block;
     const int sharers = own.has_means ? min(__ldg(own.block_sizes + block), own.block_size) : 1;
-    const float share = float(own.block_size) / max(sharers, 1);
+    const float share = __fdividef(own.block_size, max(sharers, 1));
     int tokens[2];
     bool is_real[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = slice * SLICE + row_in_slice(r);
-      tokens[r] = own.has_tokens ? __ldg(own.tokens + row) : row;
+      tokens[r] = slice >= p.slices ? -1 : own.has_tokens ? __ldg(own.tokens + row) : row;
       is_real[r] = row_in_slice(r) < size;
     }
 #pragma unroll
@@ -372,7 +372,9 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_backward(
                   reinterpret_cast<float4*>(berths), own_sizes_step, own_heads, block_size,
                   has_means != 0, has_tokens != 0, scale};
     Group group{reader, p, own, format};
-    for (Turn turn; !(turn = group.take_turn()).is(Turn::STOP);) group.run_job(turn);
+    for (Turn turn = group.take_turn(); !turn.is(Turn::STOP); turn = group.take_turn()) {
+      group.run_job(turn);
+    }
   });
 }
 

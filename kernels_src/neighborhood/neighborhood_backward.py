@@ -1,16 +1,17 @@
-"""The gradients of neighbourhood attention, on rasters, with every option at run time.
+"""The gradients of neighbourhood attention, with every option at run time.
 
-A program takes one head of a tile of 64 own tokens (attention_backward.py). It walks the tile's halo
-in boxes of STEP tokens, whose sides are powers of two. The queries that see a key form a box too,
-so both sides walk alike. The queries' launch comes first, since it finds their delta.
+A program takes one head of a tile of 64 own tokens (attention_backward.py). It walks the tile's
+halo in boxes of STEP tokens, whose sides are powers of two. The queries that see a key form a box
+too, so both sides walk alike. The queries' launch comes first, since it finds their delta.
 
-The gradients, `out`, `lse` and `delta` are contiguous, and have the queries' heads.
+Tensors are [B, tokens, heads, DIM], in raster order. The gradients, `out`, `lse` and `delta` are
+contiguous, and have the queries' heads.
 """
 
 import triton
 import triton.language as tl
 from attention_backward import LOG2_E, add_rows
-from neighborhood import lead, offsets, seen, take
+from neighborhood import lead, seen, take
 
 
 @triton.jit
@@ -38,14 +39,31 @@ def survey(start, side, own, length, window, stride, causal, FOR_KEYS: tl.conste
 
 
 @triton.jit
-def slots_between(first, end, side_log, inner_log, repeats):
-    """Bits for a box's slots that lie from `first` to `end` on an axis with such inner ones."""
+def on_axis(first, end, side_log, inner_log, starts):
+    """A bit for each slot of a box that lies from `first` to `end` on one axis.
+
+    `starts` has one for each slot at which that axis starts again.
+    """
     side = 1 << side_log
     first, end = tl.minimum(tl.maximum(first, 0), side), tl.minimum(tl.maximum(end, 0), side)
     count = end - first << inner_log
-    # In two steps, since a shift by the whole width is undefined.
-    run = (tl.full([], 2, repeats.dtype) << (count - 1).to(repeats.dtype)) - 1
-    return tl.where(count > 0, run << (first << inner_log).to(repeats.dtype), 0) * repeats
+    # From 2, since a shift by the whole width is undefined.
+    run = (tl.full([], 2, starts.dtype) << (count - 1).to(starts.dtype)) - 1
+    return tl.where(count > 0, run << (first << inner_log).to(starts.dtype), 0) * starts
+
+
+@triton.jit
+def in_box(t, h, w, end_t, end_h, end_w, log_t, log_h, log_w, row_starts, frame_starts):
+    slots = on_axis(w, end_w, log_w, 0, row_starts) & on_axis(h, end_h, log_h, log_w, frame_starts)
+    return slots & on_axis(t, end_t, log_t, log_h + log_w, tl.full([], 1, row_starts.dtype))
+
+
+@triton.jit
+def has_bit(slots, slot):
+    word = slots.to(tl.uint32)
+    if slots.dtype.primitive_bitwidth == 64:
+        word = tl.where(slot < 32, word, (slots >> 32).to(tl.uint32))
+    return word & (1 << slot % 32).to(tl.uint32) != 0
 
 
 @triton.jit
@@ -56,11 +74,9 @@ def neighborhood_backward(
     length_w, window_w, stride_w, dilation_w, causal_w, tile_w, tiles_w,
     own_length,  # of W. It differs for additional keys, which all of a line of queries see.
     heads, heads_per_key, additional, scale, per_row, per_frame,
-    log_t, log_h, log_w,  # of the box's sides
-    row_starts, frame_starts,  # a bit for each slot at which a row or a frame of the box starts
-    own_qk_batch, own_qk_t, own_qk_h, own_qk_w, own_qk_head,
-    own_ov_batch, own_ov_t, own_ov_h, own_ov_w, own_ov_head,
-    qk_batch, qk_t, qk_h, qk_w, qk_head, ov_batch, ov_t, ov_h, ov_w, ov_head,
+    log_t, log_h, log_w, row_starts, frame_starts,  # of the box, as `on_axis` takes them
+    own_qk_batch, own_qk_row, own_qk_head, own_ov_batch, own_ov_row, own_ov_head,
+    qk_batch, qk_row, qk_head, ov_batch, ov_row, ov_head,
     more_k_batch, more_k_row, more_k_head, more_v_batch, more_v_row, more_v_head,
     DIM: tl.constexpr, FOR_KEYS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -94,67 +110,47 @@ def neighborhood_backward(
     from_w, to_w, first_w, end_w = survey(
         w0, tile_w, w, count_w, window_w, stride_w, causal_w, FOR_KEYS
     )
-    t, h, w = line_t + t * dilation_t, line_h + h * dilation_h, line_w + w * dilation_w
+    origin = (line_t * length_h + line_h) * length_w + line_w
+    step_t, step_h = dilation_t * length_h * length_w, dilation_h * length_w
+    token = tl.where(real, origin + t * step_t + h * step_h + w * dilation_w, -1)
     own_qk += batch * own_qk_batch + own_head * own_qk_head + channels
     own_ov += batch * own_ov_batch + own_head * own_ov_head + channels
-    kept_qk = tl.load(
-        own_qk + offsets(t, h, w, own_qk_t, own_qk_h, own_qk_w, 0, 0, 0)[:, None],
-        real[:, None],
-        0.0,
-    )
-    kept_ov = tl.load(
-        own_ov + offsets(t, h, w, own_ov_t, own_ov_h, own_ov_w, 0, 0, 0)[:, None],
-        real[:, None],
-        0.0,
-    )
-    rows = (((batch * length_t + t) * length_h + h) * own_length + w) * heads + head
+    kept_qk = tl.load(own_qk + token[:, None] * own_qk_row, real[:, None], 0.0)
+    kept_ov = tl.load(own_ov + token[:, None] * own_ov_row, real[:, None], 0.0)
+    first_query = batch * length_t * length_h * length_w * heads + head
+    lse, delta = lse + first_query, delta + first_query
     if not FOR_KEYS:
-        result = tl.load(out + rows[:, None] * DIM + channels, real[:, None], 0.0).to(tl.float32)
-        deltas = tl.sum(kept_ov.to(tl.float32) * result, 1) - tl.load(d_lse + rows, real, 0.0)
-        tl.store(delta + rows, deltas, real)
-        lses = tl.load(lse + rows, real, 0.0) * LOG2_E
+        at_out = (first_query + token * heads)[:, None] * DIM + channels
+        products = kept_ov.to(tl.float32) * tl.load(out + at_out, real[:, None], 0.0).to(tl.float32)
+        deltas = tl.sum(products, 1) - tl.load(d_lse + first_query + token * heads, real, 0.0)
+        tl.store(delta + token * heads, deltas, real)
+        lses = tl.load(lse + token * heads, real, 0.0) * LOG2_E
 
-    qk += batch * qk_batch + other_head * qk_head + line_t * qk_t + line_h * qk_h + line_w * qk_w
-    ov += batch * ov_batch + other_head * ov_head + line_t * ov_t + line_h * ov_h + line_w * ov_w
-    qk_t, qk_h, qk_w = qk_t * dilation_t, qk_h * dilation_h, qk_w * dilation_w
-    ov_t, ov_h, ov_w = ov_t * dilation_t, ov_h * dilation_h, ov_w * dilation_w
+    qk += batch * qk_batch + other_head * qk_head + channels
+    ov += batch * ov_batch + other_head * ov_head + channels
     box_t, box_h, box_w = 1 << log_t, 1 << log_h, 1 << log_w
     in_t, in_h, in_w = slot >> log_h + log_w, slot >> log_w & box_h - 1, slot & box_w - 1
-    in_qk = offsets(in_t, in_h, in_w, qk_t, qk_h, qk_w, 0, 0, 0)[:, None] + channels
-    in_ov = offsets(in_t, in_h, in_w, ov_t, ov_h, ov_w, 0, 0, 0)[:, None] + channels
-    # There are fewer than 2^31 queries in all.
-    first_query = (
-        ((batch * length_t + line_t) * length_h + line_h) * length_w + line_w
-    ) * heads + head
-    query_w = dilation_w * heads
-    query_h, query_t = dilation_h * length_w * heads, dilation_t * length_h * length_w * heads
-    in_queries = in_t * query_t + in_h * query_h + in_w * query_w
-    row_starts, frame_starts = row_starts.to(BITS), frame_starts.to(BITS)
-    slot_bits = (tl.full([], 1, tl.uint32) << (slot % 32).to(tl.uint32))[None, :]
+    in_tokens = origin + in_t * step_t + in_h * step_h + in_w * dilation_w
+    box = log_t, log_h, log_w, row_starts.to(BITS), frame_starts.to(BITS)
 
     sums, v_sums = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
     boxes = tl.cdiv(end_t - first_t, box_t) * tl.cdiv(end_h - first_h, box_h)
     at_t, at_h, at_w = first_t, first_h, first_w
     # One flat loop, so that loads are pipelined across all three axes.
     for _ in range(boxes * tl.cdiv(end_w - first_w, box_w)):
-        exists = (in_t < end_t - at_t) & (in_h < end_h - at_h) & (in_w < end_w - at_w)
+        others = at_t * step_t + at_h * step_h + at_w * dilation_w + in_tokens
+        exists = has_bit(in_box(0, 0, 0, end_t - at_t, end_h - at_h, end_w - at_w, *box), slot)
         if FOR_KEYS:
-            queries = first_query + (at_t * query_t + at_h * query_h + at_w * query_w + in_queries)
-            lses = tl.load(lse + queries, exists, 0.0) * LOG2_E
-            deltas = tl.load(delta + queries, exists, 0.0)
-        slots = slots_between(from_w - at_w, to_w - at_w, log_w, 0, row_starts)
-        slots &= slots_between(from_h - at_h, to_h - at_h, log_h, log_w, frame_starts)
-        slots &= slots_between(
-            from_t - at_t, to_t - at_t, log_t, log_h + log_w, tl.full([], 1, BITS)
+            lses = tl.load(lse + others * heads, exists, 0.0) * LOG2_E
+            deltas = tl.load(delta + others * heads, exists, 0.0)
+        slots = in_box(
+            from_t - at_t, from_h - at_h, from_w - at_w, to_t - at_t, to_h - at_h, to_w - at_w, *box
         )
-        word = slots.to(tl.uint32)[:, None]
-        if STEP == 64:
-            word = tl.where(slot[None, :] < 32, word, (slots >> 32).to(tl.uint32)[:, None])
         sums, v_sums = add_rows(
             kept_qk, kept_ov,
-            tl.load(qk + offsets(at_t, at_h, at_w, qk_t, qk_h, qk_w, 0, 0, 0) + in_qk, exists[:, None], 0.0),
-            tl.load(ov + offsets(at_t, at_h, at_w, ov_t, ov_h, ov_w, 0, 0, 0) + in_ov, exists[:, None], 0.0),
-            lses, deltas, word & slot_bits != 0, scale, sums, v_sums, FOR_KEYS,
+            tl.load(qk + others[:, None] * qk_row, exists[:, None], 0.0),
+            tl.load(ov + others[:, None] * ov_row, exists[:, None], 0.0),
+            lses, deltas, has_bit(slots[:, None], slot[None, :]), scale, sums, v_sums, FOR_KEYS,
         )  # fmt: skip
 
         row_done = at_w + box_w >= end_w
@@ -163,17 +159,19 @@ def neighborhood_backward(
         at_h = tl.where(frame_done, first_h, tl.where(row_done, at_h + box_h, at_h))
         at_t = tl.where(frame_done, at_t + box_t, at_t)
 
-    if FOR_KEYS:
-        tl.store(d_v + rows[:, None] * DIM + channels, v_sums, real[:, None])
-    else:
+    if not FOR_KEYS:
         more_k += batch * more_k_batch + other_head * more_k_head + channels
         more_v += batch * more_v_batch + other_head * more_v_head + channels
         for first in tl.range(0, additional, STEP, num_stages=1):
-            is_key, wide = first + slot < additional, (first + slot).to(tl.int64)[:, None]
+            is_key, keys = first + slot < additional, (first + slot)[:, None]
             sums, v_sums = add_rows(
                 kept_qk, kept_ov,
-                tl.load(more_k + wide * more_k_row, is_key[:, None], 0.0),
-                tl.load(more_v + wide * more_v_row, is_key[:, None], 0.0),
+                tl.load(more_k + keys * more_k_row, is_key[:, None], 0.0),
+                tl.load(more_v + keys * more_v_row, is_key[:, None], 0.0),
                 lses, deltas, is_key[None, :], scale, sums, v_sums, FOR_KEYS,
             )  # fmt: skip
-    tl.store(d_qk + rows[:, None] * DIM + channels, sums * scale, real[:, None])
+
+    rows = (batch * length_t * length_h * own_length + token[:, None]) * heads + head
+    tl.store(d_qk + rows * DIM + channels, sums * scale, token[:, None] >= 0)
+    if FOR_KEYS:
+        tl.store(d_v + rows * DIM + channels, v_sums, token[:, None] >= 0)

@@ -60,7 +60,9 @@ def top_map(scores, topk):
 
 def coarse_stage(q, k, v, sizes, q_sizes, dtype=None):
     """The scores and the output of attention between block means."""
-    k, v = (block_means(x, sizes, dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    k, v = (
+        block_means(x, sizes, dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)
+    )
     scores = block_means(q, q_sizes, dtype).double() @ k.double().mT / q.shape[-1] ** 0.5
     return scores, (scores.softmax(-1) @ v.double()).float()
 
@@ -94,7 +96,9 @@ def joint_attention(q, k, v, grid, before, after, topk, tile=(4, 4, 4), gate=Non
     owner = torch.cat(owners).to(q.device)
     members = F.one_hot(owner).T.double()
     q, k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (q, k, v))
-    means = [rounded(members @ x.double() / members.sum(1, True), dtype or x.dtype) for x in (q, k, v)]
+    means = [
+        rounded(members @ x.double() / members.sum(1, True), dtype or x.dtype) for x in (q, k, v)
+    ]
     scores = means[0] @ means[1].mT / q.shape[-1] ** 0.5
     seen = torch.ones_like(scores, dtype=torch.bool)
     seen[..., tiles, tiles] = top_map(scores[..., tiles, tiles], topk)

@@ -70,7 +70,15 @@ def check_video(device, sizes, q_sizes, topk, block=64, has_gate=True, **options
 
 
 def check_windows(
-    device, grid, kernel_size, batch=1, heads=(1, 1), dim=32, more=0, dtype=torch.bfloat16, **options
+    device,
+    grid,
+    kernel_size,
+    batch=1,
+    heads=(1, 1),
+    dim=32,
+    more=0,
+    dtype=torch.bfloat16,
+    **options,
 ):
     def draw(*shape):
         return torch.randn(batch, *shape, dim, dtype=half(device, dtype), device=device)

@@ -180,7 +180,9 @@ def _backward(
         rows.append(x if tiled is None else tiled)
     d_out = video.by_head(plan, d_out)
     d_means, d_gates = (
-        _coarse_backward(plan, video, d_out, means, query_sizes, tokens) if video.has_coarse else ([], [])
+        _coarse_backward(plan, video, d_out, means, query_sizes, tokens)
+        if video.has_coarse
+        else ([], [])
     )
 
     dq, dk, dv = (for_each_head(plan, x, heads, axis) for x in (video.q, video.k, video.v))

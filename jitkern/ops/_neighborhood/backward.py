@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkern._builtin.common import RASTER_AXES, ceil_div
+from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import PORTABLE_ROWS, TILED_AXES
 from jitkern._builtin.neighborhood_backward import PORTABLE
-from jitkern.ops._neighborhood.axis import Axes, Axis
+from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.launch import axis_arguments, on_three_axes, reciprocals
 from jitkern.ops._neighborhood.shapes import Shapes, portable_shapes
 from jitkern.ops._shared.checks import Triple
@@ -32,7 +32,9 @@ def attend_backward(
     heads, dim = d_out.shape[-2:]
     inputs = [*qkv, *more]
     gradients = [for_each_head(plan, x, heads, -2) for x in inputs]
-    (q, k, v, d_out), three = on_three_axes([*map(plan.aligned, (*qkv, d_out))], axes)
+    q, k, v, d_out = (
+        plan.aligned(plan.reshape(x, len(x), -1, *x.shape[-2:])) for x in (*qkv, d_out)
+    )
     more = [plan.aligned(x) for x in more if x.numel()]
     common = {
         "out": plan.aligned(plan.contiguous(out)),
@@ -46,13 +48,11 @@ def attend_backward(
         **dict(zip(("more_k", "more_v"), more or (None, None), strict=True)),
         **strides(TILED_AXES, **dict(zip(("more_k", "more_v"), more or (k, v), strict=True))),
     }
-    _launch(plan, (q, d_out, k, v), gradients[:1], three, common)
-    _launch(plan, (k, v, q, d_out), gradients[1:3], three, common)
+    _launch(plan, (q, d_out, k, v), gradients[:1], axes, common)
+    _launch(plan, (k, v, q, d_out), gradients[1:3], axes, common)
     if more:
-        lines = [*more, *(plan.reshape(x, len(x), -1, heads, dim) for x in (q, d_out))]
-        whole = Axis(length := lines[-1].shape[1], length)
-        tensors, three = on_three_axes(lines, [whole])
-        _launch(plan, tensors, gradients[3:], three, common)
+        whole = Axis(q.shape[1], q.shape[1])
+        _launch(plan, (*more, q, d_out), gradients[3:], [whole], common)
     return [sum_groups(plan, d, x, -2) for d, x in zip(gradients, inputs, strict=True)]
 
 
@@ -60,12 +60,13 @@ def _launch(
     plan: Plan,
     tensors: Sequence[Tensor],
     gradients: Sequence[Tensor],
-    axes: Axes,
+    grid: Sequence[Axis],
     common: dict[str, Any],
 ) -> None:
     """Fill the gradients of the first two tensors' side."""
     views = dict(zip(("own_qk", "own_ov", "qk", "ov"), tensors, strict=True))
-    batch, _, _, own_length, _, dim = tensors[0].shape
+    (batch, tokens, _, dim), axes = tensors[0].shape, on_three_axes([], grid)[1]
+    own_length = tokens // (axes[0].length * axes[1].length)
     variant = PORTABLE.variant(tensors[0].dtype, DIM=dim, FOR_KEYS=len(gradients) == 2)
     step = int(variant.constants["STEP"])
     shapes = portable_shapes(axes, _boxes(step), PORTABLE_ROWS)
@@ -85,7 +86,7 @@ def _launch(
         **axis_arguments(axes, tile) | {"tiles_w": tiles_w},
         **reciprocals(tile),
         **views,
-        **strides(RASTER_AXES, **views),
+        **strides(TILED_AXES, **views),
         **common,
     )
 

@@ -32,13 +32,17 @@ def test_padding_and_keys_that_nobody_sees_get_zeros(device, dim):
 @pytest.mark.parametrize("block", [64, 128])
 def test_queries_after_a_blocks_last_gradient_may_hold_nan(device, block):
     """Heads differ in where that is, and one row counts only through its lse."""
-    q, k, v, block_map, sizes = make(device, [block, 23], 3, heads=2, dim=64, block=block, density=1)
+    q, k, v, block_map, sizes = make(
+        device, [block, 23], 3, heads=2, dim=64, block=block, density=1
+    )
     ends = torch.tensor([[block, 0, 21], [7, block - 15, 32]], device=device)
     real = torch.stack([real_rows(head, block) for head in ends])[None]
     d_out, d_lse = torch.randn_like(q) * real[..., None], torch.randn(real.shape, device=device)
     d_out[0, 1, 6], d_lse = 0, d_lse * real
     padded = q.masked_fill(~real[..., None], torch.nan)
-    dq, _, _ = check_blocks(padded, k, v, block_map, sizes, d_results=[d_out, d_lse], clean=[q, k, v])
+    dq, _, _ = check_blocks(
+        padded, k, v, block_map, sizes, d_results=[d_out, d_lse], clean=[q, k, v]
+    )
     assert not dq[~real].any() and dq[0, 1, 6].any()
 
 
@@ -98,7 +102,11 @@ def test_bshd_in_a_fused_projection(device, logical):
         seen = F.pad(block_map[..., :logical, :logical], (0, 3 - logical) * 2)
         return blocks.masked_attention(*qkv.permute(2, 0, 3, 1, 4), seen, sizes)[0].transpose(1, 2)
 
-    check(lambda x: ops.block_sparse_attn_bshd(*x.unbind(2), block_map, sizes, logical), reference, [qkv])
+    check(
+        lambda x: ops.block_sparse_attn_bshd(*x.unbind(2), block_map, sizes, logical),
+        reference,
+        [qkv],
+    )
 
 
 @both_kernels
@@ -120,7 +128,8 @@ def test_no_queries_give_the_keys_zeros(device):
 
 @both_kernels
 @pytest.mark.parametrize(
-    ("block", "topk", "has_gate", "key_heads"), [(64, 2, True, 1), (128, 1, False, 2), (64, 0, True, 2)]
+    ("block", "topk", "has_gate", "key_heads"),
+    [(64, 2, True, 1), (128, 1, False, 2), (64, 0, True, 2)],
 )
 def test_video(device, block, topk, has_gate, key_heads):
     """With a top-k of 0, all of the gradient comes through the means."""
@@ -155,7 +164,9 @@ def test_tokens_in_plain_order(device, before, after, has_gate, tile):
         return ops.video_sparse_attn_3d(q, k, v, gate=gate, topk=1, tile_size=tile).flatten(1, 3)
 
     def reference(*x):
-        return blocks.joint_attention(*x[:3], grid, before, after, 1, tile, *x[3:], dtype=half(device))
+        return blocks.joint_attention(
+            *x[:3], grid, before, after, 1, tile, *x[3:], dtype=half(device)
+        )
 
     check(op, reference, tensors)
     assert torch.equal(op(*tensors), op(*(x.clone().requires_grad_() for x in tensors)))

@@ -50,9 +50,13 @@ def test_each_keys_queries_are_those_that_see_it(device):
             tl.store(out + 2 * keys, first)
             tl.store(out + 2 * keys + 1, end)
 
-        for stride, window, length in itertools.combinations_with_replacement((1, 2, 3, 4, 7, 11), 3):
+        for stride, window, length in itertools.combinations_with_replacement(
+            (1, 2, 3, 4, 7, 11), 3
+        ):
             for causal in (0, 1):
-                probe[(1,)](found := torch.empty(16, 2, dtype=torch.int32), length, window, stride, causal)
+                probe[(1,)](
+                    found := torch.empty(16, 2, dtype=torch.int32), length, window, stride, causal
+                )
                 queries = torch.arange(length)[:, None]
                 mask = (found[:length, 0] <= queries) & (queries < found[:length, 1])
                 assert torch.equal(mask, windows.axis_mask(length, window, stride, 1, causal))
@@ -108,7 +112,9 @@ def test_merge_attentions(device, dtype, dim):
 
     def reference(outputs, lse):
         lse = lse.masked_fill(lse.isinf(), -torch.inf)
-        return (outputs * lse.softmax(0).nan_to_num()[..., None].where(lse.isfinite()[..., None], 0)).sum(0), lse.logsumexp(0)
+        return (
+            outputs * lse.softmax(0).nan_to_num()[..., None].where(lse.isfinite()[..., None], 0)
+        ).sum(0), lse.logsumexp(0)
 
     op = lambda outputs, lse: ops.merge_attentions(list(outputs), list(lse))  # noqa: E731
     check(op, reference, (outputs, lse), clean=(clean, lse))
@@ -118,7 +124,10 @@ def test_merged_parts_train_as_attention_over_all_their_keys(device):
     q, k, v, keys, values = torch.randn(5, 1, 20, 2, 32, dtype=half(device), device=device)
 
     def op(q, k, v, keys, values):
-        parts = ops.na1d(q, k, v, 5, return_lse=True), ops.na1d(q, keys, values, 20, return_lse=True)
+        parts = (
+            ops.na1d(q, k, v, 5, return_lse=True),
+            ops.na1d(q, keys, values, 20, return_lse=True),
+        )
         return ops.merge_attentions(*zip(*parts, strict=True))
 
     def reference(q, k, v, keys, values):
