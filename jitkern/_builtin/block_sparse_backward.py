@@ -120,7 +120,13 @@ HOPPER = Kernel(
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES
-    | {"X_SHARED": [1, 2], "X_NARROW": [1, 0], "X_EARLY": [0, 1], "X_REGISTERS": [224, 232, 240]},
+    | {
+        "X_CLAMP": [0, 1],
+        "X_SHARED": [0, 4, 6, 8],
+        "X_NARROW": [1, 0, 2],
+        "X_EARLY": [0, 1],
+        "X_REGISTERS": [224, 232, 240],
+    },
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},

@@ -38,6 +38,9 @@ def warm(
     check: Annotated[
         bool, typer.Option("--check", help="Compile nothing; fail if anything is missing.")
     ] = False,
+    backward: Annotated[
+        bool, typer.Option(help="Include the built-in kernels that only gradients need.")
+    ] = True,
     as_json: AsJson = False,
     cache_dir: CacheDir = None,
 ) -> None:
@@ -46,7 +49,8 @@ def warm(
     with user_input():
         archs = select_archs(arch, store, tell)
         settings = current_settings()
-        selection = select(archs, op or [], dtype or [], module or [], manifest or [], settings)
+        choices = op or [], dtype or [], module or [], manifest or []
+        selection = select(archs, *choices, settings, backward)
     result = warm_selection(selection, settings, jobs, check, tell, _with_progress)
     print_counts({name: getattr(result, name) for name in COUNTS}, store, as_json)
     if not result:

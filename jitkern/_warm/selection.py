@@ -11,7 +11,7 @@ from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import discover
+from jitkern._declare.registry import discover, families
 from jitkern._manifest.artifacts import is_trusted
 from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Spare, Wanted, ecosystems
 from jitkern._manifest.format import Manifest, read_manifest
@@ -63,6 +63,7 @@ def select(
     modules: Sequence[str],
     manifest_files: Sequence[str],
     settings: Settings,
+    backward: bool = True,
 ) -> Selection:
     manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
     kernels = discover(modules)
@@ -71,6 +72,10 @@ def select(
         items = narrowed(items, _op_and_dtype, ops, dtypes)
     else:
         items = narrowed(_declared(kernels, archs, ops), _op_and_dtype, [], dtypes)
+    if not backward:
+        if items and all(map(_is_backward, items)):
+            raise ValueError("only backward kernels are chosen, and those are to be left out")
+        items = [item for item in items if not _is_backward(item)]
     stored = stored_choices((item for item in items if isinstance(item, Asked)), settings)
     return _with_keys([*stored, *items])  # in this order, so that a manifest's choice prevails
 
@@ -110,6 +115,11 @@ def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
         yield from ecosystem.wanted(manifest, arch)
     for row in manifest.rows["unrecorded"]:
         yield Gap(row["op"], f"{row['op']} could not be recorded: {row['reason']}")
+
+
+def _is_backward(item: _Item) -> bool:
+    kernel = item.variant.kernel if isinstance(item, Asked) else None
+    return bool(kernel and kernel._is_built_in and families[kernel.op].is_backward)
 
 
 def _op_and_dtype(item: _Item) -> tuple[str, str]:

@@ -52,19 +52,21 @@ def warm(
     manifest: Paths = (),
     jobs: int | None = None,
     check: bool = False,
+    backward: bool = True,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> WarmResult:
     """Do what `jitkern warm` does, counting in the kernels that this process has declared.
 
     `arch`, `op`, `dtype`, `module` and `manifest` each take one value or a list. A bad one is a
     `ValueError`. A kernel that fails or is missing is logged, and makes the result false.
+    `backward=False` leaves out the built-in kernels that only gradients need.
     """
     if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
         raise ValueError(f"jobs must be a whole number from 1 to {MAX_JOBS}, not {jobs!r:.80}")
     settings = current_settings(cache_dir)
     archs = select_archs(listed(arch) or [""], cache_store(settings), log.warning)
     ops, dtypes, modules, manifests = map(_texts, (op, dtype, module, manifest))
-    selection = select(archs, ops, dtypes, modules, manifests, settings)
+    selection = select(archs, ops, dtypes, modules, manifests, settings, backward)
     return warm_selection(selection, settings, jobs, check, log.warning)
 
 

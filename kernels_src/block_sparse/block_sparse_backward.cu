@@ -14,7 +14,8 @@ namespace block_sparse {
 
 constexpr int SUMS = FOR_KEYS ? 2 : 1;  // d(qk), and dV
 using Layout = Panels<DIM, KEYS>;
-constexpr int IN_SHARED = !FOR_KEYS || DIM == 64 ? 0 : X_SHARED;
+constexpr int HELD_QK = !FOR_KEYS || DIM == 64 ? DIM / 16 : X_SHARED, HELD_OV = !FOR_KEYS || DIM == 64 ? DIM / 16 : 0;
+constexpr int IN_SHARED = 2 * Layout::COUNT - HELD_QK / 4 - HELD_OV / 4;
 
 alignas(16) __device__ const float NO_ROWS[SHORT] = {};
 
@@ -24,11 +25,11 @@ __device__ inline int shift_for(int size) { return -size & SHORT - 1; }
 struct Format {
   static constexpr Cut CUT = Cut::FROM_LAST_ROW;
   static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES;
-  static constexpr int KEY_BUFFERS = IN_SHARED == 2 ? 4 : IN_SHARED ? 5 : 7;
-  static constexpr int VALUE_BUFFERS = IN_SHARED == 2 ? 5 : IN_SHARED ? 6 : 7;
+  static constexpr int KEY_BUFFERS = IN_SHARED == 4 ? 4 : IN_SHARED ? 5 : 7;
+  static constexpr int VALUE_BUFFERS = IN_SHARED >= 3 ? 5 : IN_SHARED ? 6 : 7;
   // Each buffer of queries has a note of one float for each row. The groups' own rows follow.
   static constexpr int NOTE_BYTES = FOR_KEYS ? 4 * KEYS : 0, NOTES_BYTES = 16 * NOTE_BYTES;
-  static constexpr int EXTRA_BYTES = NOTES_BYTES + GROUPS * IN_SHARED * Layout::BYTES;
+  static constexpr int EXTRA_BYTES = NOTES_BYTES + GROUPS * IN_SHARED * Layout::PANEL_BYTES;
 
   const Problem& p;
   const jitkern::TensorMap &qk_tall, &qk_short, &ov_tall, &ov_short;
@@ -57,33 +58,23 @@ struct Format {
   }
 };
 
-// An own tensor's 64 rows, which are the left operand of a matmul at each step.
-template <bool InShared> struct Kept;
-
-template <> struct Kept<false> {
-  u32 fragments[DIM / 4];
-
-  __device__ void load(const T* rows, i64 stride, const int (&tokens)[2], u32, int) {
-    load_rows(fragments, rows, stride, tokens);
-    pin(fragments);
-  }
-
-  template <bool Add> __device__ void multiply_part(float (&d)[KEYS / 2], int step, Operand b) const {
-    multiply<T, KEYS, true, Add>(d, fragments + 4 * step, b);
-  }
-};
-
-template <> struct Kept<true> {
-  u32 address;
+// An own tensor's 64 rows, which are the left operand of a matmul at each step. The first `Held`
+// sixteens of channels stay in registers, and the others in shared memory.
+template <int Held> struct Kept {
+  u32 held[Held ? 4 * Held : 1], address;
 
   __device__ void load(const T* rows, i64 stride, const int (&tokens)[2], u32 to, int group) {
     u32 fragments[DIM / 4];
     load_rows(fragments, rows, stride, tokens);
+#pragma unroll
+    for (int i = 0; i < 4 * Held; ++i) held[i] = fragments[i];
+    if (Held) pin(held);
+    if (Held == DIM / 16) return;
     const int lane = fresh_lane(), row = threadIdx.x / 32 % 4 * 16 + lane % 16;
     sync_group(group);
 #pragma unroll
-    for (int step = 0; step < DIM / 16; ++step) {
-      const u32 panel = to + step / 4 * Layout::PANEL_BYTES;
+    for (int step = Held; step < DIM / 16; ++step) {
+      const u32 panel = to + (step / 4 - Held / 4) * Layout::PANEL_BYTES;
       store_fragment(panel + swizzled(row, step % 4 * 2 + lane / 16), fragments + 4 * step);
     }
     fence_async_proxy();
@@ -92,16 +83,20 @@ template <> struct Kept<true> {
   }
 
   template <bool Add> __device__ void multiply_part(float (&d)[KEYS / 2], int step, Operand b) const {
-    const u32 along = step / 4 * Layout::PANEL_BYTES + step % 4 * 32;
-    multiply_transposed<T, Add>(d, Operand::at(address).plus(along), b);
+    const u32 along = (step / 4 - Held / 4) * Layout::PANEL_BYTES + step % 4 * 32;
+    if (step < Held) {
+      multiply<T, KEYS, true, Add>(d, held + 4 * step, b);
+    } else {
+      multiply_transposed<T, Add>(d, Operand::at(address).plus(along), b);
+    }
   }
 };
 
 // One group's matmuls, and the arithmetic between them. Rows are own, and columns the other's.
 struct Math {
   static constexpr bool NARROW = FOR_KEYS && X_NARROW;
-  Kept<(IN_SHARED > 1)> qk;
-  Kept<(IN_SHARED > 0)> ov;
+  Kept<HELD_QK> qk;
+  Kept<HELD_OV> ov;
   float sums[SUMS][DIM / 2] = {};
   float weights[KEYS / 2], slopes[KEYS / 2];  // S and then P; dP and then dS
   u32 packed[KEYS / 4];                       // P or dS, for the matmul under way
@@ -153,7 +148,7 @@ struct Math {
       const float four[4] = {upper.x, upper.y, lower.x, lower.y};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        weights[i + j] = fast_exp2(at_most(fmaf(weights[i + j], scale, -four[j]), ceiling[j / 2]));
+        weights[i + j] = fast_exp2(X_CLAMP ? at_most(fmaf(weights[i + j], scale, -four[j]), ceiling[j / 2]) : fmaf(weights[i + j], scale, -four[j]));
       }
     }
     pin(weights);
@@ -212,7 +207,7 @@ struct Group : Reader<Format> {
       math.delta[r] = is_real && !FOR_KEYS ? __ldg(format.delta + at) : 0;
     }
     job.head /= p.heads / own.heads;
-    const u32 room = rings.extra() + Format::NOTES_BYTES + group * IN_SHARED * Layout::BYTES;
+    const u32 room = rings.extra() + Format::NOTES_BYTES + group * IN_SHARED * Layout::PANEL_BYTES;
     math.ov.load(own.ov.of(job), own.ov.token, rows, room, group);
     math.qk.load(own.qk.of(job), own.qk.token, rows, room + Layout::BYTES, group);
     math.scale = own.scale * 1.44269504f;

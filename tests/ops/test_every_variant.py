@@ -14,8 +14,8 @@ from jitkern._declare.tuning.problem import Problem
 from jitkern.ops._shared import plan
 from jitkern.ops.ltx2 import _guards
 from tests.support import block_sparse as blocks
+from tests.support import gradients, wan
 from tests.support import neighborhood as windows
-from tests.support import wan
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
 from tests.support.ltx2 import FUSIONS
 
@@ -60,6 +60,9 @@ def block_sparse_attn(device):
         blocks.assert_accurate(out, blocks.video_attention(q, k, v, sizes, sizes[4:], 3), precision)
         means = ops.mean_pool_tiles(k.transpose(1, 2), sizes, block)
         torch.testing.assert_close(means, blocks.block_means(k.float(), sizes))
+    # On these archs only the backward pass turns maps and lists into bits.
+    gradients.check_blocks(q, k, v, block_map, sizes)
+    gradients.check_video(device, [64], [64], 1, dtype=dtype)
 
 
 def neighborhood_attention_3d(device):
@@ -81,6 +84,36 @@ def merge_attentions(device):
         lse = lse.to(device)
         expected = (outputs * lse.softmax(0)[..., None]).sum(0).to(dtype), lse.logsumexp(0)
         torch.testing.assert_close(ops.merge_attentions(list(outputs), list(lse)), expected)
+
+
+def block_sparse_attn_backward(device):
+    for dtype, dim in itertools.product(HALVES, (64, 128)):
+        gradients.check_video(device, [64, 0, 41, 7], [64, 9], 2, dim=dim, dtype=dtype)
+
+
+def neighborhood_attention_backward(device):
+    for dtype, dim in itertools.product(HALVES, (32, 64, 128)):
+        gradients.check_windows(device, (7, 9, 11), (3, 4, 5), dim=dim, more=5, dtype=dtype)
+
+
+def merge_attentions_backward(device):
+    for dtype in (*HALVES, torch.float32):
+        outputs, lse = torch.randn(2, 1, 45, 3, 64, device=device), torch.randn(2, 1, 45, 3)
+        gradients.check(
+            lambda outputs, lse: ops.merge_attentions(list(outputs), list(lse))[0],
+            lambda outputs, lse: (outputs * lse.softmax(0)[..., None]).sum(0),
+            (outputs.to(dtype), lse.to(device)),
+        )
+
+
+def varlen_backward(device):
+    for dtype, dim in itertools.product((*HALVES, torch.float32), (3, 64)):
+        rows, x = torch.tensor([3, 0, 3], device=device), torch.randn(5, 3, dim, device=device)
+        gradients.check(
+            lambda x, rows=rows: ops.fused_scatter_to_padded(x, rows, 1, 3)[0],
+            lambda x, rows=rows: x[rows],
+            [x.to(dtype)],
+        )
 
 
 def fused_(device):
@@ -107,27 +140,38 @@ def ltx2_(device):
         fusion.check(*fusion.inputs(fusion.small, device))
 
 
+SWEEPS = [
+    block_sparse_attn,
+    neighborhood_attention_3d,
+    fna3d,
+    merge_attentions,
+    fused_,
+    ltx2_,
+    wan_,
+]
+SWEEPS += block_sparse_attn_backward, neighborhood_attention_backward
+SWEEPS += merge_attentions_backward, varlen_backward
+
+
+def swept_by(sweep):
+    """A sweep is named as its op is, or with a last underscore as its ops begin."""
+    name, ours = sweep.__name__, [k for k in known_kernels() if k._is_built_in]
+    return [k for k in ours if k.op == name or (name.endswith("_") and k.op.startswith(name))]
+
+
 @pytest.mark.parametrize("device", AS_OLDER_ARCHS, indirect=True)
-@pytest.mark.parametrize(
-    "sweep",
-    [block_sparse_attn, neighborhood_attention_3d, fna3d, merge_attentions, fused_, ltx2_, wan_],
-)
+@pytest.mark.parametrize("sweep", SWEEPS)
 def test_every_variant_of_an_older_arch(device, monkeypatch, request, sweep):
-    """Each sweep is named as its ops begin."""
     arch, loaded, load = int(request.node.callspec.params["device"][3:]), set(), Variant._launcher
     monkeypatch.setattr(Variant, "_launcher", lambda v, i: (loaded.add(v), load(v, i))[1])
     monkeypatch.setattr(_guards, "FUSION_ARCHS", [arch])
     sweep(device)
-    kernels = [k for k in known_kernels() if k._is_built_in and k.op.startswith(sweep.__name__)]
-    assert loaded == {variant for kernel in kernels for variant in kernel.variants(arch)}
+    assert loaded >= {variant for kernel in swept_by(sweep) for variant in kernel.variants(arch)}
 
 
 def test_the_sweeps_cover_every_op():
-    [names] = [
-        m.args[1] for m in test_every_variant_of_an_older_arch.pytestmark if "sweep" in m.args
-    ]
-    beginnings = tuple(sweep.__name__ for sweep in names)
-    assert all(k.op.startswith(beginnings) for k in known_kernels() if k._is_built_in)
+    swept = {kernel for sweep in SWEEPS for kernel in swept_by(sweep)}
+    assert swept == {kernel for kernel in known_kernels() if kernel._is_built_in}
 
 
 CALLS = {

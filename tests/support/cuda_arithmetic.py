@@ -27,12 +27,16 @@ def sum_of_squares(x):
 
 
 def _rms_norm(x, shape, weight, eps):
+    if torch.is_grad_enabled() and weight.requires_grad:  # which NumPy would lose
+        return torch.rms_norm(x, shape, weight, eps)
     inverse = 1 / np.sqrt(sum_of_squares(x) / np.float32(shape[0]) + np.float32(eps))
     scaled = torch.from_numpy(inverse).view(*x.shape[:-1], 1) * x.float()
     return (weight.float() * scaled).to(x.dtype).contiguous()
 
 
 def _silu(x, inplace=False):
+    if torch.is_grad_enabled() and x.requires_grad:
+        return x * x.sigmoid()
     values = x.float().numpy()
     return torch.from_numpy(values / (1 + np.exp(-values))).to(x.dtype)
 

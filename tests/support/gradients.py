@@ -95,3 +95,34 @@ def check_windows(
 
     op = windows.BY_RANK[len(grid)]
     return check(through(op, return_lse=True), through(windows.reference), tensors)
+
+
+def every_op(device, dtype, dim=64):
+    """Small arguments for each of `torch.ops.jitkern` that has gradients, which they need."""
+
+    def draw(count, *shape, dtype=dtype):
+        return leaves(torch.randn(count, *shape, dtype=dtype, device=device))
+
+    sizes, rows = (torch.tensor(x, device=device) for x in ([64, 9], [3, 0, -1, 3]))
+    block_map = torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device)
+    lists = torch.ones(1, 1, 2, 1, dtype=torch.int32, device=device)
+    padded, bshd, raster = (1, 1, 128, dim), (1, 128, 1, dim), (1, 3, 3, 4, 1, dim)
+    options = (2, 3, 2), (1, 2, 1), (1, 1, 2), (False, False, True), 0.2, *draw(2, 1, 5, 1, dim)
+    *qkv, gate = draw(4, *padded)
+    parts = zip(draw(2, 1, 3, 1, dim), draw(2, 1, 3, 1, dtype=torch.float32), strict=True)
+    layout = (1, 3, 4), (4, 4, 4), [5], []
+    return {
+        "block_sparse_attn": (*qkv, block_map, sizes, None, "16bit"),
+        "block_sparse_attn_from_indices": (*qkv, lists, lists[..., 0], sizes, 0.1, "16bit"),
+        "block_sparse_attn_bshd": (*draw(3, *bshd), block_map, sizes, 1, "16bit"),
+        "mean_pool_tiles": (*draw(1, *bshd), sizes, 64),
+        "video_sparse_attn": (*qkv, sizes, sizes, 1, 64, gate, "16bit"),
+        "video_sparse_attn_3d": (*draw(3, *raster), 0.5, (4, 4, 4), None, "16bit"),
+        "joint_video_sparse_attn": (*draw(3, 1, 17, 1, dim), None, *layout, 0.0, 1, "16bit"),
+        "neighborhood_attention": (*draw(3, *raster), *options, False),
+        "neighborhood_attention_3d": (*draw(3, *raster), (3, 1, 3), None),
+        "fna3d": (*draw(1, 1, 64, 1, dim), *draw(2, *bshd), (3, 3, 4), (3, 1, 3)),
+        "merge_attentions": ([x for part in parts for x in part],),
+        "fused_pack_qkv": (*draw(3, 2, 2, 1, dim), rows),
+        "fused_scatter_to_padded": (*draw(1, 5, 1, dim), rows, 2, 2),
+    }

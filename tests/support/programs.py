@@ -102,6 +102,15 @@ def fused_scatter_to_padded(make, dim):
     ops.fused_scatter_to_padded(make(3, 1, dim), torch.arange(4), 1, 4)
 
 
+def training(make, dim):
+    with torch.enable_grad():
+        qkv = make(3, 1, 128, 1, dim, requires_grad=True)
+        packed = ops.fused_pack_qkv(*qkv, torch.arange(128))
+        parts = [ops.na1d(*(x[None] for x in packed), n, return_lse=True) for n in (3, 100)]
+        merged = ops.merge_attentions(*zip(*parts, strict=True))[0].transpose(1, 2)
+        ops.video_sparse_attn(merged, merged, merged, SIZES, SIZES, 1).sum().backward()
+
+
 def bf16(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 

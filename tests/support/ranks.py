@@ -36,7 +36,7 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
     if name == "wan":
         enable_wan_fusions(case.model)
     patch = enable_sparse_attention(case.model, topk=2, gates=gates, dense_layers=[1])
-    alone = case.run()
+    alone, gradients = case.run(), case.gradients() if name == "wan" else None
     if not patches_first:
         patch.remove()
     case.model.enable_parallelism(
@@ -46,6 +46,9 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
         patch = enable_sparse_attention(case.model, topk=2, gates=gates, dense_layers=[1])
     error = models.relative_error(case.run(), alone)
     assert error < models.LAYER_TOLERANCE, (name, error)
+    if gradients is not None:
+        dist.all_reduce(summed := case.gradients().float().cpu())
+        assert models.relative_error(summed, gradients.cpu()) < models.WAN_TOLERANCE
     patch.remove()
     assert (
         models.relative_error(case.run(), stock)

@@ -4,6 +4,7 @@ On a GPU the blocks have their real width. On the CPU they are narrow.
 """
 
 import math
+import re
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -25,8 +26,23 @@ class Case(NamedTuple):
     def run(self, **changes):
         return self.model(**self.inputs | changes, return_dict=False)[0]
 
+    def gradients(self, model=None):
+        """Of the attention layers' weights as one vector, for a loss that is the same each time."""
+        out = (model or self.model)(**self.inputs, return_dict=False)[0].float()
+        weights = [
+            x for name, x in self.model.named_parameters() if re.search(r"to_[qkv]\.w", name)
+        ]
+        loss = (out * torch.arange(out.numel(), device=out.device).view_as(out).sin()).sum()
+        return torch.cat(
+            [x.flatten() for x in torch.autograd.grad(loss, weights, materialize_grads=True)]
+        )
+
     def by_the_rule(self, topk):
-        """The stock model, with the attention over the video's sequence in plain PyTorch."""
+        with self.plain_attention(topk):
+            return self.run()
+
+    def plain_attention(self, topk):
+        """Gives the stock model the attention over the video's sequence in plain PyTorch."""
         is_wan = "Wan" in type(self.model).__name__
         home = (
             "diffusers.models.transformers.transformer_wan"
@@ -47,8 +63,7 @@ class Case(NamedTuple):
                 )
             return out
 
-        with mock.patch(f"{home}.dispatch_attention_fn", attend):
-            return self.run()
+        return mock.patch(f"{home}.dispatch_attention_fn", attend)
 
 
 def _sizes(device, narrow, real):

@@ -99,6 +99,17 @@ def test_8_bit_attention_serves_on_another_arch_with_fp8(
     assert_served(manifest, served, calls)
 
 
+@pytest.mark.parametrize(("recorded", "served"), [(90, 120), (120, 90)])
+def test_training_serves_on_another_arch(
+    worker, assert_served, _session_cache, tmp_path, recorded, served
+):
+    calls, manifest = [("training", "bfloat16", 128)], tmp_path / "kernels.json"
+    assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
+    assert_served(manifest, served, calls)
+    whole, without = (jitkern.warm(served, manifest=manifest, backward=x) for x in (True, False))
+    assert 0 < without.cached < whole.cached
+
+
 @pytest.mark.parametrize("arch", [90, 80])
 @pytest.mark.parametrize("names", [*itertools.permutations(["na3d", "na3d_on_an_awkward_grid"])])
 def test_one_grids_recording_serves_another(

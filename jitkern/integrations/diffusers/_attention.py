@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from jitkern import ops
 from jitkern.integrations.diffusers._gates import GATE
-from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._opaque import opaque, opaque_with_gradients
 from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
 from jitkern.ops._block_sparse.tiles import Layout
+from jitkern.ops._shared.checks import needs_gradient
 from jitkern.ops._shared.registration import like_first
+
+Exchange = Callable[[Tensor], Tensor]
 
 
 class Tokens(NamedTuple):
@@ -45,14 +49,30 @@ class SparseProcessor:
             x = inputs[0] if len(inputs) == 1 else torch.cat(tuple(inputs), dim=1)
             tensors.append(gate(x).reshape(tensors[0].shape).to(tensors[0].dtype))
         gather, scatter = _exchanges(self._parallel_config, tensors[0])
+        is_training = needs_gradient(*tensors)
+        if is_training and self._parallel_config is not None:
+            gather, scatter = _with_gradient(gather, scatter), _with_gradient(scatter, gather)
         q, k, v, *gates = map(gather, tensors)
-        out = _attend(
-            q, k, v, gates[0] if gates else None, self.schedule.handle, self.layer, *tokens
-        )
-        return scatter(out).flatten(2)
+        args = q, k, v, gates[0] if gates else None, self.schedule.handle, self.layer, *tokens
+        return scatter((_train if is_training else _infer)(*args)).flatten(2)
 
 
-def _exchanges(config: Any, query: Tensor) -> tuple[Callable[[Tensor], Tensor], ...]:
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Exchange, back: Exchange) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+def _with_gradient(there: Exchange, back: Exchange) -> Exchange:
+    return lambda x: _Exchange.apply(x, there, back)  # type: ignore[no-untyped-call]
+
+
+def _exchanges(config: Any, query: Tensor) -> tuple[Exchange, Exchange]:
     """Ulysses: from some tokens of all heads to all tokens of some heads, and back."""
     if config is None or (split := config.context_parallel_config) is None:
         return lambda x: x, lambda x: x
@@ -74,16 +94,11 @@ def _exchanges(config: Any, query: Tensor) -> tuple[Callable[[Tensor], Tensor], 
     )
 
 
-@opaque(
-    "scheduled_attention(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor handle, Tensor layer, "
-    "Tensor grid, Tensor? segments, Tensor? text_lengths) -> Tensor",
-    like_first,
-    is_fixed=False,
-)
-def _attend(*args: Any) -> Tensor:
+def _attend(is_training: bool, *args: Any) -> Tensor:
     tensors, (handle, layer, grid, segments, text_lengths) = args[:4], args[4:]
     schedule = schedule_of(handle)
-    setting, layout = schedule.setting(int(layer)), Layout(tuple(grid.shape[1:]), schedule.tile)
+    setting = schedule.setting(int(layer), is_training)
+    layout = Layout(tuple(grid.shape[1:]), schedule.tile)
     if segments is not None:
         count, *lengths = segments.tolist()
         layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))
@@ -106,3 +121,13 @@ def _with_setting(tensors: Sequence[Any], layout: Layout, setting: Setting) -> T
     out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     # A checkpoint with gates was trained with the coarse term, however dense the rest.
     return out.contiguous() if gate is None else gated_coarse_term(*tensors, *layout).add_(out)
+
+
+_PARAMETERS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor handle, Tensor layer, Tensor grid, "
+    "Tensor? segments, Tensor? text_lengths"
+)
+_infer = opaque(f"scheduled_attention({_PARAMETERS}) -> Tensor", like_first, is_fixed=False)(
+    partial(_attend, False)
+)
+_train = opaque_with_gradients("trained_attention", _PARAMETERS, 4, partial(_attend, True))

@@ -69,10 +69,12 @@ class Schedule:
         self.step, self._is_falling = 0, True
         self._timestep: float | None = None
 
-    def setting(self, layer: int) -> Setting:
-        if self.step < self._dense_steps or layer in self._dense_layers:
+    def setting(self, layer: int, is_training: bool) -> Setting:
+        """Training stays at the first sparse step, since its timesteps come in no order."""
+        step = self._dense_steps if is_training else self.step
+        if step < self._dense_steps or layer in self._dense_layers:
             return DENSE
-        return _checked(self._values, self.step, layer)
+        return _checked(self._values, step, layer)
 
     def note(self, timestep: Tensor) -> None:
         """A new timestep is the next step, unless it turns back, as at the start of a new video."""

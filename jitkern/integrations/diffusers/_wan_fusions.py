@@ -26,6 +26,8 @@ from jitkern.ops._shared.registration import like_first
 from jitkern.ops._wan.fusions import residual_norm, suits
 
 _MLP_ROWS = 16384  # at a time, since the hidden layer would be the block's largest tensor
+# diffusers marks this class in a way that keeps Dynamo from looking up its methods.
+_stock_block = WanTransformerBlock.forward
 
 
 def enable_wan_fusions(model: nn.Module) -> Patch:
@@ -66,7 +68,7 @@ class FusedBlock(WanTransformerBlock):
     def forward(
         self, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
     ) -> Any:
-        forward = _fused if _can_fuse(self, hidden_states) else WanTransformerBlock.forward
+        forward = _fused if _can_fuse(self, hidden_states) else _stock_block
         return forward(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
 
 

@@ -54,7 +54,7 @@ def attend_backward(
     dtype, block = queries.qk.dtype, keys.qk.shape[2] // len(keys.sizes)
     X = {
         k: int(os.environ.get(k, d))
-        for k, d in dict(X_SHARED=2, X_NARROW=0, X_EARLY=0, X_REGISTERS=224).items()
+        for k, d in dict(X_CLAMP=1, X_SHARED=0, X_NARROW=0, X_EARLY=0, X_REGISTERS=224).items()
     }
     hoppers = [kernels.HOPPER.variant(dtype, DIM=dim, FOR_KEYS=x, **X) for x in (False, True)]
     on_hopper = all([plan.can_use(variant) for variant in hoppers])

@@ -42,8 +42,9 @@ class Video(NamedTuple):
 
     def counts(self) -> tuple[int, int, int]:
         """Blocks of queries and of keys, and the rows of one."""
-        if isinstance(layout := self.blocks, Layout):
-            return (blocks := layout.tiles + layout.other_blocks), blocks, tile_volume(layout.tile)
+        if isinstance(self.blocks, Layout):
+            blocks = self.blocks.tiles + self.blocks.other_blocks
+            return blocks, blocks, tile_volume(self.blocks.tile)
         query_blocks, key_blocks = self.blocks[0].shape[0], self.blocks[1].shape[0]
         return query_blocks, key_blocks, self.k.shape[2] // key_blocks
 

@@ -103,7 +103,8 @@ def register_attention(
 
     def forward(*args: Any) -> tuple[Any, Sequence[Any]]:
         if kept is None:
-            return (outputs := call(*args)), (*outputs, *args)
+            outputs: Any = call(*args)
+            return outputs, (*outputs, *args)
         results = with_kept(*args)
         return results[0], (*kept.saved(*results), *args)
 

@@ -1,0 +1,83 @@
+"""Patched models train as the stock ones do with the same attention in plain PyTorch."""
+
+import copy
+
+import pytest
+import torch
+
+from diffusers.models.autoencoders.ltx2_diffusion_decoder import LTX2VideoVaeNeighborhoodAttention
+
+from jitkern.integrations.diffusers import (
+    enable_ltx2_attention,
+    enable_ltx2_fusions,
+    enable_sparse_attention,
+    enable_wan_fusions,
+)
+from tests.support import models, video_models
+from tests.support.fine_tuning import fine_tune
+from tests.support.models import relative_error
+from tests.support.plans import dispatched_on_the_cpu
+
+# The bf16 layers around the attention round differently once any input differs.
+TOLERANCE = 0.04
+
+
+@pytest.fixture(autouse=True)
+def training(inference):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.mark.parametrize("name", video_models.CASES)
+def test_each_models_gradients_follow_the_rule(device, name):
+    case, topk = video_models.CASES[name](device), 1 if device == "cpu" else 8
+    stock = case.gradients()
+    with case.plain_attention(topk):
+        reference = case.gradients()
+    case.model.enable_gradient_checkpointing()
+    with enable_sparse_attention(case.model, topk=topk, dense_steps=3):
+        error = relative_error(case.gradients(), reference)
+    assert error < min(TOLERANCE, relative_error(stock, reference) / 2)
+
+
+def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, monkeypatch):
+    monkeypatch.setattr(torch, "mm", torch._C._VariableFunctions.mm)  # which fake tensors call
+    torch.compiler.reset()
+    case = video_models.wan(device)
+    gates = video_models.random_gates(case)
+    enable_wan_fusions(case.model)
+    enable_sparse_attention(case.model, topk=1, gates=gates, dense_layers=[1])
+
+    def of_gates_and_model(model):
+        out = model(**case.inputs).sample.float().square().sum()
+        weights = [x.weight for x in (*gates, case.model.blocks[0].attn1.to_k)]
+        return torch.autograd.grad(out, weights)
+
+    compiled = torch.compile(case.model, fullgraph=True, backend="aot_eager")
+    with dispatched_on_the_cpu():
+        both = [*map(of_gates_and_model, (compiled, case.model))]
+    for ours, eager in zip(*both, strict=True):
+        assert eager.any() and relative_error(ours, eager) < TOLERANCE
+
+
+def test_the_decoders_attention_trains(device):
+    stock = LTX2VideoVaeNeighborhoodAttention(64, (3, 3, 3), head_dim=64).to(device)
+    ours, x = copy.deepcopy(stock).half(), torch.randn(1, 3, 4, 5, 64, device=device)
+    enable_ltx2_attention(ours), enable_ltx2_fusions(ours)
+    with models.stock_attention_in_slices():
+        stock(x).square().sum().backward()
+    ours(x.half()).square().sum().backward()
+    for found, expected in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert relative_error(found.grad, expected.grad) < models.LAYER_TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+@pytest.mark.parametrize("lora", [False, True])
+def test_fifty_steps_of_a_small_wan_follow_plain_pytorch(device, lora):
+    ours, plain, dense = (fine_tune(attention, lora) for attention in ("jitkern", "plain", "dense"))
+    gaps = [float(((losses - plain).abs() / plain).max()) for losses in (ours, dense)]
+    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}, and {plain[0]:.4f} to {plain[-1]:.4f} in PyTorch")
+    print(f"the largest relative gap is {gaps[0]:.5f}, and with dense attention {gaps[1]:.5f}")
+    assert ours[-1] < 0.8 * ours[0]
+    assert gaps[0] < min(0.01, gaps[1] / 2)
