@@ -1,6 +1,5 @@
 """The backward pass of block-sparse and video sparse attention."""
 
-import os
 from typing import Any
 
 from jitkern._builtin.block_sparse import (
@@ -17,6 +16,7 @@ from jitkern._declare.registry import Family, families
 
 OP = "block_sparse_attn_backward"
 LINK_WORDS = 4
+SPILLED_DIM = 128  # with fewer channels, finding dS again costs less than storing it
 
 families[OP] = Family(traits=["DIM"], is_backward=True)
 
@@ -79,7 +79,9 @@ LIST_LINKS = Kernel(
     entry="list_links",
     args={
         "entries": "*i32",
-        **dict.fromkeys(("spans", "taken"), "*i64"),
+        "spans": "*i64",
+        "links_before": "*i32",
+        "taken": "*i64",
         **dict.fromkeys(("links", "sizes"), "*i32"),
         **ints("own_slices", "other_slices", "sizes_step"),
     },
@@ -108,25 +110,49 @@ PORTABLE = _with_heads(
         "spans": "*i64",
         **ints("has_links", "own_rows", "other_rows"),
     },
-    constants=_SIDES | {"STEP": [int(os.environ.get("X_STEP", 64))]},
-    options={"num_warps": 4, "num_stages": int(os.environ.get("X_STAGES", 2))},
+    constants=_SIDES | {"STEP": [32]},
+    options={"num_warps": 4, "num_stages": 2},
+)
+
+SUM_SPILLED = _with_heads(
+    "sum_spilled",
+    {
+        **dict.fromkeys(("d_qk", "d_qk_means"), "*T:16"),
+        **dict.fromkeys(("own_sizes", "block_sizes", "tokens"), "*i32"),
+        **ints("has_means", "has_tokens", "heads", "other_heads", "own_slices", "block_size"),
+        "scale": "f32",
+        **token_strides("d"),
+        "qk": "*T:16",
+        **token_strides("qk"),
+        "entries": "*i32",
+        "spans": "*i64",
+        "spilled": "*T:16",
+        **ints("most_links", "first_sequence", "first_slice", "slices"),
+    },
+    constants={"DIM": [SPILLED_DIM]},
+    archs="sm_90",
+    options={
+        "num_warps": int(__import__("os").environ.get("X_WARPS", 4)),
+        "num_stages": int(__import__("os").environ.get("X_STAGES", 3)),
+    },
 )
 
 HOPPER = Kernel(
     OP,
     source=FOLDER / "block_sparse_backward.cu",
     entry="block_sparse::block_sparse_backward",
-    args={**_OWN, **JOBS, **piece_maps("qk", "ov")},
+    args={
+        **_OWN,
+        **JOBS,
+        **ints("first_sequence", "end_sequence", "first_word", "end_word"),
+        "spilled": "*T:16",
+        **dict.fromkeys(("links", "links_before"), "*i32"),
+        "most_links": "i32",
+        **piece_maps("qk", "ov"),
+    },
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
-    constants=_SIDES
-    | {
-        "X_CLAMP": [0, 1],
-        "X_SHARED": [0, 4, 6, 8],
-        "X_NARROW": [1, 0, 2],
-        "X_EARLY": [0, 1],
-        "X_REGISTERS": [224, 232, 240],
-    },
+    constants=_SIDES,
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
     options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},

@@ -1,7 +1,5 @@
 """The backward passes of neighbourhood attention and of the merging of results."""
 
-import os
-
 from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, SOURCES
 from jitkern._builtin.neighborhood import AXIS_FIELDS, HEAD_SIZES, TILED_AXES
 from jitkern._declare.kernel import Kernel
@@ -9,6 +7,7 @@ from jitkern._declare.registry import Family, families
 
 _FOLDER = SOURCES / "neighborhood"
 
+BOX_TOKENS = 32
 MERGE_ROWS = 32
 
 families["neighborhood_attention_backward"] = Family(traits=["DIM"], is_backward=True)
@@ -27,21 +26,13 @@ PORTABLE = Kernel(
         **dict.fromkeys(("own_length", "heads", "heads_per_key", "additional"), "i32"),
         "scale": "f32",
         **dict.fromkeys(("per_row", "per_frame", "log_t", "log_h", "log_w"), "i32"),
-        **dict.fromkeys(("row_starts", "frame_starts"), "u64"),
+        **dict.fromkeys(("row_starts", "frame_starts"), "u32"),
         **{f"{x}_{axis}": "i64:8" for x in _SOURCES for axis in TILED_AXES},
     },
     dtypes=ATTENTION_DTYPES,
-    constants={
-        "DIM": HEAD_SIZES,
-        "FOR_KEYS": [False, True],
-        "STEP": [int(os.environ.get("X_STEP", 64))],
-    },
+    constants={"DIM": HEAD_SIZES, "FOR_KEYS": [False, True]},
     include_dirs=[BACKWARD_HELPERS],
-    options={
-        "num_warps": 4,
-        "num_stages": int(os.environ.get("X_STAGES", 2)),
-        **({"maxnreg": int(os.environ["X_REGS"])} if "X_REGS" in os.environ else {}),
-    },
+    options={"num_warps": 4, "num_stages": 3},
 )
 
 MERGE_BACKWARD = Kernel(

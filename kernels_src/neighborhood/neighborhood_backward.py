@@ -1,7 +1,7 @@
 """The gradients of neighbourhood attention, with every option at run time.
 
 A program takes one head of a tile of 64 own tokens (attention_backward.py). It walks the tile's
-halo in boxes of STEP tokens, whose sides are powers of two. The queries that see a key form a box
+halo in boxes of 32 tokens, whose sides are powers of two. The queries that see a key form a box
 too, so both sides walk alike. The queries' launch comes first, since it finds their delta.
 
 Tensors are [B, tokens, heads, DIM], in raster order. The gradients, `out`, `lse` and `delta` are
@@ -48,22 +48,19 @@ def on_axis(first, end, side_log, inner_log, starts):
     first, end = tl.minimum(tl.maximum(first, 0), side), tl.minimum(tl.maximum(end, 0), side)
     count = end - first << inner_log
     # From 2, since a shift by the whole width is undefined.
-    run = (tl.full([], 2, starts.dtype) << (count - 1).to(starts.dtype)) - 1
-    return tl.where(count > 0, run << (first << inner_log).to(starts.dtype), 0) * starts
+    run = (tl.full([], 2, tl.uint32) << (count - 1).to(tl.uint32)) - 1
+    return tl.where(count > 0, run << (first << inner_log).to(tl.uint32), 0) * starts
 
 
 @triton.jit
 def in_box(t, h, w, end_t, end_h, end_w, log_t, log_h, log_w, row_starts, frame_starts):
     slots = on_axis(w, end_w, log_w, 0, row_starts) & on_axis(h, end_h, log_h, log_w, frame_starts)
-    return slots & on_axis(t, end_t, log_t, log_h + log_w, tl.full([], 1, row_starts.dtype))
+    return slots & on_axis(t, end_t, log_t, log_h + log_w, 1)
 
 
 @triton.jit
 def has_bit(slots, slot):
-    word = slots.to(tl.uint32)
-    if slots.dtype.primitive_bitwidth == 64:
-        word = tl.where(slot < 32, word, (slots >> 32).to(tl.uint32))
-    return word & (1 << slot % 32).to(tl.uint32) != 0
+    return slots & (1 << slot).to(tl.uint32) != 0
 
 
 @triton.jit
@@ -78,10 +75,9 @@ def neighborhood_backward(
     own_qk_batch, own_qk_row, own_qk_head, own_ov_batch, own_ov_row, own_ov_head,
     qk_batch, qk_row, qk_head, ov_batch, ov_row, ov_head,
     more_k_batch, more_k_row, more_k_head, more_v_batch, more_v_row, more_v_head,
-    DIM: tl.constexpr, FOR_KEYS: tl.constexpr, STEP: tl.constexpr,
+    DIM: tl.constexpr, FOR_KEYS: tl.constexpr,
 ):  # fmt: skip
-    BITS: tl.constexpr = tl.uint64 if STEP == 64 else tl.uint32
-    row, slot, channels = tl.arange(0, 64), tl.arange(0, STEP), tl.arange(0, DIM)[None, :]
+    row, slot, channels = tl.arange(0, 64), tl.arange(0, 32), tl.arange(0, DIM)[None, :]
     index, line_w = take(tl.program_id(0), dilation_w)
     index, line_h = take(index, dilation_h)
     index, line_t = take(index, dilation_t)
@@ -131,7 +127,7 @@ def neighborhood_backward(
     box_t, box_h, box_w = 1 << log_t, 1 << log_h, 1 << log_w
     in_t, in_h, in_w = slot >> log_h + log_w, slot >> log_w & box_h - 1, slot & box_w - 1
     in_tokens = origin + in_t * step_t + in_h * step_h + in_w * dilation_w
-    box = log_t, log_h, log_w, row_starts.to(BITS), frame_starts.to(BITS)
+    box = log_t, log_h, log_w, row_starts, frame_starts
 
     sums, v_sums = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
     boxes = tl.cdiv(end_t - first_t, box_t) * tl.cdiv(end_h - first_h, box_h)
@@ -162,7 +158,7 @@ def neighborhood_backward(
     if not FOR_KEYS:
         more_k += batch * more_k_batch + other_head * more_k_head + channels
         more_v += batch * more_v_batch + other_head * more_v_head + channels
-        for first in tl.range(0, additional, STEP, num_stages=1):
+        for first in tl.range(0, additional, 32, num_stages=1):
             is_key, keys = first + slot < additional, (first + slot)[:, None]
             sums, v_sums = add_rows(
                 kept_qk, kept_ov,

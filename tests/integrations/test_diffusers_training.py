@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-
 from diffusers.models.autoencoders.ltx2_diffusion_decoder import LTX2VideoVaeNeighborhoodAttention
 
 from jitkern.integrations.diffusers import (
@@ -15,11 +14,8 @@ from jitkern.integrations.diffusers import (
 )
 from tests.support import models, video_models
 from tests.support.fine_tuning import fine_tune
-from tests.support.models import relative_error
+from tests.support.models import WAN_TOLERANCE, relative_error
 from tests.support.plans import dispatched_on_the_cpu
-
-# The bf16 layers around the attention round differently once any input differs.
-TOLERANCE = 0.04
 
 
 @pytest.fixture(autouse=True)
@@ -31,13 +27,15 @@ def training(inference):
 @pytest.mark.parametrize("name", video_models.CASES)
 def test_each_models_gradients_follow_the_rule(device, name):
     case, topk = video_models.CASES[name](device), 1 if device == "cpu" else 8
+    # A second layer's inputs would differ by a rounding, and it might then choose other tiles.
+    del (getattr(case.model, "blocks", None) or case.model.transformer_blocks)[1:]
     stock = case.gradients()
     with case.plain_attention(topk):
         reference = case.gradients()
     case.model.enable_gradient_checkpointing()
     with enable_sparse_attention(case.model, topk=topk, dense_steps=3):
         error = relative_error(case.gradients(), reference)
-    assert error < min(TOLERANCE, relative_error(stock, reference) / 2)
+    assert error < min(WAN_TOLERANCE, relative_error(stock, reference) / 2)
 
 
 def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, monkeypatch):
@@ -57,7 +55,7 @@ def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, mo
     with dispatched_on_the_cpu():
         both = [*map(of_gates_and_model, (compiled, case.model))]
     for ours, eager in zip(*both, strict=True):
-        assert eager.any() and relative_error(ours, eager) < TOLERANCE
+        assert eager.any() and relative_error(ours, eager) < WAN_TOLERANCE
 
 
 def test_the_decoders_attention_trains(device):

@@ -30,7 +30,9 @@ def fine_tune(attention, lora, steps=50, device="cuda"):
     for block in model.blocks:
         for name in ("to_q", "to_k", "to_v"):
             layer = getattr(block.attn1, name)
-            setattr(block.attn1, name, LowRank(layer).to(device) if lora else layer.requires_grad_())
+            setattr(
+                block.attn1, name, LowRank(layer).to(device) if lora else layer.requires_grad_()
+            )
     optimiser = torch.optim.AdamW(
         [x for x in model.parameters() if x.requires_grad], 3e-3 if lora else 3e-4
     )

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import PORTABLE_ROWS, TILED_AXES
-from jitkern._builtin.neighborhood_backward import PORTABLE
+from jitkern._builtin.neighborhood_backward import BOX_TOKENS, PORTABLE
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.launch import axis_arguments, on_three_axes, reciprocals
 from jitkern.ops._neighborhood.shapes import Shapes, portable_shapes
-from jitkern.ops._shared.checks import Triple
 from jitkern.ops._shared.gradients import for_each_head, sum_groups
 from jitkern.ops._shared.plan import Plan, strides
+
+_SIDES = [1 << log for log in range(BOX_TOKENS.bit_length())]
+_BOXES = tuple(box for box in itertools.product(_SIDES, repeat=3) if math.prod(box) == BOX_TOKENS)
 
 
 def attend_backward(
@@ -68,11 +70,10 @@ def _launch(
     (batch, tokens, _, dim), axes = tensors[0].shape, on_three_axes([], grid)[1]
     own_length = tokens // (axes[0].length * axes[1].length)
     variant = PORTABLE.variant(tensors[0].dtype, DIM=dim, FOR_KEYS=len(gradients) == 2)
-    step = int(variant.constants["STEP"])
-    shapes = portable_shapes(axes, _boxes(step), PORTABLE_ROWS)
+    shapes = portable_shapes(axes, _BOXES, PORTABLE_ROWS)
     own = axes[0], axes[1], axes[2]._replace(length=own_length)
     if own != axes:
-        shapes = Shapes((1, 1, PORTABLE_ROWS), (1, 1, step))
+        shapes = Shapes((1, 1, PORTABLE_ROWS), (1, 1, BOX_TOKENS))
     (tile, box), tiles_w = shapes, ceil_div(own[2].line, shapes.tile[2])
     plan.launch(
         variant,
@@ -80,8 +81,8 @@ def _launch(
         d_qk=gradients[0],
         d_v=gradients[-1],
         own_length=own_length,
-        row_starts=sum(1 << slot for slot in range(0, step, box[2])),
-        frame_starts=sum(1 << slot for slot in range(0, step, box[1] * box[2])),
+        row_starts=sum(1 << slot for slot in range(0, BOX_TOKENS, box[2])),
+        frame_starts=sum(1 << slot for slot in range(0, BOX_TOKENS, box[1] * box[2])),
         **{f"log_{name}": side.bit_length() - 1 for name, side in zip("thw", box, strict=True)},
         **axis_arguments(axes, tile) | {"tiles_w": tiles_w},
         **reciprocals(tile),
@@ -89,8 +90,3 @@ def _launch(
         **strides(TILED_AXES, **views),
         **common,
     )
-
-
-def _boxes(tokens: int) -> tuple[Triple, ...]:
-    sides = [1 << log for log in range(tokens.bit_length())]
-    return tuple((t, h, w) for t, h, w in itertools.product(sides, repeat=3) if t * h * w == tokens)
