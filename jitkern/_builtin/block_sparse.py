@@ -85,7 +85,7 @@ JOBS = {
     **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes"), "*i32"),
     **ints("choices_batch", "choices_head", "has_order"),
     "sizes": "*i32",
-    "key_blocks": "i32",
+    **ints("key_blocks", "batch_size"),
     **dict.fromkeys(("jobs_drawn", "visits"), "*i32"),
     "berths": "*f32:16",
     "band": "i32",
@@ -108,7 +108,6 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         args={
             **_ATTENTION,
             **JOBS,
-            "batch_size": "i32",
             **keys,
         },
         dtypes=ATTENTION_DTYPES,

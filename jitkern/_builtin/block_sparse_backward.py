@@ -16,7 +16,6 @@ from jitkern._declare.registry import Family, families
 
 OP = "block_sparse_attn_backward"
 LINK_WORDS = 4
-SPILLED_DIM = 128  # with fewer channels, finding dS again costs less than storing it
 
 families[OP] = Family(traits=["DIM"], is_backward=True)
 
@@ -79,9 +78,7 @@ LIST_LINKS = Kernel(
     entry="list_links",
     args={
         "entries": "*i32",
-        "spans": "*i64",
-        "links_before": "*i32",
-        "taken": "*i64",
+        **dict.fromkeys(("spans", "taken"), "*i64"),
         **dict.fromkeys(("links", "sizes"), "*i32"),
         **ints("own_slices", "other_slices", "sizes_step"),
     },
@@ -114,42 +111,11 @@ PORTABLE = _with_heads(
     options={"num_warps": 4, "num_stages": 2},
 )
 
-SUM_SPILLED = _with_heads(
-    "sum_spilled",
-    {
-        **dict.fromkeys(("d_qk", "d_qk_means"), "*T:16"),
-        **dict.fromkeys(("own_sizes", "block_sizes", "tokens"), "*i32"),
-        **ints("has_means", "has_tokens", "heads", "other_heads", "own_slices", "block_size"),
-        "scale": "f32",
-        **token_strides("d"),
-        "qk": "*T:16",
-        **token_strides("qk"),
-        "entries": "*i32",
-        "spans": "*i64",
-        "spilled": "*T:16",
-        **ints("most_links", "first_sequence", "first_slice", "slices"),
-    },
-    constants={"DIM": [SPILLED_DIM]},
-    archs="sm_90",
-    options={
-        "num_warps": int(__import__("os").environ.get("X_WARPS", 4)),
-        "num_stages": int(__import__("os").environ.get("X_STAGES", 3)),
-    },
-)
-
 HOPPER = Kernel(
     OP,
     source=FOLDER / "block_sparse_backward.cu",
     entry="block_sparse::block_sparse_backward",
-    args={
-        **_OWN,
-        **JOBS,
-        **ints("first_sequence", "end_sequence", "first_word", "end_word"),
-        "spilled": "*T:16",
-        **dict.fromkeys(("links", "links_before"), "*i32"),
-        "most_links": "i32",
-        **piece_maps("qk", "ov"),
-    },
+    args={**_OWN, **JOBS, **piece_maps("qk", "ov")},
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES,

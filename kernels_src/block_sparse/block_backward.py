@@ -83,24 +83,6 @@ def split_coarse_term(
 
 
 @triton.jit
-def store_gradient(
-    gradient, step, sums, rows, real, exists,
-    d_means, block_sizes, tokens, has_means, has_tokens, block_size, slice_number, index,
-):  # fmt: skip
-    """With `has_means`, a block's real rows share its mean's gradient, which is over its size.
-
-    The slice's number counts through all heads, and its index through one.
-    """
-    channels = tl.arange(0, sums.shape[1])[None, :]
-    if has_means:
-        size = tl.minimum(tl.load(block_sizes + 64 * index // block_size), block_size)
-        d_mean = tl.load(d_means + 64 * slice_number // block_size * sums.shape[1] + channels)
-        sums += block_size / tl.maximum(size, 1) * d_mean.to(tl.float32)
-    token = (tl.load(tokens + rows) if has_tokens else rows)[:, None]
-    tl.store(gradient + token * step + channels, tl.where(real, sums, 0.0), exists & (token >= 0))
-
-
-@triton.jit
 def block_sparse_backward(
     own_qk, own_ov, d_qk, d_v, d_qk_means, d_v_means, lse, delta, own_sizes, block_sizes, tokens,
     has_means, has_tokens, heads, own_heads, other_heads, own_slices, block_size, own_sizes_step,
@@ -111,7 +93,8 @@ def block_sparse_backward(
 ):  # fmt: skip
     """A program takes an own slice (attention_backward.py), and the other side STEP rows at a time.
 
-    Without `has_links` all rows meet, and need not fill their slices.
+    Without `has_links` all rows meet, and need not fill their slices. With `has_means`, each block's
+    real rows share the gradient of its mean, which comes divided by `block_size`.
     """
     program, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
     index, sequence = tl.program_id(0) % own_slices, program // own_slices
@@ -156,57 +139,16 @@ def block_sparse_backward(
             lses, deltas, exists[None, :], scale, sums, v_sums, FOR_KEYS,
         )  # fmt: skip
 
-    batch_and_head = batch * d_batch + head * d_head
-    store_gradient(
-        d_qk + batch_and_head, d_token, sums * scale, rows, real, wide_rows < own_rows,
-        d_qk_means, block_sizes, tokens, has_means, has_tokens, block_size, program, index,
-    )  # fmt: skip
+    sums *= scale
+    if has_means:
+        size = tl.minimum(tl.load(block_sizes + 64 * index // block_size), block_size)
+        share, mean = block_size / tl.maximum(size, 1), program * 64 // block_size * DIM + channels
+        sums += share * tl.load(d_qk_means + mean).to(tl.float32)
+        if FOR_KEYS:
+            v_sums += share * tl.load(d_v_means + mean).to(tl.float32)
+    token = (tl.load(tokens + rows) if has_tokens else rows).to(tl.int64)[:, None]
+    places = batch * d_batch + head * d_head + token * d_token + channels
+    is_written = (token >= 0) & (wide_rows < own_rows)
+    tl.store(d_qk + places, tl.where(real, sums, 0.0), is_written)
     if FOR_KEYS:
-        store_gradient(
-            d_v + batch_and_head, d_token, v_sums, rows, real, wide_rows < own_rows,
-            d_v_means, block_sizes, tokens, has_means, has_tokens, block_size, program, index,
-        )  # fmt: skip
-
-
-@triton.jit
-def sum_spilled(
-    d_qk, d_qk_means, own_sizes, block_sizes, tokens, has_means, has_tokens,
-    heads, other_heads, own_slices, block_size, scale, d_batch, d_head, d_token,
-    qk, qk_batch, qk_head, qk_token, entries, spans,
-    spilled, most_links, first_sequence, first_slice, slices,
-    DIM: tl.constexpr,
-):  # fmt: skip
-    """Q's gradient for `slices` of each head, from the dS that block_sparse_backward.cu spilled."""
-    sequence = (first_sequence + tl.program_id(0) // slices).to(tl.int64)
-    index, place = first_slice + tl.program_id(0) % slices, tl.arange(0, 64)
-    batch, head, slice_number = sequence // heads, sequence % heads, sequence * own_slices + index
-    qk += batch * qk_batch + head // (heads // other_heads) * qk_head + tl.arange(0, DIM)[None, :]
-    entries += tl.load(spans + 2 * slice_number)
-    count, size = (
-        tl.load(spans + 2 * slice_number + 1).to(tl.int32),
-        tl.load(own_sizes + slice_number),
-    )
-    spilled += tl.program_id(0).to(tl.int64) * most_links * 4096
-    spilled += (
-        place[:, None] * 16
-        + tl.max_contiguous(tl.multiple_of(place // 16 * 1024 + place % 16, 16), 16)[None, :]
-    )
-    was_written = (place < tl.cdiv(size, 16) * 16)[None, :]
-
-    sums, upcoming = tl.zeros([64, DIM], tl.float32), tl.load(entries, count > 0, 0)
-    for link in range(count):
-        last, upcoming = upcoming, tl.load(entries + link + 1, link + 1 < count, 0)
-        keys = (last // 64 * 64 + place)[:, None]
-        slopes = tl.load(
-            spilled + link * 4096, (keys <= last) & was_written, 0.0, eviction_policy="evict_first"
-        )
-        sums = tl.dot(tl.trans(slopes), tl.load(qk + keys * qk_token, keys <= last, 0.0), sums)
-
-    row = (
-        place // 16 * 16 + place % 4 // 2 * 8 + place % 16 // 4 * 2 + place % 2 - (-size & 15)
-    ) & 63
-    store_gradient(
-        d_qk + batch * d_batch + head * d_head, d_token, sums * scale, 64 * index + row,
-        row[:, None] < size, row[:, None] < 64,
-        d_qk_means, block_sizes, tokens, has_means, has_tokens, block_size, slice_number, index,
-    )  # fmt: skip
+        tl.store(d_v + places, tl.where(real, v_sums, 0.0), is_written)

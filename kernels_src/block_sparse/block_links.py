@@ -49,13 +49,12 @@ def link_slices(
 
 @triton.jit
 def list_links(
-    entries, spans, links_before, taken, links, sizes, own_slices, other_slices, sizes_step,
+    entries, spans, taken, links, sizes, own_slices, other_slices, sizes_step,
     WORDS: tl.constexpr,
 ):  # fmt: skip
     """A program lists one own slice's links, each as the other slice's last real row.
 
     The lists share `entries`, of which `taken` counts those in use. A span is a start and a length.
-    `links_before` gets the count of links ahead of each word.
     """
     row, words = tl.program_id(0).to(tl.int64), tl.cdiv(other_slices, 32)
     links += row * words
@@ -68,9 +67,6 @@ def list_links(
             slices = first + tl.arange(0, 32 * WORDS)
             linked = tl.load(links + slices // 32, slices < other_slices, 0) >> slices % 32 & 1
             if is_writing:
-                starts_word = (slices % 32 == 0) & (slices < other_slices)
-                before = count + tl.cumsum(linked, 0) - linked
-                tl.store(links_before + row * words + slices // 32, before, starts_word)
                 last_rows = 64 * slices + tl.load(sizes + slices, linked != 0) - 1
                 count = append(entries + start, count, last_rows, linked != 0)
             else:

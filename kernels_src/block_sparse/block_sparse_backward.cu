@@ -4,9 +4,6 @@
 // linked to it (block_links.py). `qk` is Q or K, and `ov` is dO or V. No block adds to another's
 // sums, so the gradients are the same from run to run. Atomic adds to dQ would spare two matmuls of
 // seven, but L2 takes as long over those as the tensor cores do.
-//
-// A launch for the keys may cover only some heads and queries, and spill their dS. Q's gradient
-// then takes one matmul rather than three (`sum_spilled` in block_backward.py).
 #include "block_sparse_backward_math.cuh"
 
 namespace block_sparse {
@@ -24,54 +21,9 @@ struct Own {
   float scale;
 };
 
-// Room for `most` tiles of dS for each slice of the launch's queries, in the order of their keys.
-// A tile is [4 slots, 64 keys, 16 queries], with each lane's four queries side by side.
-struct Spill {
-  static constexpr int SLOT_FOURS = SLICE * SHORT / 4;
-
-  uint2* tiles;
-  const int *links, *links_before;  // by query: the bits, and how many are set in earlier words
-  int most;                         // or 0 for no spill
-
-  // The loads for `store`, which start a matmul earlier. Lane l looks up slot l % 4.
-  struct Place {
-    int first_slot;  // negative for none
-    int links, before, own_bit;
-  };
-
-  __device__ Place look_up(const Problem& p, const Slab& slab, int group) const {
-    const Job& job = slab.step().job;
-    const int lane = threadIdx.x % SLOTS, own = job.slices[group];
-    const auto [slice, row] = slab.step().pieces[slab.masked() ? lane : 0];
-    const int slot = slab.masked() ? (row + shift_for(row)) / SHORT : lane;
-    const int sequence = job.batch * p.heads + job.head, first = 32 * p.share.first_word;
-    const int slices = min(32 * p.share.end_word, p.key_blocks) - first;
-    const int query = (sequence - p.share.first_sequence) * slices + slice - first;
-    const i64 word = (i64(sequence) * p.key_blocks + slice) * ((p.slices + 31) / 32) + own / 32;
-    if (slot < 0 || own >= p.slices) return {-1};
-    return {query * most * SLOTS + slot, __ldg(links + word), __ldg(links_before + word), own % 32};
-  }
-
-  __device__ void store(const Math& math, Place place) const {
-    const int rank = place.before + __popc(place.links & (1u << place.own_bit) - 1);
-    const int found = place.first_slot + rank * SLOTS;
-#pragma unroll
-    for (int i = 0; i < SLOTS; ++i) {
-      const int slot = __shfl_sync(ALL_LANES, found, i);
-      uint2* fours = tiles + i64(slot) * SLOT_FOURS + threadIdx.x / 32 % 4 * 64 + threadIdx.x % 32;
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const uint2 four = {math.packed[4 * i + r], math.packed[4 * i + r + 2]};
-        if (slot >= 0 && math.ceiling[r] == 0) __stcs(fours + 32 * r, four);
-      }
-    }
-  }
-};
-
 struct Group : Reader<Format> {
   const Problem& p;
   const Own& own;
-  const Spill& spill;
   const Format& format;
 
   __device__ i64 sequence(const Job& job) const { return job.batch * p.heads + job.head; }
@@ -137,7 +89,6 @@ struct Group : Reader<Format> {
   // Each matmul that the arithmetic waits for is started together with one that it does not. A wait
   // for the next buffer follows the arithmetic, or ptxas would put the wait for that matmul first.
   __device__ void add_slabs(Math& math, Turn& turn) {
-    const bool spills = FOR_KEYS && DIM == 128 && spill.most;
     u32 qk = slab(turn).landed_values(), ov = slab(turn).landed_keys();
     math.qk.start_dots(math.weights, qk);
     wait_for_products();
@@ -147,7 +98,6 @@ struct Group : Reader<Format> {
       if (FOR_KEYS) pack_all<T>(math.weights, math.packed);
       math.ov.start_dots(math.slopes, ov);
       if (FOR_KEYS) math.start_sum(SUMS - 1, ov);
-      const auto place = spills ? spill.look_up(p, slab(turn), group) : Spill::Place{};
       const bool is_last = turn.is(Turn::ENDS_JOB);
       const Turn next = is_last ? turn : take_turn();
       wait_for_products<SUMS - 1>();
@@ -157,15 +107,10 @@ struct Group : Reader<Format> {
       if (FOR_KEYS) math.finish_sum(SUMS - 1);
       announce(turn, Step::KEYS_USED);
       pack_all<T>(math.slopes, math.packed);
-      if (is_last) {
-        math.start_sum(0, qk);
-        if (spills) spill.store(math, place);
-        return math.finish_sum(0);
-      }
+      if (is_last) break;
 
       math.qk.start_dots(math.weights, next_qk);
       math.start_sum(0, qk);
-      if (spills) spill.store(math, place);
       wait_for_products<1>();
       math.find_weights(format.note(qk = next_qk));
       ov = slab(next).landed_keys();
@@ -173,6 +118,8 @@ struct Group : Reader<Format> {
       announce(turn, Step::VALUES_USED);
       turn = next;
     }
+    math.start_sum(0, qk);
+    math.finish_sum(0);
   }
 
   __device__ void run_job(Turn turn) {
@@ -197,7 +144,7 @@ struct Group : Reader<Format> {
     } else {
       write(math, job, slice);
     }
-    if (p.band && turn.is(Turn::RESUMES | Turn::SUSPENDS)) count_for_warp(p.visits + job.berth, 1);
+    if (turn.is(Turn::RESUMES | Turn::SUSPENDS)) count_for_warp(p.visits + job.berth, 1);
   }
 };
 
@@ -212,13 +159,10 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_backward(
     i64 own_ov_token, i64 d_batch, i64 d_head, i64 d_token,
     const int* chosen, const int* order, const int* part_votes, const int* pace_votes,
     int choices_batch, int choices_head, int has_order, const int* sizes, int key_blocks,
-    int* jobs_drawn, int* visits, float* berths, int band,
-    int first_sequence, int end_sequence, int first_word, int end_word,
-    T* spilled, const int* links, const int* links_before, int most_links,
+    int batch_size, int* jobs_drawn, int* visits, float* berths, int band,
     MAP qk_tall, MAP qk_short, MAP ov_tall, MAP ov_short) {
   extern __shared__ __align__(1024) char memory[];
-  const Problem p{{first_sequence, end_sequence, first_word, end_word},
-                  heads, other_heads, own_slices, key_blocks, SLICE, sizes,
+  const Problem p{batch_size, heads, other_heads, own_slices, key_blocks, SLICE, sizes,
                   FOR_KEYS ? key_blocks : 0, reinterpret_cast<const u32*>(chosen), order,
                   part_votes, pace_votes, choices_batch, choices_head, has_order != 0, band,
                   reinterpret_cast<u32*>(jobs_drawn), reinterpret_cast<u32*>(visits)};
@@ -231,8 +175,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_backward(
                   {d_qk_means, d_v_means}, own_sizes, block_sizes, tokens,
                   reinterpret_cast<float4*>(berths), own_sizes_step, own_heads, block_size,
                   has_means != 0, has_tokens != 0, scale};
-    const Spill spill{reinterpret_cast<uint2*>(spilled), links, links_before, most_links};
-    Group group{reader, p, own, spill, format};
+    Group group{reader, p, own, format};
     for (Turn turn = group.take_turn(); !turn.is(Turn::STOP); turn = group.take_turn()) {
       group.run_job(turn);
     }

@@ -20,17 +20,8 @@ using i64 = long long;
 constexpr int SLICE = 64;  // the queries of one warpgroup
 constexpr int GROUPS = 2;
 
-// What one launch covers: heads, counted through the batch, and words of each choice. Between
-// launches that share a head, each job's sums wait in a berth of its own.
-struct Share {
-  int first_sequence, end_sequence, first_word, end_word;
-};
-
-constexpr int ALL_WORDS = 0x7FFFFFFF;
-
 struct Problem {
-  Share share;
-  int heads, key_heads, slices, key_blocks, block_size;
+  int batch_size, heads, key_heads, slices, key_blocks, block_size;
   const int* sizes;
   int sizes_step;  // from one head to the next
   // For each head: a row of bits for each query block, and what the survey found.
@@ -50,8 +41,6 @@ struct Problem {
   }
   __device__ int query_blocks() const { return query_block(slices) + 1; }
   __device__ int words() const { return (key_blocks + 31) / 32; }
-  __device__ bool starts_heads() const { return share.first_word == 0; }
-  __device__ bool ends_heads() const { return share.end_word >= words(); }
   __device__ i64 choices_of(int sequence) const {
     return sequence / heads * choices_batch + sequence % heads * choices_head;
   }
@@ -85,7 +74,7 @@ class Jobs {
   static constexpr int WARPS = 4 * GROUPS;
 
   const Problem& p;
-  int sequence = p.share.first_sequence - 1, parts = 0;
+  int sequence = -1, parts = 0;
   bool is_paced = false;
   u32 first = 0, count = 0;  // the sequence's draws
   u32 rounds = 0;            // the visits that earlier sequences paid to each berth
@@ -97,7 +86,7 @@ class Jobs {
 
   __device__ bool reach(u32 draw) {
     while (draw - first >= count) {
-      if (++sequence == p.share.end_sequence) return false;
+      if (++sequence == p.batch_size * p.heads) return false;
       if (parts > 1) rounds += count / p.band;
       first += count;
       is_paced = p.band && mean_vote(p.pace_votes);
@@ -151,7 +140,6 @@ class Jobs {
       if (is_paced) wait_for_round(draw);
       started = clock();
       pair = draw - first, part = 0;
-      if (!p.starts_heads() || !p.ends_heads()) job.berth = pair;
       if (parts <= 1) break;
       const u32 round = (draw - first) / p.band, band = round / parts;
       job.berth = (draw - first) % p.band, part = round % parts;
@@ -164,8 +152,7 @@ class Jobs {
     const i64 choices = p.choices_of(sequence);
     job.batch = sequence / p.heads, job.head = sequence % p.heads;
     job.key_head = job.head / (p.heads / p.key_heads);
-    span.is_first = part == 0 && p.starts_heads();
-    span.is_last = part + 1 >= parts && p.ends_heads();
+    span.is_first = part == 0, span.is_last = part + 1 >= parts;
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       const int place = pair * GROUPS + group;
@@ -174,7 +161,7 @@ class Jobs {
       span.rows[group] = p.chosen + (choices * p.query_blocks() + p.query_block(slice)) * p.words();
     }
     span.sizes = p.sizes + sequence * p.sizes_step;
-    span.first_word = p.share.first_word, span.end_word = min(p.share.end_word, p.words());
+    span.first_word = 0, span.end_word = p.words();
     if (parts > 1) narrow(span, part);
     return true;
   }

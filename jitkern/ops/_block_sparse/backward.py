@@ -14,9 +14,7 @@ from jitkern._builtin import block_sparse_backward as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.choices import Bits
-from jitkern.ops._block_sparse.hopper_backward import on_hopper
-from jitkern.ops._block_sparse.jobs import SLICE
-from jitkern.ops._block_sparse.links import Walk, link_slices, list_links, sizes_step
+from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 _SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
@@ -54,28 +52,31 @@ def attend_backward(
     batch, heads, rows, dim = queries.qk.shape
     dtype, block = queries.qk.dtype, keys.qk.shape[2] // len(keys.sizes)
     hoppers = [kernels.HOPPER.variant(dtype, DIM=dim, FOR_KEYS=x) for x in (False, True)]
-    usable = [plan.can_use(variant) for variant in hoppers]  # both asked, so that both are recorded
-    multiple = _SHORT_PIECE if all(usable) else 1
+    on_hopper = all(map(plan.can_use, hoppers))
+    multiple = _SHORT_PIECE if on_hopper else 1
     d_out, lse, delta, query_sizes = _prepare(plan, queries, results, block, multiple, tokens)
-    by_query, by_key, key_sizes = link_slices(plan, chosen, query_sizes, keys.sizes, block)
-    queries, most = queries._replace(ov=d_out), chosen.most * block // SLICE
+    queries = queries._replace(ov=d_out)
+    *links, key_sizes = _link(plan, chosen, query_sizes, keys.sizes, block)
+    sides = (queries, query_sizes), (keys, key_sizes)
 
-    def walk(own: Side, other: Side, own_sizes: Tensor, other_sizes: Tensor, links: Bits) -> Walk:
+    for for_keys in (False, True):
+        (own, own_sizes), (other, other_sizes) = sides[for_keys], sides[not for_keys]
         args = _own_arguments(own, other, lse, delta, scale, tokens)
-        args |= {
-            "own_sizes": own_sizes,
-            "own_sizes_step": sizes_step(own_sizes),
-            "block_size": block,
-        }
-        return Walk(other.qk, other.ov, other_sizes, links, args)
-
-    for_queries = walk(queries, keys, query_sizes, key_sizes, Bits(by_query, most))
-    for_keys = walk(keys, queries, key_sizes, query_sizes, Bits(by_key, rows // SLICE))
-    if all(usable):
-        return on_hopper(plan, hoppers, for_queries, for_keys)
-    for is_for_keys, one in enumerate((for_queries, for_keys)):
-        lists = list_links(plan, one, batch * heads * rows // SLICE * most)[0]
-        _portable(plan, one.qk, one.ov, bool(is_for_keys), one.arguments | lists)
+        args |= {"own_sizes": own_sizes, "own_sizes_step": _step(own_sizes), "block_size": block}
+        if on_hopper:
+            most = other_sizes.shape[-1] if for_keys else chosen.most * block // SLICE
+            sums = dim // 2 * len(own.gradients)
+            args |= deal_jobs(
+                plan, Bits(links[for_keys], most), other.qk, other_sizes, batch * heads, sums
+            )
+            for name, x in (("qk", other.qk), ("ov", other.ov)):
+                args[f"{name}_tall"] = args[f"{name}_short"] = x.unflatten(2, (-1, SLICE))
+            jobs = batch * heads * ceil_div(own_sizes.shape[-1], 2)
+            plan.launch(hoppers[for_keys], min(jobs, plan.multiprocessors), **args)
+        else:
+            most_links = batch * heads * rows // SLICE * chosen.most * block // SLICE
+            lists = _list(plan, links[for_keys], other_sizes, most_links)
+            _portable(plan, own, other, for_keys, args | lists)
 
 
 def attend_all_backward(plan: Plan, queries: Side, keys: Side, lse: Tensor, delta: Tensor) -> None:
@@ -83,7 +84,12 @@ def attend_all_backward(plan: Plan, queries: Side, keys: Side, lse: Tensor, delt
     for for_keys, own, other in ((False, queries, keys), (True, keys, queries)):
         args = _own_arguments(own, other, lse, delta, None, None)
         args |= {"own_sizes": None, "own_sizes_step": 0, "block_size": SLICE}
-        _portable(plan, other.qk, other.ov, for_keys, args | {"entries": None, "spans": None})
+        _portable(plan, own, other, for_keys, args | {"entries": None, "spans": None})
+
+
+def _step(sizes: Tensor) -> int:
+    """From one head's sizes to the next's."""
+    return sizes.shape[-1] if sizes.dim() > 1 else 0
 
 
 def _prepare(
@@ -116,6 +122,53 @@ def _prepare(
     return d_out if tiled is None else tiled, row_lse, row_delta, slice_sizes
 
 
+def _link(
+    plan: Plan, chosen: Bits, query_sizes: Tensor, sizes: Tensor, block: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Bits by slice of queries and by slice of keys, and the sizes of the latter."""
+    (batch, heads, queries), keys = query_sizes.shape, len(sizes) * block // SLICE
+    query_words, key_words = ceil_div(queries, 32), ceil_div(keys, 32)
+    by_query = plan.empty((batch, heads, queries, key_words), torch.int32)
+    by_key = plan.empty((batch, heads, keys, query_words), torch.int32)
+    key_sizes = plan.empty([keys], torch.int32)
+    plan.launch(
+        kernels.LINK.variant(),
+        batch * heads * query_words * ceil_div(key_words, kernels.LINK_WORDS),
+        by_query=by_query,
+        by_key=by_key,
+        key_sizes=key_sizes,
+        chosen=chosen.words,
+        query_sizes=query_sizes,
+        sizes=sizes,
+        heads=heads,
+        query_slices=queries,
+        key_slices=keys,
+        block_size=block,
+        **strides(("batch", "head"), chosen=chosen.words),
+    )
+    return by_query, by_key, key_sizes
+
+
+def _list(plan: Plan, links: Tensor, sizes: Tensor, most: int) -> dict[str, Tensor]:
+    rows = links.shape[:3].numel()
+    lists = {
+        "entries": plan.empty([most], torch.int32),
+        "spans": plan.empty((rows, 2), torch.int64),
+    }
+    plan.launch(
+        kernels.LIST_LINKS.variant(),
+        rows,
+        taken=plan.zero(plan.empty([1], torch.int64)),
+        links=links,
+        sizes=sizes,
+        own_slices=links.shape[2],
+        other_slices=sizes.shape[-1],
+        sizes_step=_step(sizes),
+        **lists,
+    )
+    return lists
+
+
 def _own_arguments(
     own: Side, other: Side, lse: Tensor, delta: Tensor, scale: float | None, tokens: Tensor | None
 ) -> dict[str, Any]:
@@ -142,16 +195,16 @@ def _own_arguments(
     }
 
 
-def _portable(plan: Plan, qk: Tensor, ov: Tensor, for_keys: bool, args: dict[str, Any]) -> None:
-    batch, _, rows, dim = args["own_qk"].shape
+def _portable(plan: Plan, own: Side, other: Side, for_keys: bool, args: dict[str, Any]) -> None:
+    batch, _, rows, dim = own.qk.shape
     plan.launch(
-        kernels.PORTABLE.variant(qk.dtype, DIM=dim, FOR_KEYS=for_keys),
+        kernels.PORTABLE.variant(own.qk.dtype, DIM=dim, FOR_KEYS=for_keys),
         batch * args["heads"] * args["own_slices"],
-        qk=qk,
-        ov=ov,
+        qk=other.qk,
+        ov=other.ov,
         has_links=int(args["spans"] is not None),
         own_rows=rows,
-        other_rows=qk.shape[2],
-        **strides(TOKEN_AXES, qk=qk, ov=ov),
+        other_rows=other.qk.shape[2],
+        **strides(TOKEN_AXES, qk=other.qk, ov=other.ov),
         **args,
     )

@@ -26,16 +26,15 @@ LEAST_PAIRED = 256  # query blocks; with fewer, pairing them costs more than it 
 
 
 def deal_jobs(
-    plan: Plan, choices: Choices | Bits, k: Tensor, sizes: Tensor, sequences: int, sums: int | None
+    plan: Plan, choices: Choices | Bits, k: Tensor, sizes: Tensor, sequences: int, sums: int
 ) -> dict[str, Any]:
     """The kernel's arguments that say who reads what. `sequences` counts Q's heads in all.
 
     Each head may have `sizes` of its own. A thread sets aside `sums` floats between a job's parts.
-    With None, jobs are neither paced nor cut into parts.
     """
     key_blocks = sizes.shape[-1]
     *heads, query_blocks, most_blocks = choices.shape
-    keys, dim = k.shape[2:]
+    batch, _, keys, dim = k.shape
     block, key_bytes = keys // key_blocks, 2 * dim * k.element_size()
     whole_keys, part_keys = WHOLE_BYTES * block // SLICE // key_bytes, PART_BYTES // key_bytes
     jobs = ceil_div(query_blocks * block, JOB_ROWS)
@@ -43,8 +42,7 @@ def deal_jobs(
     most_parts = min(ceil_div(keys, part_keys), most_blocks * block // LEAST_PART_KEYS, MOST_PARTS)
     # With few jobs, a part would wait for the one before it.
     has_parts = (
-        sums is not None
-        and keys > whole_keys
+        keys > whole_keys
         and most_parts > 1
         and 2 * plan.multiprocessors <= jobs <= MAX_COUNT // (sequences * most_parts)
     )
@@ -82,10 +80,11 @@ def deal_jobs(
             most_parts=max(most_parts, 1),
             **common,
         )
-    berths = plan.empty((band, 2 * JOB_ROWS, sums or 0), torch.float32) if has_parts else None
+    berths = plan.empty((band, 2 * JOB_ROWS, sums), torch.float32) if has_parts else None
     return {
         **common,
         **strides(("batch", "head"), choices=votes.view(*heads, 1)),
+        "batch_size": batch,
         "jobs_drawn": jobs_drawn,
         "visits": visits if has_parts else None,
         "berths": berths,

@@ -133,7 +133,7 @@ def attend(
         # A thread has DIM / 2 sums, and a reference and a total for each of two rows.
         jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads, dim // 2 + 4)
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
-        plan.launch(hopper, blocks, batch_size=batch, **common, **jobs, **sources)
+        plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:
         kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
         all_rows = batch * heads * rows

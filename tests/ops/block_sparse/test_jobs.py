@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from jitkern import ops
-from jitkern.ops._block_sparse import hopper_backward, jobs
+from jitkern.ops._block_sparse import jobs
 from jitkern.ops._block_sparse.choices import from_map
 from jitkern.ops._shared.plan import Plan, planned
-from tests.support import gradients
-from tests.support.block_sparse import check, make, masked_attention
-from tests.support.gradients import check_blocks, check_video
+from tests.support.block_sparse import check, make
+from tests.support.gradients import check_blocks
 
 hopper = pytest.mark.parametrize(
     "device", ["emulator", pytest.param("best", marks=pytest.mark.gpu(arch=90))], indirect=True
@@ -79,32 +78,3 @@ def test_gradients_in_parts_and_bands(device):
     q, k, v, block_map, sizes = make(device, sizes, rows=35, dim=64, density=0.03)
     block_map[0, 0, 2], block_map[0, 0, :, 5] = False, True
     check_blocks(q, k, v, block_map, sizes)
-
-
-@hopper
-@pytest.mark.parametrize(("rows", "heads", "block"), [(35, 1, 64), (1, 3, 128)])
-def test_spilled_gradients_in_shares_of_a_head_or_of_the_heads(
-    device, monkeypatch, rows, heads, block
-):
-    """Through video attention, whose means reach both kernels' epilogues."""
-    most, shares, spill = block // 64, [], hopper_backward._spilling
-    monkeypatch.setattr(hopper_backward, "SPILL_BYTES", (32 if heads == 1 else 4) * most * 8192)
-    monkeypatch.setattr(hopper_backward, "LEAST_ROUNDS", 0)
-    monkeypatch.setattr(hopper_backward, "LEAST_LINKS", 0)
-    monkeypatch.setattr(hopper_backward, "_spilling", lambda *x: shares.append(x[4:]) or spill(*x))
-    q_sizes = ([block - 37, 5, 0, 16, block] * 7)[:rows]
-    check_video(device, [block, 23, block - 7], q_sizes, 1, block, heads=heads, key_heads=1)
-    assert shares == [(1, 32) if heads == 1 else (2, 2)]
-
-
-@hopper
-def test_spilled_tiles_are_ranked_across_words(device, monkeypatch):
-    monkeypatch.setattr(hopper_backward, "LEAST_ROUNDS", 0)
-    q, k, v, block_map, sizes = make(device, [3, 0, 64, 17] * 9, rows=2, density=0)
-    lists = torch.tensor([[[[35, 1, 2, 32], [32, 34, 31, 0]]]], device=device)
-    counts, block_map = lists[..., 0] * 0 + 4, block_map.scatter(-1, lists, True)
-    gradients.check(
-        lambda *x: ops.block_sparse_attn_from_indices(*x, lists, counts, sizes),
-        lambda *x: masked_attention(*x, block_map, sizes),
-        (q, k, v),
-    )
