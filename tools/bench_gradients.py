@@ -56,7 +56,7 @@ def race(title, heats, error_of, bounds=None) -> dict[str, float]:
         errors = {name: error_of(name, run()) for name, run in contenders.items()}
         for name, error in errors.items():
             assert error < (bounds or {}).get(name, BOUND), f"{name} has an error of {error}"
-        times |= device_ms(contenders, rounds=3, repeats=3)
+        times |= device_ms(contenders, rounds=5, repeats=3)
         for name, run in contenders.items():
             memory = f"{peak_megabytes(run):7.0f} MB extra"
             print(f"  {name:19}{times[name]:8.2f} ms {memory}, error {errors[name]:.4f}")

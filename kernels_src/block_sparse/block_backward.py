@@ -17,10 +17,11 @@ def prepare_queries(
     d_out_batch, d_out_head, d_out_token, out_batch, out_head, out_token,
     DIM: tl.constexpr,
 ):  # fmt: skip
-    """A program finds a slice's size, and each row's lse in base 2 and delta, rowsum(dO O) - d(lse).
+    """A program finds a slice's size, and its rows' lse in base 2 and delta.
 
-    Without `sizes`, a slice ends with its last row that has a gradient. Zeros precede its values, so
-    that they end on a multiple of `last_multiple`. With `has_tokens`, `tiled` gets dO in row order.
+    Delta is rowsum(dO * O) - d(lse). Zeros precede a slice's values, so that they end on a multiple
+    of `last_multiple`. Without `sizes`, a slice ends with its last row that has a gradient. With
+    `has_tokens`, `tiled` gets dO in the order of the rows.
     """
     program, place = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
     index, sequence = tl.program_id(0) % slices, program // slices
@@ -93,7 +94,7 @@ def block_sparse_backward(
 ):  # fmt: skip
     """A program takes an own slice (attention_backward.py), and the other side STEP rows at a time.
 
-    Without `has_links` all rows meet, and need not fill their slices. With `has_means`, each block's
+    Without `has_links` all rows meet, and need not fill their slices. With `has_means`, a block's
     real rows share the gradient of its mean, which comes divided by `block_size`.
     """
     program, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]

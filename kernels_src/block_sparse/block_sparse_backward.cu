@@ -2,8 +2,7 @@
 //
 // Each warpgroup keeps a slice of its *own* side, and reads the slices of the *other* side that are
 // linked to it (block_links.py). `qk` is Q or K, and `ov` is dO or V. No block adds to another's
-// sums, so the gradients are the same from run to run. Atomic adds to dQ would spare two matmuls of
-// seven, but L2 takes as long over those as the tensor cores do.
+// sums, so the gradients are the same from run to run. Both launches therefore find S and dP.
 #include "block_sparse_backward_math.cuh"
 
 namespace block_sparse {
@@ -100,10 +99,11 @@ struct Group : Reader<Format> {
       if (FOR_KEYS) math.start_sum(SUMS - 1, ov);
       const bool is_last = turn.is(Turn::ENDS_JOB);
       const Turn next = is_last ? turn : take_turn();
+      if (!FOR_KEYS) slab(next).landed_values();  // here, where a matmul hides the wait
       wait_for_products<SUMS - 1>();
       math.find_slopes(format.note(ov));
       if (!FOR_KEYS) slab(turn).fill_overhangs(math.slopes, 0);
-      const u32 next_qk = slab(next).landed_values();
+      const u32 next_qk = FOR_KEYS ? slab(next).landed_values() : slab(next).values;
       if (FOR_KEYS) math.finish_sum(SUMS - 1);
       announce(turn, Step::KEYS_USED);
       pack_all<T>(math.slopes, math.packed);

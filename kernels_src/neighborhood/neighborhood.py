@@ -67,6 +67,16 @@ def offsets(t, h, w, step_t, step_h, step_w, tiles_t, tiles_h, TILE_W: tl.conste
 
 
 @triton.jit
+def next_box(t, h, w, first_h, first_w, end_h, end_w, box_t, box_h, box_w):
+    """Where the box after this one starts, with W fastest."""
+    row_done = w + box_w >= end_w
+    frame_done = row_done & (h + box_h >= end_h)
+    w = tl.where(row_done, first_w, w + box_w)
+    h = tl.where(frame_done, first_h, tl.where(row_done, h + box_h, h))
+    return tl.where(frame_done, t + box_t, t), h, w
+
+
+@triton.jit
 def attend(queries, keys, values, exists, visible, scale, most, total, mixed):
     """One step of the online softmax, on pointers to keys and values."""
     scores = tl.dot(queries, tl.trans(tl.load(keys, exists[:, None], 0.0))) * scale
@@ -154,12 +164,9 @@ def neighborhood_attention(
         most, total, mixed = attend(
             queries, keys, values, exists, visible, scale, most, total, mixed
         )
-
-        row_done = at_w + BOX_W >= end_w
-        frame_done = row_done & (at_h + BOX_H >= end_h)
-        at_w = tl.where(row_done, first_w, at_w + BOX_W)
-        at_h = tl.where(frame_done, first_h, tl.where(row_done, at_h + BOX_H, at_h))
-        at_t = tl.where(frame_done, at_t + BOX_T, at_t)
+        at_t, at_h, at_w = next_box(
+            at_t, at_h, at_w, first_h, first_w, end_h, end_w, BOX_T, BOX_H, BOX_W
+        )
 
     if not TILED:
         more_k += batch * more_k_batch + key_head * more_k_head + channels

@@ -11,7 +11,7 @@ contiguous, and have the queries' heads.
 import triton
 import triton.language as tl
 from attention_backward import LOG2_E, add_rows
-from neighborhood import lead, seen, take
+from neighborhood import lead, next_box, seen, take
 
 
 @triton.jit
@@ -148,12 +148,9 @@ def neighborhood_backward(
             tl.load(ov + others[:, None] * ov_row, exists[:, None], 0.0),
             lses, deltas, has_bit(slots[:, None], slot[None, :]), scale, sums, v_sums, FOR_KEYS,
         )  # fmt: skip
-
-        row_done = at_w + box_w >= end_w
-        frame_done = row_done & (at_h + box_h >= end_h)
-        at_w = tl.where(row_done, first_w, at_w + box_w)
-        at_h = tl.where(frame_done, first_h, tl.where(row_done, at_h + box_h, at_h))
-        at_t = tl.where(frame_done, at_t + box_t, at_t)
+        at_t, at_h, at_w = next_box(
+            at_t, at_h, at_w, first_h, first_w, end_h, end_w, box_t, box_h, box_w
+        )
 
     if not FOR_KEYS:
         more_k += batch * more_k_batch + other_head * more_k_head + channels

@@ -86,7 +86,7 @@ def sum_rows(
     total_units, row_units, head_units, source_token, source_head,
     BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    """A gather's gradient: row r is the sum of the source's rows order[starts[r] : starts[r + 1]]."""
+    """A gather's gradient: row r sums the source's rows order[starts[r] : starts[r + 1]]."""
     unit, inside, row, head, place = locate(total_units, row_units, head_units, BLOCK)
     start, end = tl.load(starts + row, inside, 0), tl.load(starts + row + 1, inside, 0)
     total = tl.zeros(addresses(out, unit, WIDE).shape, tl.float32)

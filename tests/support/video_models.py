@@ -26,9 +26,9 @@ class Case(NamedTuple):
     def run(self, **changes):
         return self.model(**self.inputs | changes, return_dict=False)[0]
 
-    def gradients(self, model=None):
+    def gradients(self):
         """Of the attention layers' weights as one vector, for a loss that is the same each time."""
-        out = (model or self.model)(**self.inputs, return_dict=False)[0].float()
+        out = self.model(**self.inputs, return_dict=False)[0].float()
         weights = [
             x for name, x in self.model.named_parameters() if re.search(r"to_[qkv]\.w", name)
         ]

@@ -13,11 +13,13 @@ from torch import Tensor
 from jitkern._builtin import block_sparse_backward as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import ceil_div
+from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import Bits
 from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 _SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
+_REUSE = 1.6  # a step has three or four matmuls, where the forward pass has two
 
 
 class Side(NamedTuple):
@@ -65,14 +67,7 @@ def attend_backward(
         args |= {"own_sizes": own_sizes, "own_sizes_step": _step(own_sizes), "block_size": block}
         if on_hopper:
             most = other_sizes.shape[-1] if for_keys else chosen.most * block // SLICE
-            sums = dim // 2 * len(own.gradients)
-            args |= deal_jobs(
-                plan, Bits(links[for_keys], most), other.qk, other_sizes, batch * heads, sums
-            )
-            for name, x in (("qk", other.qk), ("ov", other.ov)):
-                args[f"{name}_tall"] = args[f"{name}_short"] = x.unflatten(2, (-1, SLICE))
-            jobs = batch * heads * ceil_div(own_sizes.shape[-1], 2)
-            plan.launch(hoppers[for_keys], min(jobs, plan.multiprocessors), **args)
+            _hopper(plan, hoppers[for_keys], other, other_sizes, Bits(links[for_keys], most), args)
         else:
             most_links = batch * heads * rows // SLICE * chosen.most * block // SLICE
             lists = _list(plan, links[for_keys], other_sizes, most_links)
@@ -193,6 +188,18 @@ def _own_arguments(
         **optional(tokens=tokens),
         **strides(TOKEN_AXES, own_qk=own.qk, own_ov=own.ov, d=own.gradients[0]),
     }
+
+
+def _hopper(
+    plan: Plan, variant: Variant, other: Side, sizes: Tensor, links: Bits, args: dict[str, Any]
+) -> None:
+    sequences, slices = links.shape[:2].numel(), links.shape[2]
+    sums = other.qk.shape[3] // 2 * (1 + int(variant.constants["FOR_KEYS"]))
+    reuse = _REUSE * args["block_size"] / SLICE
+    jobs = deal_jobs(plan, links, other.qk, sizes, sequences, sums, reuse)
+    qk, ov = (x.unflatten(2, (-1, SLICE)) for x in (other.qk, other.ov))
+    blocks = min(sequences * ceil_div(slices, 2), plan.multiprocessors)
+    plan.launch(variant, blocks, qk_tall=qk, qk_short=qk, ov_tall=ov, ov_short=ov, **jobs, **args)
 
 
 def _portable(plan: Plan, own: Side, other: Side, for_keys: bool, args: dict[str, Any]) -> None:

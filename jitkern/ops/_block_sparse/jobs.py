@@ -16,7 +16,7 @@ SLICE = 64  # the queries of one warpgroup
 JOB_ROWS = 2 * SLICE
 
 PART_BYTES = 20 << 20  # of keys and values: what stays in L2 while every multiprocessor reads it
-# Up to this, device memory keeps up with the misses. Larger blocks share their loads, so it grows.
+# Up to this, device memory keeps up with the misses. It grows with the work on each byte.
 WHOLE_BYTES = 30 << 20
 PACED_BYTES = 160 << 20  # past this, paced blocks drift too far apart to share what they load
 LEAST_PART_KEYS = 2048  # with fewer for each query, moving its sums costs more than a part saves
@@ -26,17 +26,20 @@ LEAST_PAIRED = 256  # query blocks; with fewer, pairing them costs more than it 
 
 
 def deal_jobs(
-    plan: Plan, choices: Choices | Bits, k: Tensor, sizes: Tensor, sequences: int, sums: int
+    plan: Plan,
+    choices: Choices | Bits,
+    k: Tensor,
+    sizes: Tensor,  # of the blocks of keys, for all heads or for each
+    sequences: int,  # Q's heads in all
+    sums: int,  # the floats that a thread sets aside between a job's parts
+    reuse: float,  # the work on each byte loaded, against a forward pass in blocks of 64
 ) -> dict[str, Any]:
-    """The kernel's arguments that say who reads what. `sequences` counts Q's heads in all.
-
-    Each head may have `sizes` of its own. A thread sets aside `sums` floats between a job's parts.
-    """
+    """The kernel's arguments that say who reads what."""
     key_blocks = sizes.shape[-1]
     *heads, query_blocks, most_blocks = choices.shape
     batch, _, keys, dim = k.shape
     block, key_bytes = keys // key_blocks, 2 * dim * k.element_size()
-    whole_keys, part_keys = WHOLE_BYTES * block // SLICE // key_bytes, PART_BYTES // key_bytes
+    whole_keys, part_keys = int(WHOLE_BYTES * reuse) // key_bytes, PART_BYTES // key_bytes
     jobs = ceil_div(query_blocks * block, JOB_ROWS)
     # Only a head's own shape counts, so that its result does not depend on the other heads.
     most_parts = min(ceil_div(keys, part_keys), most_blocks * block // LEAST_PART_KEYS, MOST_PARTS)

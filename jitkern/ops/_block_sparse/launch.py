@@ -131,7 +131,8 @@ def attend(
     if scale > 1 / MAX_SCALE and plan.can_use(hopper):
         blocks = min(batch * heads * ceil_div(rows, JOB_ROWS), plan.multiprocessors)
         # A thread has DIM / 2 sums, and a reference and a total for each of two rows.
-        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads, dim // 2 + 4)
+        sums, reuse = dim // 2 + 4, block / SLICE  # larger blocks share their loads
+        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads, sums, reuse)
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
         plan.launch(hopper, blocks, **common, **jobs, **sources)
     else:

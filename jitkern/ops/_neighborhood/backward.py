@@ -1,4 +1,4 @@
-"""Plans the backward pass of neighbourhood attention: for Q, for K and V, and for additional ones."""
+"""Plans neighbourhood attention's gradients: of Q, of K and V, and of the additional keys."""
 
 import itertools
 import math

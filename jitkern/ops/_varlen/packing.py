@@ -170,7 +170,7 @@ def _plan_sums(plan: Plan, *args: Any) -> list[Tensor]:
     return sums
 
 
-# The gradients of gathered rows, the indices that gathered them, and the shape of the source's rows.
+# It takes the gathered rows' gradients, their indices, and the shape of the source's rows.
 _sums = register(
     "varlen_backward(Tensor[] gradients, Tensor indices, SymInt[] rows) -> Tensor[]",
     check=lambda *args: check_gpu_inputs("varlen_backward", *args[:-1]),

@@ -27,7 +27,9 @@ def small_limits(monkeypatch):
 
 @planned
 def survey(plan, block_map, k, sizes):
-    dealt = jobs.deal_jobs(plan, from_map(plan, block_map), k, sizes, block_map.shape[1], sums=4)
+    dealt = jobs.deal_jobs(
+        plan, from_map(plan, block_map), k, sizes, block_map.shape[1], sums=4, reuse=1
+    )
     return dealt["order"], plan.copy(dealt["part_votes"]), plan.copy(dealt["pace_votes"])
 
 

@@ -66,7 +66,7 @@ def test_scales(device, scale):
 
 @both_kernels
 def test_large_logits(device):
-    """They spread over 8 nats, around hundreds of either sign, so that a scaled K would be noise."""
+    """They spread over 8 nats around hundreds, of either sign, where a scaled K would be noise."""
     q, k, v, block_map, sizes = make(device, [64, 40, 64], rows=2, density=1)
     q, k = 3 * q, 3 * k
     q[..., 0], k[..., 0] = 1500 * q[..., 0].sign(), 1 + k[..., 0] / 100

@@ -31,7 +31,7 @@ def train_every_op(dim=64):
     [((17, 27, 33), (4, 4, 4), 64), ((17, 27, 33), (4, 8, 8), 128), ((65, 62, 66), (4, 4, 4), 128)],
 )
 def test_many_jobs_give_the_same_bits_each_time_and_agree_with_the_portable_kernel(grid, tile, dim):
-    """Rows of every length, on which the rings wrap. The long video is paced, and cut into parts."""
+    """Rows of every length, on which the rings wrap. The long video is paced or has parts."""
     *qkv, block_map, sizes = problem(grid, tile, heads=2, dim=dim)
     block_map[:, 1] = torch.rand(block_map.shape[2:], device="cuda") < 0.1
     d_out = torch.randn_like(qkv[0]) * real_rows(sizes, qkv[0].shape[2] // len(sizes))[:, None]
