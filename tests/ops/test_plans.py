@@ -72,8 +72,7 @@ def test_the_checks_hold_for_a_call_like_one_that_was_planned(device):
     pack(x)
     with torch.no_grad():
         pack(trained)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        pack(trained)
+    assert pack(trained).requires_grad
     with pytest.raises(ValueError, match="must be bfloat16"):
         pack(x.view(torch.int32))
     with pytest.raises(TypeError, match="must be a tensor"):

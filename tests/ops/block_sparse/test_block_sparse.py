@@ -275,7 +275,7 @@ def test_bad_lists_padding_and_gradients(device):
     with pytest.raises(ValueError, match="logical_blocks must be between 0 and 2"):
         block_sparse_attn_bshd(*(x.transpose(1, 2) for x in (q, k, v)), block_map, sizes, 3)
     with pytest.raises(RuntimeError, match="no backward pass"):
-        block_sparse_attn(q, k.clone().requires_grad_(), v, block_map, sizes)
+        block_sparse_attn(q, k.clone().requires_grad_(), v, block_map, sizes, precision="8bit")
 
 
 @pytest.fixture

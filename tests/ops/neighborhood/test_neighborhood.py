@@ -213,5 +213,4 @@ def test_fna3d_checks_device_and_dtype_first():
 
 def test_a_gradient_is_never_cut_in_silence(device):
     q, k, v = make(device, 1, (1, 1, 1), 1)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        neighborhood_attention_3d(q, k, v.requires_grad_(), (1, 1, 1))
+    assert neighborhood_attention_3d(q, k, v.requires_grad_(), (1, 1, 1)).requires_grad

@@ -135,8 +135,7 @@ def test_a_real_cpu_tensor_is_refused():
 def test_a_gradient_is_never_cut_in_silence(device):
     x = torch.ones(1, 2, 1, 8, device=device, requires_grad=True)
     indices = torch.tensor([1], device=device)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        fused_pack_qkv(x.detach(), x, x.detach(), indices)
+    assert fused_pack_qkv(x.detach(), x, x.detach(), indices)[1].requires_grad
     with torch.no_grad():
         assert fused_pack_qkv(x, x, x, indices)[0].sum() == 8
 
