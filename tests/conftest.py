@@ -20,6 +20,8 @@ from tests.support.project import Project
 
 # For this process's own Triton, which runs kernels on the CPU. jitkern's compiler ignores it.
 os.environ["TRITON_INTERPRET"] = "1"
+# On tensors this small, further threads only spin, on cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

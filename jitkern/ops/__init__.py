@@ -3,9 +3,9 @@
 from jitkern.ops._block_sparse import tuning as _block_sparse_tuning  # noqa: F401
 from jitkern.ops._block_sparse.attention import (
     block_sparse_attn,
-    block_sparse_attn_bshd,
     block_sparse_attn_from_indices,
 )
+from jitkern.ops._block_sparse.bshd import block_sparse_attn_bshd
 from jitkern.ops._block_sparse.choices import map_to_index
 from jitkern.ops._block_sparse.joint import joint_video_sparse_attn
 from jitkern.ops._block_sparse.maps import build_prefix_dense_block_map, sliding_tile_block_map

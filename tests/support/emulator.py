@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
+import os
 import re
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from jitkern._model.dtypes import DTYPES
+from jitkern._model.key import digest
 from tests.support import interpreter
 from tests.support.project import write
 
@@ -76,8 +80,17 @@ def _translate(statement):
 
 
 @functools.cache
-def _build(variant):
+def _load(variant):
+    """Built once for all of a run's workers, beside the cache that they share."""
     key = variant.kernel._key(variant, 90)
+    library = Path(os.environ["JITKERN_CACHE_DIR"]).with_name(f"{digest(key.recipe())}.so")
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            _build(key, library)
+    return ctypes.CDLL(library)
+
+
+def _build(key, library):
     constants = {
         **key.constants,
         "JITKERN_THREADS": key.options["threads"][0],
@@ -100,10 +113,8 @@ def _build(variant):
             'extern "C" bool run(int blocks, void** values) {',
             f"  return emulator::run({key.function}, blocks, JITKERN_THREADS, values); }}",
         ]
-        library = Path(folder, "kernel.so")
         command += ["-O1", "-ftree-vectorize", "-fno-gnu-unique", "-shared", "-fPIC", "-"]
         subprocess.run([*command, "-o", library], input="\n".join(lines), text=True, check=True)
-        return ctypes.CDLL(library)
 
 
 def _encode(arg, value):
@@ -125,6 +136,6 @@ def launch(variant, grid, *args):
         for pair in zip(variant._args, args, strict=True)
     ]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    run = _build(variant).run
+    run = _load(variant).run
     run.restype = ctypes.c_bool
     assert run(grid, pointers), f"{variant} deadlocked"

@@ -1,6 +1,7 @@
 """Runs the ops' own host code on CPU tensors, with each launch going to Triton's interpreter."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import numpy
@@ -56,13 +57,19 @@ def check_arguments(declared, args):
             assert value % arg.multiple == 0, arg.name
 
 
+@functools.cache
+def module_of(files):
+    """Kept, since the interpreter takes longer to rewrite a small kernel than to run it."""
+    with imported(dict(files)) as module:
+        return module
+
+
 def launch(variant, grid, *args):
     key = variant.kernel._key(variant, 80 if 80 in variant.kernel._archs else 90)
     check_arguments(key.args, args)
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:
-        with imported(key.files) as module, numpy.errstate(all="ignore"):  # as on a GPU
-            function = getattr(module, key.function)
-            values = {k: v for k, v in compile_time_values(key).items() if k in function.arg_names}
-            with patching_once(), rounding_fp8():
-                function[grid](*args, **values)
+        function = getattr(module_of(tuple(key.files.items())), key.function)
+        values = {k: v for k, v in compile_time_values(key).items() if k in function.arg_names}
+        with patching_once(), rounding_fp8(), numpy.errstate(all="ignore"):  # as on a GPU
+            function[grid](*args, **values)

@@ -21,15 +21,6 @@ def inference(caplog, shared_cache):
         yield
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On tensors this small, further threads only spin, on cores that other tests need."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture
 def warned(caplog):
     return lambda: [r.getMessage() for r in caplog.get_records("call") if r.levelno > logging.INFO]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from jitkern.ops._block_sparse.backward import Results, Side, attend_backward
 from jitkern.ops._block_sparse.choices import (
@@ -22,7 +21,6 @@ from jitkern.ops._block_sparse.keys import check_precision, parse_precision, pre
 from jitkern.ops._block_sparse.launch import as_int32, attend, check_blocks, check_qkv
 from jitkern.ops._shared.checks import (
     BHSD,
-    BSHD,
     INTEGERS,
     MAX_COUNT,
     check_gpu_inputs,
@@ -30,7 +28,7 @@ from jitkern.ops._shared.checks import (
     check_tensor,
     whole_number,
 )
-from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
+from jitkern.ops._shared.gradients import for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first
 
@@ -74,26 +72,7 @@ def block_sparse_attn_from_indices(
     return _with_lists(q, k, v, q2k_idx, q2k_num, variable_block_sizes, scale, precision)
 
 
-def block_sparse_attn_bshd(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    block_map: Tensor,
-    variable_block_sizes: Tensor,
-    logical_blocks: int,
-    *,
-    precision: str = "16bit",
-) -> Tensor:
-    """The output of `block_sparse_attn` on BSHD tensors, read in place.
-
-    Blocks from `logical_blocks` on are padding: no query sees them, and their output is zero.
-    """
-    logical = whole_number("logical_blocks", logical_blocks, 0, MAX_COUNT)
-    block_map, precision = with_all_axes(block_map), parse_precision(precision)
-    return _bshd(query, key, value, block_map, variable_block_sizes, logical, precision)
-
-
-def _check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) -> None:
+def check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) -> None:
     batch, heads = q.shape[:2]
     if x.shape[0] not in (1, batch) or x.shape[1] not in (1, heads) or list(x.shape[2:]) != rest:
         raise ValueError(
@@ -116,7 +95,7 @@ def _check_map(
     block = check_blocks(op, q, k, sizes)
     check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
     check_gpu_inputs(op, q, k, v, block_map, sizes)
-    _check_choices(op, "block_map", block_map, q, [q.shape[2] // block, sizes.shape[0]])
+    check_choices(op, "block_map", block_map, q, [q.shape[2] // block, sizes.shape[0]])
     check_scale(op, scale)
     check_precision(op, precision, q, k, v)
 
@@ -137,30 +116,12 @@ def _check_lists(
     check_tensor(op, "q2k_idx", idx, (*MAP_AXES[:3], "entries"), INTEGERS)
     check_tensor(op, "q2k_num", num, MAP_AXES[:3], INTEGERS)
     check_gpu_inputs(op, q, k, v, idx, num, sizes)
-    _check_choices(op, "q2k_idx", idx, q, [q.shape[2] // block, idx.shape[3]])
+    check_choices(op, "q2k_idx", idx, q, [q.shape[2] // block, idx.shape[3]])
     if num.shape != idx.shape[:3]:
         raise ValueError(f"{op}: q2k_num must be {list(idx.shape[:3])}, not {list(num.shape)}")
     whole_number("the length of a list in q2k_idx", idx.shape[3], 0, MAX_COUNT // 8)
     check_scale(op, scale)
     check_precision(op, precision, q, k, v)
-
-
-def _check_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int, precision: str
-) -> None:
-    op = "block_sparse_attn_bshd"
-    check_precision(op, precision, q, k, v)
-    if isinstance(q, FakeTensor):  # shapes are propagated through toy models on the CPU
-        return
-    check_qkv(op, BSHD, q, k, v)
-    q, k = q.transpose(1, 2), k.transpose(1, 2)
-    block = check_blocks(op, q, k, sizes)
-    check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
-    check_gpu_inputs(op, q, k, v, block_map, sizes)
-    whole_number("logical_blocks", logical, 0, sizes.shape[0])
-    # The map need not cover the padding.
-    used = [min(logical, q.shape[2] // block), logical]
-    _check_choices(op, "block_map", block_map[..., : used[0], : used[1]], q, used)
 
 
 def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
@@ -191,11 +152,11 @@ def _plan_backward(
     (d_out, d_lse, out, lse), (q, k, v, *choice, sizes, scale, _) = given, args
     dq, dk, dv = gradients = [for_each_head(plan, x, q.shape[1], 1) for x in (q, k, v)]
     choices, results = choose(plan, *choice, sizes), Results(out, lse, d_lse)
-    _backward(plan, (q, d_out, k, v), gradients, results, choices, sizes, scale)
+    fill_gradients(plan, (q, d_out, k, v), gradients, results, choices, sizes, scale)
     return [dq, sum_groups(plan, dk, k, 1), sum_groups(plan, dv, v, 1)]
 
 
-def _backward(
+def fill_gradients(
     plan: Plan,
     tensors: Sequence[Tensor],
     gradients: Sequence[Tensor],
@@ -207,51 +168,6 @@ def _backward(
     q, d_out, k, v = map(plan.aligned, tensors)
     queries, keys = Side(q, d_out, gradients[:1]), Side(k, v, gradients[1:], as_int32(plan, sizes))
     attend_backward(plan, queries, keys, results, as_bits(plan, choices, len(sizes)), scale)
-
-
-def _unpadded(x: Tensor, rows: int) -> Tensor:
-    """BHSD from BSHD."""
-    return x[:, :rows].transpose(1, 2)
-
-
-def _zero_padding(plan: Plan, x: Tensor, rows: int) -> Tensor:
-    if (padding := x[:, rows:]).numel():
-        plan.zero(padding)
-    return _unpadded(x, rows)
-
-
-def _logical_choices(plan: Plan, block_map: Tensor, query_blocks: int, logical: int) -> Choices:
-    return from_map(plan, *without_repeats(block_map[..., :query_blocks, :logical]))
-
-
-def _allocate_lse(q: Tensor, k: Tensor, *others: Any) -> list[Tensor]:
-    """Room for every row, of which those before the padding come first."""
-    return [q.new_empty([q.shape[0] * q.shape[1] * q.shape[2]], dtype=torch.float32)]
-
-
-def _plan_bshd(plan: Plan, *args: Any, kept: Sequence[Tensor] = ()) -> Tensor:
-    q, k, v, block_map, sizes, logical, precision = args
-    out, block = plan.empty(q.shape, q.dtype), k.shape[1] // len(sizes)
-    used = _zero_padding(plan, out, logical * block)
-    q, k, v = (_unpadded(x, logical * block) for x in (q, k, v))
-    choices = _logical_choices(plan, block_map, q.shape[2] // block, logical)
-    lse = plan.zero(kept[0]) if kept else None
-    if used.numel():
-        keys = prepare_keys(plan, k, v, sizes[:logical], precision)
-        attend(plan, q, keys, used, choices, lse=lse)
-    return out
-
-
-def _plan_bshd_backward(plan: Plan, given: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    (d_out, out, lse), (q, k, v, block_map, sizes, logical, _) = given, args
-    block = k.shape[1] // len(sizes)
-    dq, dk, dv = (for_each_head(plan, x, q.shape[2], 2) for x in (q, k, v))
-    gradients = [_zero_padding(plan, x, logical * block) for x in (dq, dk, dv)]
-    *tensors, out = (_unpadded(x, logical * block) for x in (q, d_out, k, v, out))
-    if logical:
-        choices = _logical_choices(plan, block_map, out.shape[2] // block, logical)
-        _backward(plan, tensors, gradients, Results(out, lse), choices, sizes[:logical])
-    return [dq, sum_groups(plan, dk, k, 2), sum_groups(plan, dv, v, 2)]
 
 
 _with_map = register_attention(
@@ -269,13 +185,4 @@ _with_lists = register_attention(
     allocate=_allocate,
     plan=partial(_plan, _choices_of_lists),
     backward=partial(_plan_backward, _choices_of_lists),
-)
-_bshd = register_attention(
-    "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
-    "Tensor variable_block_sizes, SymInt logical_blocks, str precision='16bit') -> Tensor",
-    check=_check_bshd,
-    allocate=like_first,
-    plan=_plan_bshd,
-    backward=_plan_bshd_backward,
-    kept=Kept(_allocate_lse),
 )

@@ -1,6 +1,5 @@
 """The two stages of video sparse attention and their gradients, whatever the tokens' layout."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.block_sparse_backward import SPLIT_COARSE
 from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.backward import Results, Side, attend_all_backward, attend_backward
-from jitkern.ops._block_sparse.choices import Bits, Choices, from_lists
+from jitkern.ops._block_sparse.choices import Bits
+from jitkern.ops._block_sparse.coarse import attend_means, choose_blocks, most_chosen
 from jitkern.ops._block_sparse.keys import pool_keys
 from jitkern.ops._block_sparse.launch import as_int32, attend
 from jitkern.ops._block_sparse.pooling import pool
@@ -99,8 +98,8 @@ def _forward(plan: Plan, video: Video, kept: Sequence[Tensor] | None) -> Tensor:
     query_sizes, key_sizes, tokens = video.tables(plan)
     keys, key_means, value_means = pool_keys(plan, k, v, key_sizes, video.precision, tokens)
     query_means = pool(plan, q, query_sizes, video.counts()[2], q.dtype, tokens)
-    coarse, _, ranks = _attend_means(plan, query_means, key_means, value_means, has_ranks=True)
-    choices = _choose(plan, video, ranks)
+    coarse, _, ranks = attend_means(plan, query_means, key_means, value_means, has_ranks=True)
+    choices = choose_blocks(plan, ranks, len(key_sizes), video.topk(), video.prefix)
     out = plan.empty(video.q.shape, q.dtype)  # only now, so that it can take the ranks' memory
     more: dict[str, Any] = {"tokens": tokens, "coarse": coarse if video.has_coarse else None}
     if video.gate is not None:
@@ -111,58 +110,6 @@ def _forward(plan: Plan, video: Video, kept: Sequence[Tensor] | None) -> Tensor:
         choices.convert(plan, choices.to_bits, bits=plan.zero(bits))
     attend(plan, q, keys, video.by_head(plan, out), choices, **more)
     return out
-
-
-def _attend_means(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, has_ranks: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The coarse output, its lse in base 2, and the scores' ranks."""
-    batch, heads, query_blocks, dim = q.shape
-    key_blocks, tile = k.shape[2], kernels.COARSE_TILE
-    coarse, lse = (plan.empty(q.shape[:n], torch.float32) for n in (4, 3))
-    stride = ceil_div(key_blocks, tile) * tile if has_ranks else 0
-    ranks = plan.empty((*lse.shape, stride), torch.int32)
-    plan.launch(
-        kernels.COARSE.variant(q.dtype, DIM=dim),
-        batch * heads * ceil_div(query_blocks, tile),
-        q=q,
-        k=k,
-        v=v,
-        coarse=coarse,
-        lse=lse,
-        scale=math.log2(math.e) / dim**0.5,
-        heads_per_key=heads // k.shape[1],
-        query_blocks=query_blocks,
-        key_blocks=key_blocks,
-        rank_stride=stride,
-        ranks=ranks,
-    )
-    return coarse, lse, ranks
-
-
-def _most_chosen(video: Video) -> int:
-    key_blocks = video.counts()[1]
-    return key_blocks if video.prefix else min(video.topk(), key_blocks)
-
-
-def _choose(plan: Plan, video: Video, ranks: Tensor) -> Choices:
-    """Each query block's `topk` best key blocks, beside the prefix."""
-    (query_blocks, key_blocks, _), rows = video.counts(), ranks.shape[:3]
-    lists, counts = (plan.empty((*rows, *n), torch.int32) for n in ([_most_chosen(video)], []))
-    plan.launch(
-        kernels.TOP_BLOCKS.variant(),
-        rows.numel(),
-        ranks=ranks,
-        lists=lists,
-        counts=counts,
-        query_blocks=query_blocks,
-        key_blocks=key_blocks,
-        rank_stride=ranks.shape[3],
-        list_length=lists.shape[3],
-        prefix=video.prefix,
-        topk=min(video.topk(), key_blocks - video.prefix),
-    )
-    return from_lists(lists, counts, key_blocks)
 
 
 def _backward(
@@ -193,7 +140,7 @@ def _backward(
         Side(rows[0], d_out, gradients[:1], query_sizes, d_means[:1]),
         Side(rows[1], rows[2], gradients[1:], key_sizes, d_means[1:]),
         Results(video.by_head(plan, fine), lse),
-        Bits(plan.contiguous(bits), _most_chosen(video)),
+        Bits(plan.contiguous(bits), most_chosen(len(key_sizes), video.topk(), video.prefix)),
         tokens=tokens,
     )
     return [dq, *(sum_groups(plan, x, video.k, axis) for x in (dk, dv)), *d_gates]
@@ -209,7 +156,7 @@ def _coarse_backward(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The means' gradients, over the block size, and the gate's if there is one."""
     (q, k, v), (batch, heads, blocks, dim) = means, means[0].shape
-    coarse, lse, _ = _attend_means(plan, q, k, v, has_ranks=False)
+    coarse, lse, _ = attend_means(plan, q, k, v, has_ranks=False)
     d_coarse, delta = plan.empty(q.shape, q.dtype), plan.empty(lse.shape, torch.float32)
     d_gates, gate, d_gate = [], None, None
     if video.gate is not None:

@@ -10,7 +10,7 @@ from jitkern.ops import (
     video_sparse_attn,
     video_sparse_attn_3d,
 )
-from jitkern.ops._block_sparse.video import select_blocks
+from jitkern.ops._block_sparse.coarse import attend_means, choose_blocks
 from jitkern.ops._shared.plan import planned
 from tests.support.block_sparse import assert_accurate, inputs, top_map, video_attention
 from tests.support.devices import both_kernels, fake, half
@@ -18,7 +18,8 @@ from tests.support.devices import both_kernels, fake, half
 
 @planned
 def selection(plan, q, k, v, topk):
-    coarse, choices = select_blocks(plan, q, k, v, topk)
+    coarse, _, ranks = attend_means(plan, q, k, v, has_ranks=True)
+    choices = choose_blocks(plan, ranks, k.shape[2], topk, prefix=0)
     return coarse, choices.arguments["lists"], choices.arguments["counts"]
 
 
