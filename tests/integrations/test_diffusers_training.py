@@ -35,6 +35,7 @@ def test_each_models_gradients_follow_the_rule(device, name):
     case.model.enable_gradient_checkpointing()
     with enable_sparse_attention(case.model, topk=topk, dense_steps=3):
         error = relative_error(case.gradients(), reference)
+    print(f"relative error {error:.4f}")
     assert error < min(WAN_TOLERANCE, relative_error(stock, reference) / 2)
 
 
@@ -47,7 +48,8 @@ def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, mo
     enable_sparse_attention(case.model, topk=1, gates=gates, dense_layers=[1])
 
     def of_gates_and_model(model):
-        out = model(**case.inputs).sample.float().square().sum()
+        # Two calls before one backward pass, as under guidance.
+        out = sum(model(**case.inputs).sample.float().square().sum() for _ in range(2))
         weights = [x.weight for x in (*gates, case.model.blocks[0].attn1.to_k)]
         return torch.autograd.grad(out, weights)
 

@@ -53,7 +53,8 @@ class SparseProcessor:
         if is_training and self._parallel_config is not None:
             gather, scatter = _with_gradient(gather, scatter), _with_gradient(scatter, gather)
         q, k, v, *gates = map(gather, tensors)
-        args = q, k, v, gates[0] if gates else None, self.schedule.handle, self.layer, *tokens
+        handle = self.schedule.fixed_handle if is_training else self.schedule.handle
+        args = q, k, v, gates[0] if gates else None, handle, self.layer, *tokens
         return scatter((_train if is_training else _infer)(*args)).flatten(2)
 
 

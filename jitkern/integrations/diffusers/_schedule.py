@@ -50,6 +50,8 @@ class Schedule:
 
     def _register(self) -> None:
         self.handle.fill_(number := next(_numbers))
+        # Autograd saves this one, since each step claims to change the other.
+        self.fixed_handle = on_host(number)
         _schedules[number] = self
 
     def set(
