@@ -89,7 +89,8 @@ def block_case(case, present) -> dict[str, float]:
 
 def blocks(present) -> None:
     for case, target in BLOCK_TARGETS.items():
-        judge(block_case(case, present), OURS, [CUDNN, KPAGE], target)
+        judge(times := block_case(case, present), OURS, [CUDNN], target)
+        judge(times, OURS, [KPAGE], None)  # which leaves out the inversion of its lists
 
 
 def video(present) -> None:

@@ -81,8 +81,9 @@ def test_what_one_arch_recorded_serves_on_any(
     worker, assert_served, _session_cache, tmp_path, name
 ):
     rng = random.Random(name)
-    calls = [(name, *rng.choice([("bfloat16", 128), ("float16", 64)]))]
-    # tests/builtin compiles all of these archs' variants anyway. Other tests here take sm_80.
+    dtype = "float16" if name.startswith(("fused_", "merge_")) else "bfloat16"
+    calls = [(name, dtype, rng.choice([128, 64]))]
+    # tests/builtin compiles these archs' bf16 variants anyway. Other tests here take sm_80.
     portable, other = rng.choice([120, 120, 100]), rng.choice([90, 90, 100, 120])
     for recorded, served in {(90, portable), (portable, 90), (other, portable)}:
         manifest = tmp_path / f"{recorded}-{served}.json"

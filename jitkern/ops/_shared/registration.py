@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,13 @@ def is_floating(x: object) -> bool:
 def like_first(first: Tensor, *others: object) -> Tensor:
     """The `allocate` of an op whose one output is contiguous, and shaped like its first input."""
     return first.new_empty(first.shape)
+
+
+@cache
+def _is_cuda_next(keys: int) -> bool:
+    """Whether nothing lies between autograd and the kernel, for a set of dispatch keys."""
+    below = torch._C.DispatchKeySet.from_raw_repr(keys) & _BELOW_AUTOGRAD
+    return bool(below.highestPriorityTypeId() == torch._C.DispatchKey.CUDA)
 
 
 def _autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -89,11 +97,10 @@ def register(
         if needs_gradient(*args):
             check(*args)
             return with_gradient(args)
-        keys &= _BELOW_AUTOGRAD
-        if keys.highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
+        if _is_cuda_next(keys.raw_repr()):
             return run(*args)  # a second trip through the dispatcher would cost as much as this
         with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys, *given)
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *given)
 
     _LIBRARY.impl(name, at_autograd, "Autograd", with_keyset=True)
     _LIBRARY.impl(name, lambda *given: run(*flat(given)), "CUDA")

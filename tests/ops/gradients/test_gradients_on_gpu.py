@@ -85,9 +85,13 @@ def test_block_sparse_tensors_past_two_to_the_31(device):
 def test_windows_and_packed_rows_past_two_to_the_31():
     q, d_out = torch.randn(2, 1, 540_000, 32, 128, dtype=torch.bfloat16, device="cuda")
     assert q.numel() > 2**31
-    found = [x[:, -20:].clone() for x in gradients(lambda *x: ops.na1d(*x, 5), [q] * 3, [d_out])]
+    scale = 0.01  # or each token, being its own key, would give itself all but 1e-4 of the weight
+    found = gradients(lambda *x: ops.na1d(*x, 5, scale=scale), [q] * 3, [d_out])
+    found = [x[:, -20:].clone() for x in found]
     tail = [q[:, -40:].float()] * 3
-    expected = gradients(lambda *x: windows.reference(*x, 5)[0], tail, [d_out[:, -40:].float()])
+    expected = gradients(
+        lambda *x: windows.reference(*x, 5, scale=scale)[0], tail, [d_out[:, -40:].float()]
+    )
     assert_near(found, [x[:, -20:] for x in expected])
     rows = torch.arange(q.shape[1] - 1, -1, -1, device="cuda")
     [back] = gradients(
