@@ -39,11 +39,14 @@ MERGE_BACKWARD = Kernel(
     "merge_attentions_backward",
     source=_FOLDER / "merge.py",
     args={
-        **{
-            name: kind
-            for pair in ("d_part d_part_lse", "part part_lse", "d_out d_lse", "out lse")
-            for name, kind in zip(pair.split(), ("*T:16", "*f32"), strict=True)
-        },
+        "d_part": "*T:16",
+        "d_part_lse": "*f32",
+        "part": "*T:16",
+        "part_lse": "*f32",
+        "d_out": "*T:16",
+        "d_lse": "*f32",
+        "out": "*T:16",
+        "lse": "*f32",
         "rows": "i64",
         "dim": "i32:8",
     },

@@ -71,42 +71,43 @@ def assert_served(worker, _session_cache, tmp_path_factory):
     return check
 
 
+@pytest.fixture
+def assert_travels(worker, assert_served, _session_cache, tmp_path):
+    """Records on one arch and serves on another. Gives the manifest."""
+
+    def check(calls, recorded, served):
+        manifest = tmp_path / f"{recorded}-{served}.json"
+        assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
+        assert_served(manifest, served, calls)
+        return manifest
+
+    return check
+
+
 def test_every_op_that_launches_a_kernel_has_a_program():
     plain_torch = ("build_", "get_", "construct_", "sliding_", "is_", "VSA_", "LTX2")
     assert [name for name in PUBLIC if name not in NAMES and not name.startswith(plain_torch)] == []
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_what_one_arch_recorded_serves_on_any(
-    worker, assert_served, _session_cache, tmp_path, name
-):
+def test_what_one_arch_recorded_serves_on_any(assert_travels, name):
     rng = random.Random(name)
     dtype = "float16" if name.startswith(("fused_", "merge_")) else "bfloat16"
     calls = [(name, dtype, rng.choice([128, 64]))]
     # tests/builtin compiles these archs' bf16 variants anyway. Other tests here take sm_80.
     portable, other = rng.choice([120, 120, 100]), rng.choice([90, 90, 100, 120])
     for recorded, served in {(90, portable), (portable, 90), (other, portable)}:
-        manifest = tmp_path / f"{recorded}-{served}.json"
-        assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
-        assert_served(manifest, served, calls)
+        assert_travels(calls, recorded, served)
 
 
 @pytest.mark.parametrize(("recorded", "served"), [(90, 100), (100, 90)])
-def test_8_bit_attention_serves_on_another_arch_with_fp8(
-    worker, assert_served, _session_cache, tmp_path, recorded, served
-):
-    calls, manifest = [("in_8_bits", "bfloat16", 128)], tmp_path / "kernels.json"
-    assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
-    assert_served(manifest, served, calls)
+def test_8_bit_attention_serves_on_another_arch_with_fp8(assert_travels, recorded, served):
+    assert_travels([("in_8_bits", "bfloat16", 128)], recorded, served)
 
 
 @pytest.mark.parametrize(("recorded", "served"), [(90, 120), (120, 90)])
-def test_training_serves_on_another_arch(
-    worker, assert_served, _session_cache, tmp_path, recorded, served
-):
-    calls, manifest = [("training", "bfloat16", 128)], tmp_path / "kernels.json"
-    assert worker(recorded, calls, cache_dir=_session_cache, record=manifest)["fallbacks"] == 0
-    assert_served(manifest, served, calls)
+def test_training_serves_on_another_arch(assert_travels, recorded, served):
+    manifest = assert_travels([("training", "bfloat16", 128)], recorded, served)
     whole, without = (jitkern.warm(served, manifest=manifest, backward=x) for x in (True, False))
     assert 0 < without.cached < whole.cached
 

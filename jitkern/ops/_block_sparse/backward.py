@@ -15,7 +15,7 @@ from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import ceil_div
 from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import Bits
-from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs
+from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs, sizes_step
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 _SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
@@ -64,7 +64,11 @@ def attend_backward(
     for for_keys in (False, True):
         (own, own_sizes), (other, other_sizes) = sides[for_keys], sides[not for_keys]
         args = _own_arguments(own, other, lse, delta, scale, tokens)
-        args |= {"own_sizes": own_sizes, "own_sizes_step": _step(own_sizes), "block_size": block}
+        args |= {
+            "own_sizes": own_sizes,
+            "own_sizes_step": sizes_step(own_sizes),
+            "block_size": block,
+        }
         if on_hopper:
             most = other_sizes.shape[-1] if for_keys else chosen.most * block // SLICE
             _hopper(plan, hoppers[for_keys], other, other_sizes, Bits(links[for_keys], most), args)
@@ -80,11 +84,6 @@ def attend_all_backward(plan: Plan, queries: Side, keys: Side, lse: Tensor, delt
         args = _own_arguments(own, other, lse, delta, None, None)
         args |= {"own_sizes": None, "own_sizes_step": 0, "block_size": SLICE}
         _portable(plan, own, other, for_keys, args | {"entries": None, "spans": None})
-
-
-def _step(sizes: Tensor) -> int:
-    """From one head's sizes to the next's."""
-    return sizes.shape[-1] if sizes.dim() > 1 else 0
 
 
 def _prepare(
@@ -158,7 +157,7 @@ def _list(plan: Plan, links: Tensor, sizes: Tensor, most: int) -> dict[str, Tens
         sizes=sizes,
         own_slices=links.shape[2],
         other_slices=sizes.shape[-1],
-        sizes_step=_step(sizes),
+        sizes_step=sizes_step(sizes),
         **lists,
     )
     return lists

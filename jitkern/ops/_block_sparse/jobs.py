@@ -25,6 +25,11 @@ MOST_BERTHS = 1024
 LEAST_PAIRED = 256  # query blocks; with fewer, pairing them costs more than it saves
 
 
+def sizes_step(sizes: Tensor) -> int:
+    """From one head's sizes to the next's."""
+    return sizes.shape[-1] if sizes.dim() > 1 else 0
+
+
 def deal_jobs(
     plan: Plan,
     choices: Choices | Bits,
@@ -73,7 +78,7 @@ def deal_jobs(
         plan.launch(
             kernels.SURVEY.variant(),
             len(votes) * ceil_div(query_blocks, kernels.SURVEY_ROWS),
-            sizes_step=key_blocks if sizes.dim() > 1 else 0,
+            sizes_step=sizes_step(sizes),
             query_blocks=query_blocks,
             block_size=block,
             whole_keys=whole_keys,

@@ -13,7 +13,7 @@ from jitkern._builtin.neighborhood import PORTABLE_ROWS, TILED_AXES
 from jitkern._builtin.neighborhood_backward import BOX_TOKENS, PORTABLE
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.launch import axis_arguments, on_three_axes, reciprocals
-from jitkern.ops._neighborhood.shapes import Shapes, portable_shapes
+from jitkern.ops._neighborhood.shapes import portable_shapes
 from jitkern.ops._shared.gradients import for_each_head, sum_groups
 from jitkern.ops._shared.plan import Plan, strides
 
@@ -70,11 +70,10 @@ def _launch(
     (batch, tokens, _, dim), axes = tensors[0].shape, on_three_axes([], grid)[1]
     own_length = tokens // (axes[0].length * axes[1].length)
     variant = PORTABLE.variant(tensors[0].dtype, DIM=dim, FOR_KEYS=len(gradients) == 2)
-    shapes = portable_shapes(axes, _BOXES, PORTABLE_ROWS)
     own = axes[0], axes[1], axes[2]._replace(length=own_length)
-    if own != axes:
-        shapes = Shapes((1, 1, PORTABLE_ROWS), (1, 1, BOX_TOKENS))
-    (tile, box), tiles_w = shapes, ceil_div(own[2].line, shapes.tile[2])
+    line = (1, 1, PORTABLE_ROWS), (1, 1, BOX_TOKENS)  # for additional keys
+    tile, box = portable_shapes(axes, _BOXES, PORTABLE_ROWS) if own == axes else line
+    tiles_w = ceil_div(own[2].line, tile[2])
     plan.launch(
         variant,
         batch * common["heads"] * math.prod(map(Axis.tiles, own, tile)),

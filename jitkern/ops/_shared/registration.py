@@ -84,19 +84,16 @@ def register(
         if forward_ad._current_level >= 0 and any(is_floating(x) and has_tangent(x) for x in args):
             raise RuntimeError(f"{name} has no forward-mode derivative, but an input has a tangent")
 
-    def with_gradient(args: Sequence[Any]) -> R:
-        if train is None:
-            raise RuntimeError(
-                f"{name} has no backward pass, but an input requires a gradient; "
-                "call it under torch.no_grad() or detach the input"
-            )
-        return train(*args)
-
     def at_autograd(keys: Any, *given: Any) -> Any:
         refuse_tangents(args := flat(given))
         if needs_gradient(*args):
             check(*args)
-            return with_gradient(args)
+            if train is None:
+                raise RuntimeError(
+                    f"{name} has no backward pass, but an input requires a gradient; "
+                    "call it under torch.no_grad() or detach the input"
+                )
+            return train(*args)
         if _is_cuda_next(keys.raw_repr()):
             return run(*args)  # a second trip through the dispatcher would cost as much as this
         with torch._C._AutoDispatchBelowAutograd():
