@@ -69,7 +69,8 @@ def survey_choices(
     is_paced = (parts > 1) & (span <= paced_keys) & is_even
     votes = count * (block_size // 64)
     tl.atomic_add(part_votes + head, parts * votes, sem="relaxed")
-    tl.atomic_add(pace_votes + head, is_paced.to(tl.int32) * votes, sem="relaxed")
+    # Half the votes win. A few jobs of another length put all out of step, so 7 in 8 must agree.
+    tl.atomic_add(pace_votes + head, is_paced.to(tl.int32) * tl.cdiv(4 * votes, 7), sem="relaxed")
 
     if has_order:
         even = count + count % 2

@@ -10,6 +10,9 @@ AS_OLDER_ARCHS = [pytest.param(f"sm_{n}", marks=pytest.mark.gpu(since=n)) for n 
 both_kernels = pytest.mark.parametrize(
     "device", ["interpreter", "emulator", *ON_GPU, *AS_OLDER_ARCHS], indirect=True
 )
+hopper = pytest.mark.parametrize(
+    "device", ["emulator", pytest.param("best", marks=pytest.mark.gpu(arch=90))], indirect=True
+)
 
 
 def half(device, dtype=torch.bfloat16):

@@ -8,11 +8,8 @@ from jitkern.ops._block_sparse import jobs
 from jitkern.ops._block_sparse.choices import from_map
 from jitkern.ops._shared.plan import Plan, planned
 from tests.support.block_sparse import check, make
+from tests.support.devices import hopper
 from tests.support.gradients import check_blocks
-
-hopper = pytest.mark.parametrize(
-    "device", ["emulator", pytest.param("best", marks=pytest.mark.gpu(arch=90))], indirect=True
-)
 
 
 @pytest.fixture(autouse=True)
@@ -69,9 +66,17 @@ def test_even_rows_are_paced_unless_they_span_too_much(device, monkeypatch):
         block_map[0, 2, row] = torch.arange(32) % 8 == row
     block_map[0, 1, 0, :8] = True
     _, part_votes, pace_votes = survey(block_map, k, sizes.int())
-    assert pace_votes.tolist() == [8, 0, 0, 8]
+    assert pace_votes.tolist() == [5, 0, 0, 5]  # 4 of the 8 win
     assert part_votes.min() > 8
     check(q, k, v, block_map, sizes)
+
+
+@hopper
+def test_a_head_is_not_paced_if_a_quarter_of_it_is_uneven(device):
+    _, k, _, block_map, sizes = make(device, [64] * 32, rows=170, heads=2, dim=64, density=1)
+    block_map[0, 1, 129:, 16:] = False
+    _, _, pace_votes = survey(block_map, k, sizes.int())
+    assert pace_votes.tolist() == [98, 74]  # 85 of the 170 win
 
 
 @hopper
