@@ -16,6 +16,7 @@ from jitkern._declare.registry import Family, families
 
 OP = "block_sparse_attn_backward"
 LINK_WORDS = 4
+BUNDLE_ROWS = 128
 
 families[OP] = Family(traits=["DIM"], is_backward=True)
 
@@ -85,6 +86,18 @@ LIST_LINKS = Kernel(
     tiles=[{"WORDS": 8}],
     options={"num_warps": 1},
 )
+BUNDLE = Kernel(
+    OP,
+    source=FOLDER / "block_bundles.py",
+    entry="bundle_slices",
+    args={
+        **dict.fromkeys(("bundles", "joint_links", "links", "sizes"), "*i32"),
+        **ints("sizes_step", "slices", "words", "per_block"),
+    },
+    tiles=[{"ROWS": BUNDLE_ROWS}],
+    archs="sm_90",
+    options={"num_warps": 8},
+)
 
 _OWN = {
     **dict.fromkeys(("own_qk", "own_ov", "d_qk", "d_v", "d_qk_means", "d_v_means"), "*T:16"),
@@ -115,7 +128,7 @@ HOPPER = Kernel(
     OP,
     source=FOLDER / "block_sparse_backward.cu",
     entry="block_sparse::block_sparse_backward",
-    args={**_OWN, **JOBS, **piece_maps("qk", "ov")},
+    args={**_OWN, **JOBS, "bundles": "*i32", "links": "*i32", **piece_maps("qk", "ov")},
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES,

@@ -45,7 +45,9 @@ def prepare_queries(
     own_lse = tl.load(lse + rows)
     is_used = (place < size) & (own_lse != float("-inf"))
     shifted = 64 * program + (place + (-size & last_multiple - 1)) % 64
-    tl.store(row_lse + shifted, tl.where(is_used, own_lse * LOG2_E, 0.0))
+    # Past 2^20 an lse's rounding could make weights overflow, and capping each would cost 3%.
+    margin = tl.maximum(tl.abs(own_lse) * 2.0**-18 - 4, 0)
+    tl.store(row_lse + shifted, tl.where(is_used, own_lse * LOG2_E + margin, 0.0))
     tl.store(row_delta + shifted, tl.where(is_used, delta, 0.0))
 
 

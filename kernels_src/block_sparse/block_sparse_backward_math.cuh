@@ -12,7 +12,7 @@ namespace block_sparse {
 
 using Layout = Panels<DIM, KEYS>;
 constexpr int SUMS = FOR_KEYS ? 2 : 1;  // d(qk), and dV
-// Beside two sums of 128 channels, the registers have no room for the own rows.
+// Beside two sums of 128 channels, the registers have room for few of the own rows' channels.
 constexpr bool OWN_IN_SHARED = SUMS * DIM > 128;
 
 alignas(16) __device__ const float NO_ROWS[SHORT] = {};
@@ -57,8 +57,9 @@ struct Format {
   }
 };
 
-// An own tensor's 64 rows, which are the left operand of a matmul at each step.
-struct Kept {
+// An own tensor's 64 rows, which are the left operand of a matmul at each step. With
+// OWN_IN_SHARED, only the first `Channels` stay in registers.
+template <int Channels> struct Kept {
   u32 fragments[DIM / 4], address;
 
   __device__ void load(const T* rows, i64 stride, const int (&tokens)[2], u32 room, int group) {
@@ -80,7 +81,7 @@ struct Kept {
   template <bool Add> __device__ void add_channels(float (&dots)[KEYS / 2], u32 rows, int step) {
     const u32 along = step / 4 * Layout::PANEL_BYTES + step % 4 * 32;
     const auto other = Operand::at(rows).plus(along);
-    if (OWN_IN_SHARED) {
+    if (OWN_IN_SHARED && 16 * step >= Channels) {
       multiply_transposed<T, Add>(dots, Operand::at(address).plus(along), other);
     } else {
       multiply<T, KEYS, true, Add>(dots, fragments + 4 * step, other);
@@ -99,12 +100,12 @@ struct Kept {
 
 // Rows are own, and columns the other side's.
 struct Math {
-  Kept qk, ov;
+  Kept<48> qk;
+  Kept<0> ov;
   float sums[SUMS][DIM / 2] = {};
   float weights[KEYS / 2], slopes[KEYS / 2];  // S and then P; dP and then dS
   u32 packed[KEYS / 4];                       // P or dS, for the matmul under way
   float scale, lse[2], delta[2];
-  float ceiling[2];  // on a row's logits less their lse: 0, or -inf for padding
 
   __device__ void start_sum(int which, u32 rows) {
     const auto other = Operand::at(rows, Layout::PANEL_BYTES);
@@ -134,12 +135,17 @@ struct Math {
     }
   }
 
-  // No weight passes 1, however a huge lse was rounded.
-  __device__ void find_weights(u32 note) {
+  // Once at most `Pending` later matmuls are under way. A padded own row's weights may be anything.
+  template <int Pending> __device__ void find_weights(u32 note, u32 unlinked_slots) {
+    wait_for_products<Pending>();
     pin(weights);
     for_each(note, lse, [&](int i, float log_total) {
-      weights[i] = fast_exp2(at_most(fmaf(weights[i], scale, -log_total), ceiling[i / 2 % 2]));
+      weights[i] = fast_exp2(fmaf(weights[i], scale, -log_total));
     });
+    pin(weights);
+    if (!unlinked_slots) return;
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i) weights[i] = unlinked_slots >> i / 8 & 1 ? 0 : weights[i];
     pin(weights);
   }
 

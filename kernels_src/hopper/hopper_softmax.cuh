@@ -13,12 +13,6 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-// Unlike fminf, it keeps a NaN.
-__device__ inline float at_most(float x, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-
 // The largest of the values that the four lanes of a row hold, and their sum.
 __device__ inline float max_in_quad(float x) {
   x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));

@@ -44,7 +44,6 @@ INSTRUCTIONS = {
     r"cvt\.rn\.f16x2": "$0 = narrow($1, false) << 16 | narrow($2, false)",
     r"cvt\.rn\.satfinite\.e4m3x2": "$0 = to_e4m3({$1, $2, $3, $4})",
     r"cvt\.f32\.f16": "$0 = widen($2, false), $1 = widen($2 >> 16, false)",
-    r"min\.NaN": "$0 = $0 > $1 ? $1 : $0",
     r"ex2\.approx": "$0 = exp2f($0)",
     r"rcp\.approx\.ftz": "$0 = reciprocal($0)",
     r"mul\.rn\.bf16x2": "$0 = multiply_pairs($0, $1)",

@@ -16,6 +16,7 @@ from jitkern._builtin.common import ceil_div
 from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import Bits
 from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs, sizes_step
+from jitkern.ops._block_sparse.links import bundle_slices, link_slices, list_links
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 _SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
@@ -58,7 +59,7 @@ def attend_backward(
     multiple = _SHORT_PIECE if on_hopper else 1
     d_out, lse, delta, query_sizes = _prepare(plan, queries, results, block, multiple, tokens)
     queries = queries._replace(ov=d_out)
-    *links, key_sizes = _link(plan, chosen, query_sizes, keys.sizes, block)
+    *links, key_sizes = link_slices(plan, chosen, query_sizes, keys.sizes, block)
     sides = (queries, query_sizes), (keys, key_sizes)
 
     for for_keys in (False, True):
@@ -74,7 +75,7 @@ def attend_backward(
             _hopper(plan, hoppers[for_keys], other, other_sizes, Bits(links[for_keys], most), args)
         else:
             most_links = batch * heads * rows // SLICE * chosen.most * block // SLICE
-            lists = _list(plan, links[for_keys], other_sizes, most_links)
+            lists = list_links(plan, links[for_keys], other_sizes, most_links)
             _portable(plan, own, other, for_keys, args | lists)
 
 
@@ -116,53 +117,6 @@ def _prepare(
     return d_out if tiled is None else tiled, row_lse, row_delta, slice_sizes
 
 
-def _link(
-    plan: Plan, chosen: Bits, query_sizes: Tensor, sizes: Tensor, block: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Bits by slice of queries and by slice of keys, and the sizes of the latter."""
-    (batch, heads, queries), keys = query_sizes.shape, len(sizes) * block // SLICE
-    query_words, key_words = ceil_div(queries, 32), ceil_div(keys, 32)
-    by_query = plan.empty((batch, heads, queries, key_words), torch.int32)
-    by_key = plan.empty((batch, heads, keys, query_words), torch.int32)
-    key_sizes = plan.empty([keys], torch.int32)
-    plan.launch(
-        kernels.LINK.variant(),
-        batch * heads * query_words * ceil_div(key_words, kernels.LINK_WORDS),
-        by_query=by_query,
-        by_key=by_key,
-        key_sizes=key_sizes,
-        chosen=chosen.words,
-        query_sizes=query_sizes,
-        sizes=sizes,
-        heads=heads,
-        query_slices=queries,
-        key_slices=keys,
-        block_size=block,
-        **strides(("batch", "head"), chosen=chosen.words),
-    )
-    return by_query, by_key, key_sizes
-
-
-def _list(plan: Plan, links: Tensor, sizes: Tensor, most: int) -> dict[str, Tensor]:
-    rows = links.shape[:3].numel()
-    lists = {
-        "entries": plan.empty([most], torch.int32),
-        "spans": plan.empty((rows, 2), torch.int64),
-    }
-    plan.launch(
-        kernels.LIST_LINKS.variant(),
-        rows,
-        taken=plan.zero(plan.empty([1], torch.int64)),
-        links=links,
-        sizes=sizes,
-        own_slices=links.shape[2],
-        other_slices=sizes.shape[-1],
-        sizes_step=sizes_step(sizes),
-        **lists,
-    )
-    return lists
-
-
 def _own_arguments(
     own: Side, other: Side, lse: Tensor, delta: Tensor, scale: float | None, tokens: Tensor | None
 ) -> dict[str, Any]:
@@ -195,7 +149,9 @@ def _hopper(
     sequences, slices = links.shape[:2].numel(), links.shape[2]
     sums = other.qk.shape[3] // 2 * (1 + int(variant.constants["FOR_KEYS"]))
     reuse = _REUSE * args["block_size"] / SLICE
-    jobs = deal_jobs(plan, links, other.qk, sizes, sequences, sums, reuse)
+    bundles, joint_links = bundle_slices(plan, links, args["own_sizes"], args["block_size"])
+    jobs = deal_jobs(plan, joint_links, other.qk, sizes, sequences, sums, reuse)
+    jobs |= {"bundles": bundles, "links": links.words}
     qk, ov = (x.unflatten(2, (-1, SLICE)) for x in (other.qk, other.ov))
     blocks = min(sequences * ceil_div(slices, 2), plan.multiprocessors)
     plan.launch(variant, blocks, qk_tall=qk, qk_short=qk, ov_tall=ov, ov_short=ov, **jobs, **args)
