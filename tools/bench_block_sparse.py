@@ -9,6 +9,7 @@ from block_sparse_peers import CUDNN, FASTVIDEO, FLEX, FP8, KPAGE, SPLITS, Case,
 from timing import device_ms, portable, print_machine, verdict
 
 from jitkern import ops
+from tests.support.gradients import as_tuple
 
 OURS, OURS_8BIT = "jitkern", "jitkern, 8-bit"
 PORTABLE, PORTABLE_8BIT, DENSE = "portable", "portable, 8-bit", "cuDNN, dense"
@@ -40,14 +41,14 @@ def ours(p: Problem, precision: str):
 
 
 def extra_megabytes(run) -> float:
-    """The peak of allocated memory during one call, less the output."""
+    """The peak of allocated memory during one call, less its results."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = run()
-    return (torch.cuda.max_memory_allocated() - before - out.nbytes) / 1e6
+    results = sum(x.nbytes for x in as_tuple(run()))
+    return (torch.cuda.max_memory_allocated() - before - results) / 1e6
 
 
-def race(title, heats, flops, error_of, bounds=ERROR_BOUNDS) -> dict[str, float]:
+def race(title, heats, error_of, flops=None, bounds=ERROR_BOUNDS) -> dict[str, float]:
     """Check each contender's error, and time each heat's contenders in turn.
 
     The clock follows the power that was just drawn, so a slow contender speeds up the next one.
@@ -61,15 +62,16 @@ def race(title, heats, flops, error_of, bounds=ERROR_BOUNDS) -> dict[str, float]
             assert error <= bounds.get(name, 0.005), f"{name} has an error of {error}"
         times |= device_ms(contenders, rounds=5, repeats=3)
         for name, run in contenders.items():
+            rate = f"{flops / times[name] / 1e9:4.0f} useful TFLOP/s " if flops else ""
             print(
-                f"  {name:18}{times[name]:7.2f} ms {flops / times[name] / 1e9:4.0f} useful TFLOP/s "
+                f"  {name:19}{times[name]:7.2f} ms {rate}"
                 f"{extra_megabytes(run):7.1f} MB extra, error {errors[name]:.4f}"
             )
     return times
 
 
 def race_on(p: Problem, title, *heats) -> dict[str, float]:
-    return race(title, heats, p.useful_flops(), lambda name, out: p.error(out, name == FLEX))
+    return race(title, heats, lambda name, out: p.error(out, name == FLEX), p.useful_flops())
 
 
 def judge(times, name, rivals, target) -> None:
@@ -144,7 +146,7 @@ def video_case(case: Case, present) -> None:
     bounds = {**ERROR_BOUNDS, FASTVIDEO: 0.2}
     flops = p.useful_flops(plain.coarse_stage(q, k, v, sizes, sizes)[0].topk(case.topk).indices)
     title = f"{case.grid}, blocks of {p.block}, all of video_sparse_attn"
-    judge(race(title, [contenders], flops, error_of, bounds), OURS, [FASTVIDEO], VIDEO_TARGET)
+    judge(race(title, [contenders], error_of, flops, bounds), OURS, [FASTVIDEO], VIDEO_TARGET)
 
 
 def video(present) -> None:

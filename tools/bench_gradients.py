@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import bench_neighborhood
 import block_sparse_peers as peers
 import torch
-from bench_block_sparse import BLOCK_128, LONG, OURS, PORTABLE, WAN_480P, WAN_720P, judge
+from bench_block_sparse import BLOCK_128, LONG, OURS, PORTABLE, WAN_480P, WAN_720P, judge, race
 from block_sparse_peers import CUDNN, FASTVIDEO, KPAGE, Problem, plain
 from timing import device_ms, portable, print_machine
 
@@ -39,28 +39,6 @@ def backward_of(function, tensors, d_out):
 def worst_error(found, expected) -> float:
     pairs = zip(found, expected, strict=True)
     return max(((x.float() - y).norm() / y.float().norm()).item() for x, y in pairs)
-
-
-def peak_megabytes(run) -> float:
-    """Beside the inputs and the gradients."""
-    torch.cuda.reset_peak_memory_stats()
-    before, gradients = torch.cuda.memory_allocated(), run()
-    return (torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in gradients)) / 1e6
-
-
-def race(title, heats, error_of, bounds=None) -> dict[str, float]:
-    """As in bench_block_sparse.py, the contenders that a target compares have their own heat."""
-    print(title)
-    times = {}
-    for contenders in heats:
-        errors = {name: error_of(name, run()) for name, run in contenders.items()}
-        for name, error in errors.items():
-            assert error < (bounds or {}).get(name, BOUND), f"{name} has an error of {error}"
-        times |= device_ms(contenders, rounds=5, repeats=3)
-        for name, run in contenders.items():
-            memory = f"{peak_megabytes(run):7.0f} MB extra"
-            print(f"  {name:19}{times[name]:8.2f} ms {memory}, error {errors[name]:.4f}")
-    return times
 
 
 def block_case(case, present) -> dict[str, float]:
@@ -117,7 +95,7 @@ def video(present) -> None:
 
     title = f"{case.grid}, video_sparse_attn with a gate, forward and backward"
     # FastVideo rounds its scores to bf16, and so picks a few other blocks.
-    times = race(title, [contenders], error_of, {FASTVIDEO: 0.3})
+    times = race(title, [contenders], error_of, bounds={OURS: BOUND, FASTVIDEO: 0.3})
     judge(times, OURS, [FASTVIDEO], VIDEO_TARGET)
 
 
@@ -143,7 +121,11 @@ def window_case(case) -> dict[str, float]:
     if find_spec("natten"):
         contenders[NATTEN] = fastest_natten(name, tensors, d_out, options)
     expected = [*contenders.values()][-1]()
-    return race(case[:5], [contenders], lambda _, found: worst_error(found, expected))
+
+    def error_of(name, found):
+        return worst_error(found, expected)
+
+    return race(case[:5], [contenders], error_of, bounds=dict.fromkeys(contenders, BOUND))
 
 
 def windows(present) -> None:
