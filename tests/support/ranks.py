@@ -1,6 +1,7 @@
 """Run by each rank under torchrun: patched models with Ulysses, against the same on one rank."""
 
 import logging
+import os
 import sys
 
 import pytest
@@ -57,3 +58,5 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
     )
     print(f"{name} agrees on rank {dist.get_rank()}", flush=True)
 dist.destroy_process_group()
+# gloo's threads live on, and abort the process if they free a tensor while Python shuts down.
+os._exit(0)
