@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitkern._base.errors import DamagedEntry
 from jitkern._base.settings import NO_HOME, Settings, log
 from jitkern._cache.nearest import differences, facts, index_of
-from jitkern._compilers.toolchain import installed_version
+from jitkern._compilers.toolchain import Triton, installed_version, toolchain
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, canonical_json
@@ -57,6 +57,14 @@ def warm_command(key: Key, settings: Settings, manifest: Path | None = None) -> 
     return shlex.join(words)
 
 
+def _other_build(key: Key, entry: Entry | None) -> str | None:
+    triton = toolchain(key.compiler) if key.kind.backend else None
+    if entry and isinstance(triton, Triton) and not triton.built(entry):
+        builds = f"{triton.build.digest} wanted, {entry.metadata.get('build')} cached"
+        return f"Its entry is from another build of Triton {triton.release} ({builds})."
+    return None
+
+
 def diagnose(key: Key, settings: Settings) -> Diagnosis:
     stores = local_stores(settings)
     recipe, version = json.loads(canonical_json(key.recipe())), installed_version(key.compiler)
@@ -66,6 +74,10 @@ def diagnose(key: Key, settings: Settings) -> Diagnosis:
             try:
                 for path in store.versions(recipe):
                     index.add(store, path)
+                if version and (
+                    other := _other_build(key, store.read(store.path(recipe, version)))
+                ):
+                    return Diagnosis(other, store.path(recipe, version), [other])
             except (DamagedEntry, OSError) as error:
                 return Diagnosis(f"Its entry in {store.directory} cannot be used: {error}.")
         nearest = index.nearest(wanted, is_binary=bool(key.kind.backend))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from jitkern._base.errors import DamagedEntry, JitkernError, RemoteError
@@ -10,7 +10,7 @@ from jitkern._base.events import count, warn_once
 from jitkern._base.locking import importing, key_lock
 from jitkern._base.memo import Memo
 from jitkern._base.settings import NO_HOME, Settings
-from jitkern._compilers.toolchain import installed_version, installed_versions
+from jitkern._compilers.toolchain import Triton, installed_version, installed_versions, toolchain
 from jitkern._cuda.driver import can_load
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
@@ -66,7 +66,7 @@ class Tiers:
             for store in local_stores(self.settings):
                 for path in [store.path(recipe, version)] if version else _listed(store, key):
                     entry = _read(store, path, key)
-                    if not entry or (loadable and not can_load(entry.cuda_version)):
+                    if not (entry and _will_do(key, entry, version, loadable)):
                         continue
                     if store.directory in self.settings.cache_layers:
                         return entry, "layer"
@@ -91,7 +91,7 @@ class Tiers:
                 for name in [entry_name(recipe, version)] if version else remote.versions(recipe):
                     try:
                         entry = remote.read(name)
-                        if entry and (not loadable or can_load(entry.cuda_version)):
+                        if entry and _will_do(key, entry, version, loadable):
                             return entry
                     except DamagedEntry as damage:
                         _note_damage(key, file := f"{remote}/{name}")
@@ -116,6 +116,7 @@ class Tiers:
         if (store := self._store) is None:
             return warn_once(None, f"cannot write to a kernel cache ({NO_HOME}); {in_memory}")
         try:
+            entry = _beside_other_builds(store, key, entry)
             if max_size := self.settings.max_size:
                 _publish_under_cap(store, entry, max_size)
             else:
@@ -138,6 +139,30 @@ def _wanted_versions(key: Key, any_version: bool) -> Iterator[str | None]:
     yield from installed_versions(key.compiler)
     if any_version or installed_version(key.compiler) is None:
         yield None
+
+
+def _will_do(key: Key, entry: Entry, version: str | None, loadable: bool) -> bool:
+    """Whether to take an entry that was found under `version`, or under any."""
+    if loadable and not can_load(entry.cuda_version):
+        return False
+    if not (key.kind.backend and isinstance(triton := toolchain(key.compiler), Triton)):
+        return True
+    if version is not None:
+        return triton.built(entry)
+    if "triton" in key.options:  # an adopted kernel, which must be what Triton would build here
+        return triton.built(entry) and (loadable or not triton.has_ptxas())
+    is_hot_fixed = triton.build.is_edited and entry.compiler_version.startswith(triton.release)
+    return triton.built(entry) or not is_hot_fixed
+
+
+def _beside_other_builds(store: Store, key: Key, entry: Entry) -> Entry:
+    """`entry`, under a longer name if another build of the same release has the usual one."""
+    if "build" in entry.metadata and isinstance(triton := toolchain(key.compiler), Triton):
+        with suppress(DamagedEntry):
+            there = store.read(store.path(entry.recipe, entry.compiler_version))
+            if there and triton.built(entry) and not triton.built(there):
+                return entry._replace(compiler_version=triton.version_with_build)
+    return entry
 
 
 def _listed(store: Store, key: Key) -> list[Path]:

@@ -145,6 +145,8 @@ def _build(backend: Backend, key: Key, tools: Tools) -> Entry:
     binary = backend.build(key, tools)
     if key.args:  # an adopted kernel declares none, and its worker compares the sizes
         _check_parameters(key, binary)
+    if "build" in tools:
+        binary = binary._replace(metadata={**binary.metadata, "build": tools["build"]})
     return binary.entry(key, tools["version"])
 
 

@@ -103,7 +103,7 @@ class CompilerProcess:
 
     def _ask(self, compiler: str, **request: Any) -> dict[str, Any]:
         try:
-            tools = _tools.once(compiler, lambda: _describe(toolchain(compiler)))
+            tools = _describe(compiler)
         except OSError as error:
             return {"unimportable": str(error)}
         try:
@@ -157,7 +157,6 @@ class CompilerProcess:
         import_path = [str(Path(__file__).parents[2]), *sys.path]
         if isinstance(triton := toolchain("triton"), Triton):
             import_path.insert(1, str(triton.home))
-            environment |= triton.ptxas
         absolute = [os.path.abspath(path) for path in import_path]
         # A fork in another thread would inherit the pipe whose closing `Popen` waits for.
         with (folder / "log").open("ab") as log, importing:
@@ -189,10 +188,15 @@ def _kill(child: "subprocess.Popen[bytes]") -> None:
             os.killpg(child.pid, signal.SIGKILL)
 
 
-def _describe(found: Triton | Nvrtc | None) -> dict[str, Any]:
+def _describe(compiler: str) -> dict[str, Any]:
+    found = toolchain(compiler)
     assert found is not None
-    if isinstance(found, Triton):
-        return {"version": found.version}
+    if isinstance(found, Triton):  # a program may name another ptxas at any time
+        return {"version": found.version, "build": found.build.digest, "ptxas": found.ptxas}
+    return _tools.once(compiler, lambda: _describe_nvrtc(found))
+
+
+def _describe_nvrtc(found: Nvrtc) -> dict[str, Any]:
     with importing:
         crt = found.crt_include_dir()
         return {

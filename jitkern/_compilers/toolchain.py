@@ -4,7 +4,6 @@ Every hit does this, so it reads a usual wheel's version off the name of its `.d
 `importlib.metadata` takes milliseconds over it, and is left for the unusual cases.
 """
 
-import hashlib
 import importlib.util
 import os
 import re
@@ -18,29 +17,75 @@ from pathlib import Path
 from jitkern._base.errors import CompilerMissing
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
+from jitkern._compilers.builds import build_of, file_sha256
+from jitkern._model.entry import Entry
 from jitkern._model.key import ARTIFACT_FORMAT, Key
 from jitkern._model.kinds import KINDS
 
-_PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
+PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
 _METADATA = ".dist-info"
+# What Triton's own key covers: its Python, its compiler, libdevice and ptxas.
+_TRITON_FILES = (".py", "/libtriton.so", ".bc", *(f"/{program}" for program in PTXAS_VARIABLES))
+_NOT_COMPILED_WITH = (
+    *("include/", "profiler/", "backends/amd/include/", "backends/amd/lib/"),
+    *("backends/nvidia/include/", "backends/nvidia/lib/cupti", "experimental/gsan/"),
+    *("experimental/gluon/amd/", "experimental/gluon/language/amd/", "tools/triton_to_gluon"),
+)
 
 Wheels = dict[str, Path]  # the folder of each one's metadata, by its name with underscores
 
 
 class Triton:
     def __init__(self, package: Path) -> None:
-        self.home = package.parent
-        self.release = _version(package, _wheels(), "triton", "pytorch_triton")
-        self.ptxas: dict[str, str] = {}  # for each that it does not bundle, variable and program
-        for program, variable in _PTXAS_VARIABLES.items():
-            given = os.environ.get(variable) or os.environ.get(_PTXAS_VARIABLES["ptxas"])
-            if given and not (package / "backends/nvidia/bin" / program).exists():
-                self.ptxas[variable] = os.path.abspath(given)
-        self.version = self.release  # as entries name it
-        for path in dict.fromkeys(self.ptxas.values()):
+        self.home, self._programs = package.parent, package / "backends/nvidia/bin"
+        wheels = _wheels([str(self.home)])
+        self.release = _version(package, wheels, "triton", "pytorch_triton")
+        self.build = build_of(package, _TRITON_FILES, _NOT_COMPILED_WITH, wheels.get("triton"))
+        self._hashes: dict[str, str] = {}
+
+    @property
+    def ptxas(self) -> dict[str, str]:
+        """Each variable that names a ptxas in place of Triton's own, and that program."""
+        named: dict[str, str] = {}
+        for program, variable in PTXAS_VARIABLES.items():
+            given = os.environ.get(variable)
+            if not given and (first := os.environ.get(PTXAS_VARIABLES["ptxas"])):
+                given = None if (self._programs / program).exists() else first
+            if found := given and _program(given):
+                with suppress(OSError):
+                    if os.path.samefile(found, self._programs / program):
+                        continue
+                named[variable] = found
+        return named
+
+    @property
+    def version(self) -> str:
+        """As entries name it."""
+        return self._version(self.build.is_edited)
+
+    @property
+    def version_with_build(self) -> str:
+        """For an entry whose usual name is taken by another build of the same release."""
+        return self._version(True)
+
+    def _version(self, with_build: bool) -> str:
+        version, named = self.release + f"_{self.build.digest}" * with_build, self.ptxas
+        for path in dict.fromkeys(named.values()):
             # By its bytes, since asking for its version would make every hit start a process.
-            with suppress(OSError), open(path, "rb") as file:
-                self.version += f"_ptxas{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+            if path not in self._hashes:
+                self._hashes[path] = file_sha256(path)[:12]
+            version += f"_ptxas{self._hashes[path]}"
+        # Which of its own programs are replaced decides which archs get the named one.
+        replaced = (p for p, v in PTXAS_VARIABLES.items() if v in named)
+        return version + "".join(f"_for-{p}" for p in replaced if (self._programs / p).exists())
+
+    def has_ptxas(self) -> bool:
+        return bool(self.ptxas) or (self._programs / "ptxas").exists()
+
+    def built(self, entry: Entry) -> bool:
+        """Whether this build made the binary. Before 0.3.0, entries named only the release."""
+        stated: str | None = entry.metadata.get("build")
+        return stated == self.build.digest if stated else not self.build.is_edited
 
 
 class Nvrtc:
@@ -94,11 +139,18 @@ def installed_versions(kind: str) -> Iterator[str]:
         yield found.version
         if isinstance(found, Nvrtc) and found.version_with_crt != found.version:
             yield found.version_with_crt
+        elif isinstance(found, Triton) and not found.build.is_edited:
+            yield found.version_with_build
 
 
 def triton_release() -> str | None:
     """The version of Triton's runtime, whichever ptxas this process has."""
     return found.release if isinstance(found := toolchain("triton"), Triton) else None
+
+
+def triton_build() -> str | None:
+    """A digest of the installed Triton's files, which an edit or another build of it changes."""
+    return found.build.digest if isinstance(found := toolchain("triton"), Triton) else None
 
 
 def cupy_release() -> str | None:
@@ -149,6 +201,13 @@ def _toolkits() -> Iterator[tuple[Path, Path]]:
                     yield file, place / "include"
 
 
+def _program(name: str) -> str | None:
+    """The program that running `name` would start. With none, Triton falls back on its own."""
+    folders = [""] if os.sep in name else os.get_exec_path()
+    paths = (os.path.abspath(os.path.join(folder, name)) for folder in folders)
+    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.R_OK | os.X_OK)), None)
+
+
 def _package(module: str) -> Path | None:
     with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(module)
@@ -159,10 +218,10 @@ def _package(module: str) -> Path | None:
     return None
 
 
-def _wheels() -> Wheels:
+def _wheels(folders: list[str] | None = None) -> Wheels:
     """The first on `sys.path` of each wheel that may be part of a compiler."""
     found: Wheels = {}
-    for folder in sys.path:
+    for folder in folders or sys.path:
         with suppress(OSError):
             found = _wheels_in(os.path.abspath(folder), os.stat(folder or ".").st_mtime_ns) | found
     return found
@@ -170,8 +229,8 @@ def _wheels() -> Wheels:
 
 @lru_cache
 def _wheels_in(folder: str, modified: int) -> Wheels:
-    names = [name for name in os.listdir(folder) if name.endswith(_METADATA)]
-    ours = (name for name in names if "cuda" in name or "triton" in name)
+    names = [name for name in os.listdir(folder) if "cuda" in name or "triton" in name]
+    ours = (name for name in names if name.endswith(_METADATA))
     return {name.partition("-")[0]: Path(folder, name) for name in ours}
 
 

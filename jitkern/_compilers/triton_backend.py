@@ -1,6 +1,7 @@
 """Triton and Gluon, compiled with no GPU. All that depends on Triton's version is here."""
 
 import importlib
+import os
 import re
 import subprocess
 import tempfile
@@ -22,6 +23,7 @@ from jitkern._base.errors import CompileError
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.modules import imported
 from jitkern._compilers.ptx import parameter_sizes
+from jitkern._compilers.toolchain import PTXAS_VARIABLES
 from jitkern._model.arch import KNOWN, OLDEST
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
@@ -38,6 +40,9 @@ _TENSOR_COLUMNS = {100: 512, 103: 512}
 def prepare(tools: Tools, arch: int | None) -> None:
     for module in ("triton.compiler.code_generator", "triton.language.extra.cuda.libdevice"):
         importlib.import_module(module)
+    for variable in PTXAS_VARIABLES.values():
+        os.environ.pop(variable, None)
+    os.environ.update(tools["ptxas"])
     if arch:
         with suppress(RuntimeError):  # the compile will say that there is no ptxas
             get_ptxas(arch)  # Triton keeps the version that it asks for

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._compilers.toolchain import installed_version
+from jitkern._compilers.toolchain import installed_version, installed_versions
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.tuning.candidates import candidates_of
 from jitkern._declare.tuning.problem import Problem
@@ -87,7 +87,7 @@ def staleness(
         # Until the installed compiler's entry exists, this one serves strict workers.
         compiler = entry.recipe["compiler"]
         version = installed_version(compiler) if compiler in KINDS else None
-        if version is None or version == entry.compiler_version:
+        if version is None or entry.compiler_version in installed_versions(compiler):
             return False
         return store.read(store.path(entry.recipe, version)) is not None
 

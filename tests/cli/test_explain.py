@@ -105,8 +105,8 @@ def test_a_repeated_miss_reads_only_what_is_new(jitkern_cache, project, monkeypa
             variant.compile(90)
         return str(error.value)
 
-    assert miss() == miss() and len(reads) == 1
+    assert miss() == miss() and not any(path.exists() for _, path in reads)
     [nearer] = stock(jitkern_cache.path, [7], **recipe)
-    assert "sm_80 cached" not in miss() and len(reads) == 2
+    assert "sm_80 cached" not in miss() and [p for _, p in reads if p.exists()] == [nearer]
     Store(jitkern_cache.path).remove(nearer)
     assert "sm_80 cached" in miss()

@@ -52,7 +52,7 @@ def test_a_toolkit_serves_where_there_are_no_wheels(
     (libraries / "libnvrtc.so.13.0.1").symlink_to(wheels.library_file())
     (libraries.parent / "include").symlink_to(wheels.include_dirs()[-1])
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(sys.modules[_version.__module__], "_wheels", dict)
+    monkeypatch.setattr(sys.modules[_version.__module__], "_wheels", lambda *folders: {})
     jitkern_cache.clear_memory()
     assert toolchain("nvrtc").version.startswith("13.0.1_")
     assert compile_cuda("__global__ void k(__half* out) { *out = 1; }", "*f16")
