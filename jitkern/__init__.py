@@ -1,10 +1,15 @@
-"""An in-process JIT cache for GPU kernels. The public API is the names in `__all__`."""
+"""An in-process JIT cache for GPU kernels. The public API is the names in `__all__`.
+
+PYTEST_DONT_REWRITE, or pytest would warn that `jitkern.pth` has imported this before it could.
+"""
 
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+from jitkern._base import environment as _environment
+
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from jitkern._adopt.cupy.adoption import adopt_cupy
@@ -84,5 +89,8 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-if os.environ.get("JITKERN_ADOPT"):  # `jitkern.pth` imports this package for that at start-up
+# `jitkern.pth` imports this package at start-up for these two.
+for _variable in _environment.PATH_VARIABLES:
+    _environment.anchor(_variable)
+if os.environ.get("JITKERN_ADOPT"):
     import_module("jitkern._adopt.startup").watch()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitkern._base.environment import OFF, ON, anchor
 from jitkern._base.memo import Memo
 
 log = logging.getLogger("jitkern")
@@ -42,9 +43,6 @@ class Settings(NamedTuple):
     tune: bool = False
 
 
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
-
 def _path(value: Any) -> Path:
     if isinstance(value, str) and "://" in value:
         scheme, _, rest = value.partition("://")
@@ -63,9 +61,9 @@ def _or_off(parse: Callable[[Any], Any], example: str) -> Callable[[Any], Any]:
 
     def parse_or_off(value: Any) -> Any:
         word = "" if isinstance(value, os.PathLike) else str(value).strip().lower()
-        if word in _ON:
+        if word in ON:
             raise ValueError(f"{example}, or 0 for none")
-        return None if word in (*_OFF, "none") else parse(value)
+        return None if word in (*OFF, "none") else parse(value)
 
     return parse_or_off
 
@@ -98,9 +96,9 @@ def _cap(value: object) -> int:
 
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in (*_ON, *_OFF):
+    if word not in (*ON, *OFF):
         raise ValueError("1 or 0")
-    return word in _ON
+    return word in ON
 
 
 def _seconds(value: object) -> float:
@@ -179,7 +177,7 @@ def current_settings(cache_dir: object = None) -> Settings:
     if cache_dir is not None:
         values["cache_dir"] = _parse("cache_dir", cache_dir, "cache_dir")
     for name, variable in VARIABLES.items():
-        if name not in values and (text := os.environ.get(variable, "").strip()):
+        if name not in values and (text := anchor(variable)):
             values[name] = _parse(name, text, variable)
     if "cache_dir" not in values:
         values["cache_dir"] = _default_cache_dir()
