@@ -137,7 +137,8 @@ class Tiers:
 def _wanted_versions(key: Key, any_version: bool) -> Iterator[str | None]:
     """The compiler versions to look for, best first. `None` stands for any version."""
     yield from installed_versions(key.compiler)
-    if any_version or installed_version(key.compiler) is None:
+    may_differ = any_version and not key.kind.needs_installed_compiler
+    if may_differ or installed_version(key.compiler) is None:
         yield None
 
 

@@ -12,6 +12,7 @@ import typer
 
 from jitkern import __version__
 from jitkern._adopt import startup
+from jitkern._base.environment import ADOPT
 from jitkern._base.errors import CompileError, DriverError, RemoteError
 from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings
 from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
@@ -66,7 +67,7 @@ def _examine() -> Iterator[Finding]:
         return
     if adopted:
         yield Finding("ok", "adoption", ", ".join(adopted))
-    variables = [*VARIABLES.values(), startup.VARIABLE]
+    variables = [*VARIABLES.values(), ADOPT]
     for name in sorted(os.environ.keys() - variables):
         if name.startswith("JITKERN_"):
             known = ", ".join(variables)

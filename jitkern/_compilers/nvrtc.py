@@ -13,6 +13,7 @@ class Output(NamedTuple):
     cubin: bytes
     ptx: str
     symbols: list[str]
+    log: str
 
 
 class Library:
@@ -47,7 +48,8 @@ class Library:
             except CompileError as error:
                 raise CompileError(self._text(program, "ProgramLog").strip() or error) from None
             symbols = [self._symbol(program, function) for function in functions]
-            return Output(self._bytes(program, "CUBIN"), self._text(program, "PTX"), symbols)
+            ptx, log = (self._text(program, what) for what in ("PTX", "ProgramLog"))
+            return Output(self._bytes(program, "CUBIN"), ptx, symbols, log)
         finally:
             self._call("DestroyProgram", byref(program))
 

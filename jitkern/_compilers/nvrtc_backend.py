@@ -92,14 +92,19 @@ def compile_unit(
     functions: Sequence[str],
     flags: Sequence[str],
     include_dirs: Sequence[str],
+    overriding: Sequence[str] = (),
 ) -> Output:
-    """Compile `unit`, which can include `headers` and the key's files. The key's flags go last."""
+    """Compile `unit`, which can include `headers` and the key's files.
+
+    The key's flags follow `flags`, and `overriding` follows them.
+    """
     files = {name: _confined(name, key) for name in key.files} | headers
     flags = [
         *flags,
         *(_NEWER_FLAGS if _loaded[0].version >= (12, 9) else ()),
         *(f"--include-path={folder}" for folder in include_dirs),
         *key.options["flags"],
+        *overriding,
     ]
     return _loaded[0].compile(unit, files, functions, flags)
 

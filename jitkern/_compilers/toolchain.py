@@ -14,6 +14,7 @@ from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from jitkern._base.environment import AT_START
 from jitkern._base.errors import CompilerMissing
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
@@ -48,8 +49,8 @@ class Triton:
         """Each variable that names a ptxas in place of Triton's own, and that program."""
         named: dict[str, str] = {}
         for program, variable in PTXAS_VARIABLES.items():
-            given = os.environ.get(variable)
-            if not given and (first := os.environ.get(PTXAS_VARIABLES["ptxas"])):
+            given = _given(variable)
+            if not given and (first := _given(PTXAS_VARIABLES["ptxas"])):
                 given = None if (self._programs / program).exists() else first
             if found := given and _program(given):
                 with suppress(OSError):
@@ -109,6 +110,15 @@ class Nvrtc:
         runtime = _file_of(found, "cuda_bf16.h").parent if found.suffix == _METADATA else found
         return [cccl / "libcudacxx", cccl / "cub", cccl / "thrust", runtime]
 
+    def holds_runtime(self, folder: Path) -> bool:
+        """Whether the runtime's headers are in `folder`. It reads no wheel's list of files."""
+        if self._runtime.suffix != _METADATA:
+            return folder.resolve() == self._runtime.resolve()
+        cuda = (
+            "cuda_runtime" if "_cu12" in self._runtime.name else "cu" + _release(self._runtime)[:2]
+        )
+        return folder.resolve() == (self._runtime.parent / "nvidia" / cuda / "include").resolve()
+
     def crt_include_dir(self) -> Path | None:
         return self._crt and _file_of(self._crt, "mma.hpp").parents[1]
 
@@ -151,6 +161,10 @@ def triton_release() -> str | None:
 def triton_build() -> str | None:
     """A digest of the installed Triton's files, which an edit or another build of it changes."""
     return found.build.digest if isinstance(found := toolchain("triton"), Triton) else None
+
+
+def cupy_package() -> Path | None:
+    return _package("cupy")
 
 
 def cupy_release() -> str | None:
@@ -199,6 +213,13 @@ def _toolkits() -> Iterator[tuple[Path, Path]]:
             if (place / "include/cuda_runtime_api.h").is_file():
                 for file in sorted(place.glob("lib*/libnvrtc.so.*.*.*"), reverse=True):
                     yield file, place / "include"
+
+
+def _given(variable: str) -> str | None:
+    """Its value, unless Inductor has put torch's ptxas there, which it does only on some runs."""
+    value = os.environ.get(variable)
+    is_torchs = value and value.endswith("/torch/bin/ptxas") and value != AT_START.get(variable)
+    return None if is_torchs else value
 
 
 def _program(name: str) -> str | None:

@@ -12,6 +12,7 @@ class Kind:
     toolchain: str  # the compiler whose version names its entries, unless they are artifacts
     is_artifact = False  # host code, which a worker makes and a key names by its SHA-256
     backend: str | None  # the module that builds it in the child, or None if a worker makes it
+    needs_installed_compiler = False  # whether no other version's entry serves, if one is installed
     label = "{op} ({dtype}, tile {tile}, {arch})"
     listed: tuple[str, ...] = ("constants", "types")  # the fields that `explain` shows
     noun, doing, done = "entry", "compiling", "compiled"

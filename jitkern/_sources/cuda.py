@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from jitkern._model.key import Snapshot
 from jitkern._sources.files import Sources, add_file, is_file
 
 PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
+
+IsProvided = Callable[[str, Path], bool]  # of a header's spelling and its file
 
 
 class Directive:
@@ -58,32 +60,46 @@ def _plain_includes(text: str) -> list[Directive]:
 
 
 def snapshot_cuda(
-    source: Path, include_dirs: Sequence[Path], function: str, text: str | None = None
+    source: Path,
+    include_dirs: Sequence[Path],
+    function: str,
+    text: str | None = None,
+    is_provided: IsProvided = lambda spelling, path: False,
+    replaced: Mapping[str, Path] = {},
 ) -> Sources:
     """Read a source and its headers, with each `#include` rewritten to the snapshot's name.
 
     NVRTC matches in-memory headers by spelling alone. Two folders may each hold a `util.cuh`, and
     a project's `info.h` must not stand in for NVIDIA's. `text` is for a source that is in no file.
+
+    A header that `is_provided` by the compiler is left out. Those in `replaced` do stand in for the
+    compiler's, wherever they are included under that spelling.
     """
     with suppress(_NotPlain):
-        return _Includes(include_dirs, _plain_includes).follow(source, text)
+        return _Includes(include_dirs, _plain_includes, is_provided).follow(source, text, replaced)
     with importing:
         from jitkern._sources.cuda_directives import directives
 
-    return _Includes(include_dirs, directives).follow(source, text)
+    return _Includes(include_dirs, directives, is_provided).follow(source, text, replaced)
 
 
 class _Includes:
-    def __init__(self, folders: Sequence[Path], scan: Callable[[str], Iterable[Directive]]) -> None:
-        self._folders, self._scan = folders, scan
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        scan: Callable[[str], Iterable[Directive]],
+        is_provided: IsProvided,
+    ) -> None:
+        self._folders, self._scan, self._is_provided = folders, scan, is_provided
         self._files: Snapshot = {}
         self._names: dict[Path, str] = {}
         self._pending: list[Path] = []
         self._definitions: dict[str, list[Directive]] = {}
         self._macro_uses: list[tuple[Directive, Path, str]] = []
 
-    def follow(self, source: Path, text: str | None) -> Sources:
+    def follow(self, source: Path, text: str | None, replaced: Mapping[str, Path]) -> Sources:
         self._name(source)
+        stand_ins = {name: f'#include "{self._name(path)}"\n' for name, path in replaced.items()}
         aliases: Snapshot = {}
         while self._pending:
             while self._pending:
@@ -91,7 +107,7 @@ class _Includes:
                 self._read(path, text if path is source else None)
             aliases = self._aliases()
         self._refuse_unknown_macros()
-        return self._files | aliases, ()
+        return self._files | stand_ins | aliases, ()
 
     def _name(self, path: Path) -> str:
         if (real := path.resolve()) not in self._names:
@@ -126,7 +142,8 @@ class _Includes:
         if os.path.isabs(found.spelling):
             folders = [including.parent]
         paths = (folder / found.spelling for folder in folders)
-        return next((self._name(path) for path in paths if is_file(path)), None)
+        path = next(filter(is_file, paths), None)
+        return self._name(path) if path and not self._is_provided(found.spelling, path) else None
 
     def _aliases(self) -> Snapshot:
         """For each header that a macro may name, a file of that spelling which leads to it."""

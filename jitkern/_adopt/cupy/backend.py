@@ -27,6 +27,7 @@ def build(key: Key, tools: Tools) -> Binary:
         os.symlink(folder, link)  # an `assert` puts its header's path into the binary
     unit = f'#include "{next(iter(key.files))}"\n'
     flags = [f"-arch={arch_name(key.arch)}", "--device-as-default-execution-space"]
-    output = compile_unit(key, unit, {}, key.options["names"], flags, links)
+    output = compile_unit(key, unit, {}, key.options["names"], (), links, overriding=flags)
     launch = NO_LAUNCH._replace(symbol=key.function)  # CuPy finds and launches its functions
-    return Binary(output.cubin, output.ptx, cuda_version(), launch, {"symbols": output.symbols})
+    metadata = {"symbols": output.symbols} | ({"log": output.log} if output.log else {})
+    return Binary(output.cubin, output.ptx, cuda_version(), launch, metadata)

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from jitkern._adopt import uncached
+from jitkern._adopt.cupy import headers
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
 from jitkern._base.errors import CacheMiss, CompileError
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import get
+from jitkern._compilers.toolchain import installed_version
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import OLDEST, arch_name
 from jitkern._model.key import Snapshot
-from jitkern._sources.cuda import snapshot_cuda
 
 _FOLDER_FLAG = re.compile(r"\s*(?:-I|--include-path)[=\s]*(.*)", re.DOTALL)
 _LINE_INFO = "-lineinfo", "--generate-line-info"  # dropped, since it puts paths into a binary
@@ -50,6 +51,7 @@ def compile_cached(original: Callable[..., Any], *args: Any, **options: Any) -> 
 
 def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
     flag = next(filter(_OUTSIDE_FLAG.match, given["options"]), None)
+    loaded, ours = "{}.{}".format(*compiler._get_nvrtc_version()), installed_version("cupy")
     obstacles = {
         f"it is compiled by {given['backend']}": given["backend"] != "nvrtc",
         "it is compiled through Jitify": given["jitify"],
@@ -60,6 +62,9 @@ def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
         "CUPY_CUDA_COMPILE_WITH_DEBUG is set": compiler._get_bool_env_variable(
             "CUPY_CUDA_COMPILE_WITH_DEBUG", False
         ),
+        f"CuPy has loaded NVRTC {loaded}, and not the one that jitkern finds": bool(
+            ours and not ours.startswith(f"{loaded}.")
+        ),
         f"it is for sm_{arch}": not arch.isdecimal() or int(arch) < OLDEST,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -67,16 +72,20 @@ def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
 
 def _module(op: str, given: Mapping[str, Any], arch: int, compiler: Any) -> Any:
     flags, folders = _without_folders([*given["options"], "-ftz=true"])  # as CuPy adds
-    files, _ = snapshot_cuda(_NOWHERE / SOURCE, folders, op, given["source"])
+    beside = Path.cwd() if given["cache_in_memory"] else _NOWHERE
+    files = headers.snapshot(beside / SOURCE, given["source"], folders)
     names = sorted(given["name_expressions"] or ())
     row: Row = {"op": op, "cupy": sys.modules["cupy"].__version__, "flags": flags}
     row |= {"names": names} if names else {}
+    row |= {"edited_headers": edits} if (edits := headers.edits()) else {}
     try:
         entry = get(cupy_key(row, files, arch))
     except CacheMiss:
         _record(row, files, arch)
         raise
     _record(row, files, arch)
+    if (log_stream := given["log_stream"]) is not None:
+        log_stream.write(entry.metadata.get("log", ""))
     module = compiler.function.Module()
     module.load(entry.cubin)
     if names:
@@ -85,19 +94,14 @@ def _module(op: str, given: Mapping[str, Any], arch: int, compiler: Any) -> Any:
 
 
 def _without_folders(options: Iterable[str]) -> tuple[list[str], list[Path]]:
-    """The flags that hold no path, and the program's own folders of headers.
-
-    CuPy's and the toolkit's are left out, since the compiler's version stands for them.
-    """
+    """The flags that hold no path, and the folders of headers."""
     flags, folders, rest = [], [], iter(options)
     for flag in rest:
         if named := _FOLDER_FLAG.fullmatch(flag):
             folders.append(Path(os.path.abspath(named[1].strip() or next(rest, ""))))
         elif flag not in _LINE_INFO:
             flags.append(flag)
-    cupy = Path(sys.modules["cupy"].__file__ or "").parent
-    own = [f for f in folders if cupy not in f.parents and not (f / "cuda_fp16.h").is_file()]
-    return flags, own
+    return flags, folders
 
 
 def _record(row: Row, files: Snapshot, arch: int) -> None:
@@ -107,6 +111,6 @@ def _record(row: Row, files: Snapshot, arch: int) -> None:
             from jitkern._manifest.recording import record
 
         sources = [Source(f"{row['op']}.cu", text, None) for text in files.values()]
-        headers = {"headers": [*files][1:]} if len(files) > 1 else {}
+        included = {"headers": [*files][1:]} if len(files) > 1 else {}
         names = [source.name for source in sources]
-        record("cupy", row | {"arch": arch_name(arch), **headers, "sources": names}, sources)
+        record("cupy", row | {"arch": arch_name(arch), **included, "sources": names}, sources)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from jitkern._adopt.cupy.headers import edits
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
 from jitkern._compilers.toolchain import cupy_release
 from jitkern._manifest.ecosystems import Finding, Gap, Row, Section, Wanted
@@ -19,9 +20,8 @@ def _check(row: Row) -> None:
 SECTIONS = {
     "cupy": Section(
         {"op": str, "cupy": str, "flags": list, "sources": list},
-        {"arch": str, "names": list, "headers": list},
+        {"arch": str, "names": list, "headers": list, "edited_headers": str},
         _check,
-        format=2,
     )
 }
 
@@ -34,6 +34,9 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
             here = f"this is {installed}" if installed else "it is not installed"
             what = f"{row['op']} was recorded with CuPy {row['cupy']}, and {here}"
             yield Gap(row["op"], f"{what}. Install that version, or record into a new manifest.")
+        elif row.get("edited_headers") != edits():
+            what = f"{row['op']} was recorded with other headers of CuPy than these"
+            yield Gap(row["op"], f"{what}, in the same version. Record again, into a new manifest.")
         else:
             names = f"project/{SOURCE}", *row.get("headers", ())
             texts = (source.text for source in manifest.sources_of(row))
