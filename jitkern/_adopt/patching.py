@@ -16,6 +16,8 @@ from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
 from jitkern._declare.registry import adoptions
 
+Original = Callable[..., Any]  # what a replacement is given first
+
 _active: dict[str, "Patches"] = {}
 
 

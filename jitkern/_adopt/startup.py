@@ -12,9 +12,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-VARIABLE = "JITKERN_ADOPT"
-
-_NOTHING = {"0", "false", "no", "none", "off"}
+from jitkern._base.environment import ADOPT, OFF, adoption_words
 
 
 def known_names() -> list[str]:
@@ -24,23 +22,22 @@ def known_names() -> list[str]:
 
 
 def chosen_names() -> list[str]:
-    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").replace(";", " ").split()
-    known = known_names()
-    if unknown := [word for word in words if word not in {*known, "all", *_NOTHING}]:
+    words, known = adoption_words(os.environ), known_names()
+    if unknown := [word for word in words if word not in {*known, "all", "none", *OFF}]:
         choices = ", ".join([*known, "all"])
-        raise ValueError(f"{VARIABLE} names {unknown[0]!r:.80}; choose from {choices}")
+        raise ValueError(f"{ADOPT} names {unknown[0]!r:.80}; choose from {choices}")
     return [name for name in known if name in words or "all" in words]
 
 
 def pass_on(name: str) -> Callable[[], None]:
     """Make the processes that this one starts adopt `name` too. Returns the way to undo that."""
-    before, chosen = os.environ.get(VARIABLE), chosen_names()
+    before, chosen = os.environ.get(ADOPT), chosen_names()
     if name not in chosen:
-        os.environ[VARIABLE] = ",".join([*chosen, name])
+        os.environ[ADOPT] = ",".join([*chosen, name])
 
     def undo() -> None:
-        os.environ.pop(VARIABLE, None)
-        os.environ.update({} if before is None else {VARIABLE: before})
+        os.environ.pop(ADOPT, None)
+        os.environ.update({} if before is None else {ADOPT: before})
 
     return undo
 

@@ -6,7 +6,7 @@ knows only the id. It learns the digest from a manifest that it trusts, or from 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from jitkern._manifest.format import Manifest, read_manifest, read_or_start
 from jitkern._manifest.recording import record
 from jitkern._model.entry import Entry
 from jitkern._model.key import ARTIFACT_FORMAT, Key
-from jitkern._storage.store import Store, local_stores
+from jitkern._storage.store import Store, cache_store, local_stores
 
 UNTRUSTED = (
     "it runs on the host, and nothing here vouches for it. Run `jitkern warm` with the manifest "
@@ -56,10 +56,30 @@ def _digests(name: str, settings: Settings) -> list[str]:
     readers: dict[Path, Callable[[Path], Manifest]] = dict.fromkeys(settings.trust, read_manifest)
     readers |= {settings.record: read_or_start} if settings.record else {}
     found = [d for path, read in readers.items() for d in _in_manifest(path, read).get(name, ())]
+    ranks = _marks(name, settings)
+    return list(dict.fromkeys(found + sorted(ranks, key=lambda sha256: -ranks[sha256])))
+
+
+def _marks(name: str, settings: Settings) -> dict[str, int]:
+    ranks: dict[str, int] = {}
     for store in local_stores(settings):
         with suppress(OSError):  # the look-up warns of a cache that cannot be read
-            found += store.trusted(name)
-    return list(dict.fromkeys(found))
+            for sha256, rank in store.trusted(name).items():
+                ranks[sha256] = max(rank, ranks.get(sha256, 0))
+    return ranks
+
+
+def prefer(keys: Iterable[Key], settings: Settings) -> None:
+    """Have workers take these before any other artifact with the same id."""
+    wanted = defaultdict(set)
+    for key in keys:
+        wanted[str(key.constants["id"])].add(key.options["artifact"])
+    for name, digests in wanted.items():
+        ranks = _marks(name, settings)
+        top = max((ranks[other] for other in ranks.keys() - digests), default=-1)
+        for sha256 in digests & ranks.keys():
+            if ranks[sha256] <= top:
+                cache_store(settings).trust(name, sha256, top + 1)
 
 
 def _in_manifest(path: Path, read: Callable[[Path], Manifest]) -> dict[str, list[str]]:
@@ -82,14 +102,14 @@ def record_artifact(section: str, row: Row, entry: Entry) -> None:
     if (manifest := current_settings().record) is None:
         return
     store = folder_beside(manifest)
-    try:
+
+    def copy() -> None:
         with suppress(DamagedEntry):
             if store.read(store.path(entry.recipe, ARTIFACT_FORMAT)):
-                return record(section, row)
+                return
         store.publish(entry)
-    except OSError as error:
-        warn_once((manifest, "artifacts"), f"cannot record {row['op']} in {store}: {error}")
-    record(section, row)  # either way, so that `warm` reports what is lacking
+
+    record(section, row, also=copy)
 
 
 def install(tiers: Tiers, key: Key, manifest: Path) -> bool:

@@ -6,13 +6,14 @@ that it is for.
 """
 
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
+from jitkern._base.environment import adoption_words
 from jitkern._base.locking import importing
 from jitkern._model.key import Key
 
@@ -28,7 +29,6 @@ class Section(NamedTuple):
     required: dict[str, type]
     optional: dict[str, type]
     check: Callable[[Row], None] | None = None  # raises `ValueError` for what types cannot catch
-    format: int = 1  # the first to have it
     outcome: tuple[str, ...] = ("config",)  # a row that differs only in these replaces the other
 
 
@@ -65,7 +65,7 @@ class Requirement(NamedTuple):
     """What a worker's installation must be like. Only a check asks, since a build's may differ."""
 
     op: str
-    unmet: Callable[[], Iterable[str]]
+    unmet: Callable[[], Iterable[str | Note]]  # each failure, and a note for what cannot be seen
 
 
 Finding = Wanted | Gap | Spare | Note | Requirement
@@ -78,9 +78,16 @@ class Ecosystem(Protocol):
 
 
 @cache
-def ecosystems() -> list[Ecosystem]:
-    """Every ecosystem. Loading them also adds their kinds to `KINDS`."""
+def ecosystems() -> dict[str, Ecosystem]:
+    """Each by its name in JITKERN_ADOPT. Loading them also adds their kinds to `KINDS`."""
     with importing:
         folders = pkgutil.iter_modules(import_module("jitkern._adopt").__path__)
-        names = [f"jitkern._adopt.{folder.name}.manifest" for folder in folders if folder.ispkg]
-        return cast(list[Ecosystem], [import_module(name) for name in names if find_spec(name)])
+        modules = {f.name: f"jitkern._adopt.{f.name}.manifest" for f in folders if f.ispkg}
+        return {n: cast(Ecosystem, import_module(m)) for n, m in modules.items() if find_spec(m)}
+
+
+def is_adopted(name: str, environment: Mapping[str, str]) -> bool:
+    """Whether JITKERN_ADOPT names an ecosystem, or another that brings it along."""
+    packages = (import_module(f"jitkern._adopt.{one}") for one in ecosystems())
+    bringers = (p.__name__.rpartition(".")[2] for p in packages if name in getattr(p, "ALSO", ()))
+    return not {name, "all", *bringers}.isdisjoint(adoption_words(environment))

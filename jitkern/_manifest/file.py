@@ -15,6 +15,7 @@ from filelock import FileLock
 from jitkern._base.files import replacing
 from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.format import (
+    FORMAT,
     Manifest,
     Source,
     check_manifest_size,
@@ -65,9 +66,8 @@ class ManifestFile:
                 new = [source for source in sources if source.name not in manifest.sources]
                 size, self._seen = self._seen[1] if self._seen else 0, None  # until it is written
                 manifest.sources.update((source.name, source) for source in new)
-                stated = manifest.format
                 manifest.add(section, row)
-                if self._tail and manifest.format == stated:
+                if self._tail and manifest.format == FORMAT:
                     self._append(recent_item(section, row, new))
                 else:
                     self._rewrite(leave_open=size > REWRITTEN_BYTES)
@@ -139,6 +139,6 @@ class ManifestFile:
         check_manifest_size(len(data))
         with replacing(self.path, self.path.with_name(f".{self.path.name}.part")) as file:
             file.write(data)
-        self._tail = b""
+        self._manifest.format, self._tail = FORMAT, b""
         self._note_tail(data)
         self._seen = self._status()

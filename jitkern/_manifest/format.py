@@ -14,7 +14,7 @@ from jitkern._model.arch import arch_name, parse_arch
 from jitkern._model.dtypes import parse_dtype
 from jitkern._model.key import NO_DTYPE, canonical_json, is_op_name
 
-FORMAT = 2
+FORMAT = 3
 MAX_MANIFEST_BYTES = 32 << 20
 
 _DECLARED = Section(
@@ -25,7 +25,6 @@ _DECLARED = Section(
 _TUNED = Section(
     {"op": str, "gpu": str, "arch": str, "key": object},
     _DECLARED.optional | {"config": dict, "candidates": str},
-    format=2,
     outcome=("config", "candidates"),
 )
 _SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
@@ -35,9 +34,14 @@ _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: 
 
 @cache
 def _sections() -> dict[str, Section]:
-    adopted = {name: section for one in ecosystems() for name, section in one.SECTIONS.items()}
-    unrecorded = Section({"op": str, "reason": str}, {})
-    return {"declared": _DECLARED, "tuned": _TUNED, **adopted, "unrecorded": unrecorded}
+    adopted = {
+        name: section for one in ecosystems().values() for name, section in one.SECTIONS.items()
+    }
+    others = {
+        "adopted_by_call": Section({"op": str}, {}),
+        "unrecorded": Section({"op": str, "reason": str}, {}),
+    }
+    return {"declared": _DECLARED, "tuned": _TUNED, **adopted, **others}
 
 
 class Source(NamedTuple):
@@ -55,6 +59,7 @@ class Source(NamedTuple):
 class Manifest:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.format = FORMAT  # as the file states it
         self.rows: dict[str, list[Row]] = {section: [] for section in _sections()}
         self.sources: dict[str, Source] = {}
         self._places: dict[tuple[str, str], int] = {}
@@ -85,14 +90,9 @@ class Manifest:
     def sources_of(self, row: Row) -> list[Source]:
         return [self.sources[name] for name in row["sources"]]
 
-    @property
-    def format(self) -> int:
-        """The oldest that has all its sections, so that older releases read it if they can."""
-        return max((_sections()[name].format for name in self.rows if self.rows[name]), default=1)
-
     def encode(self) -> bytes:
         """The file's bytes: sorted, a row to a line, so that a diff shows only real changes."""
-        parts = [f'  "jitkern_manifest": {self.format}']
+        parts = [f'  "jitkern_manifest": {FORMAT}']
         for section, rows in self.rows.items():
             if rows:
                 lines = ",\n".join(sorted(f"    {json.dumps(row)}" for row in rows))
@@ -180,7 +180,7 @@ def _parse(path: Path, document: Any) -> Manifest:
         document, {}, {**dict.fromkeys(_sections(), list), "sources": dict, "recent": list}
     )
     manifest = Manifest(path)
-    place = ""
+    manifest.format, place = version, ""
     try:
         for name, fields in document.get("sources", {}).items():
             place = f'"sources", {name!r:.200}'
@@ -237,8 +237,8 @@ def _row(section: str, row: Any, manifest: Manifest) -> Row:
         row["arch"] = arch_name(parse_arch(row["arch"]))
     if row.get("dtype", NO_DTYPE) != NO_DTYPE:
         row["dtype"] = parse_dtype(row["dtype"])
-    for field in ("values", "constants", "config", "args", "environment"):
-        allowed = str if field in ("args", "environment") else str | int | float
+    for field in ("values", "constants", "config", "args", "environment", "needs"):
+        allowed = str if field in ("args", "environment", "needs") else str | int | float
         if (section, field) == ("tuned", "config"):
             continue  # an option may be a list, and replay takes only a declared candidate
         for name, value in row.get(field, {}).items():

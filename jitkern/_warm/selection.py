@@ -1,19 +1,31 @@
 """Turns the choices of arch, op, dtype, module and manifest into the keys to look for."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from jitkern._base.settings import Settings
+from jitkern._base.environment import ADOPT
+from jitkern._base.settings import Settings, current_settings
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import discover, families
 from jitkern._manifest.artifacts import is_trusted
-from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Spare, Wanted, ecosystems
+from jitkern._manifest.ecosystems import (
+    Finding,
+    Gap,
+    Note,
+    Requirement,
+    Spare,
+    Wanted,
+    ecosystems,
+    is_adopted,
+)
 from jitkern._manifest.format import Manifest, read_manifest
 from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
 from jitkern._model.dtypes import parse_dtype
@@ -111,10 +123,27 @@ def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str
 def _recorded(manifest: Manifest, arch: int) -> Iterator[_Item]:
     yield from declared_variants(manifest, arch)
     yield from recorded_choices(manifest, arch)
-    for ecosystem in ecosystems():
+    for name, ecosystem in ecosystems().items():
         yield from ecosystem.wanted(manifest, arch)
+        for op in {row["op"] for section in ecosystem.SECTIONS for row in manifest.rows[section]}:
+            yield Requirement(op, partial(_unadopted, name, manifest))
     for row in manifest.rows["unrecorded"]:
         yield Gap(row["op"], f"{row['op']} could not be recorded: {row['reason']}")
+
+
+def _unadopted(name: str, manifest: Manifest) -> Iterator[str | Note]:
+    """A worker that does not adopt a library compiles its kernels, even in strict mode."""
+    if is_adopted(name, os.environ):
+        return
+    lack = f"{ADOPT} does not name {name} here"
+    if {"op": name} in manifest.rows["adopted_by_call"]:
+        yield Note(
+            name, f"{lack}, so the program must call adopt_{name}(), as when it was recorded."
+        )
+    elif current_settings().strict:
+        yield f"{lack}, so a strict worker would compile what was recorded. Set it in the image."
+    else:
+        yield Note(name, f"{lack}. A worker needs it, to use what was recorded.")
 
 
 def _is_backward(item: _Item) -> bool:

@@ -1,7 +1,7 @@
 """Warming: build what the cache lacks, or check that it lacks nothing. Neither needs a GPU."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,11 @@ from jitkern._cache.lookup import would_serve
 from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
-from jitkern._cuda.driver import can_load
+from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._declare.kernel import listed
 from jitkern._manifest import artifacts
-from jitkern._manifest.ecosystems import Row, Spare, Wanted
+from jitkern._manifest.ecosystems import Note, Row, Spare, Wanted
+from jitkern._model.arch import arch_name
 from jitkern._model.entry import unlaunched
 from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
@@ -37,7 +38,7 @@ class WarmResult:
     failed: int
     missing: int
     problems: tuple[str, ...]  # why, in words
-    notes: tuple[str, ...] = ()  # how a call that a manifest does not hold could still miss
+    notes: tuple[str, ...] = ()  # how a worker could still miss, and what a check cannot see
 
     def __bool__(self) -> bool:
         return not (self.failed or self.missing)
@@ -96,9 +97,10 @@ def warm_selection(
         note("failed", message)
     for gap in selection.gaps:
         note("missing" if check else "failed", gap.message)
-    for requirement in selection.requirements if check else ():
-        for message in requirement.unmet():
-            note("missing", message)
+    findings = [one for needed in selection.requirements if check for one in needed.unmet()]
+    for message in dict.fromkeys(one for one in findings if isinstance(one, str)):
+        note("missing", message)
+    unseen = [one.message for one in findings if isinstance(one, Note)]
     # What is installed must serve workers that name no manifest.
     builder = settings._replace(strict=False, trust=(), record=None)
     store, tiers = cache_store(settings), Tiers(builder, warming=True)
@@ -109,9 +111,13 @@ def warm_selection(
             with closing(build_all(tiers, keys, jobs or default_jobs(), refused)) as outcomes:
                 yield from track(outcomes, len(keys))
 
+    cuda: dict[int, int] = {}  # the newest major version that each arch's binaries need
     for one in selection.wanted:
-        if _would_hit(one, settings) if check else _is_stored(tiers, one):
+        entry = would_serve(one.key, settings) if check else None
+        if satisfies(entry, one, settings) if check else _is_stored(tiers, one):
             note("cached")
+            if entry and (major := int(entry.cuda_version.partition(".")[0] or 0)):
+                cuda[one.key.arch] = max(major, cuda.get(one.key.arch, 0))
         elif check:
             note("missing", f"missing {one.key}{_why_unusable(tiers, one.key)}")
         else:
@@ -131,8 +137,14 @@ def warm_selection(
                 log.info("%s", error)
     if not check:
         store.sweep()
+        try:
+            artifacts.prefer((w.key for w in selection.wanted if w.key.kind.is_artifact), builder)
+        except OSError as error:
+            note("failed", f"cannot write to the cache {store}: {error.strerror}")
     lacks = (spare.lack for spare in spares if not would_serve(spare.key, settings))
-    notes = tuple(dict.fromkeys(filter(None, (*selection.notes, *lacks))))
+    notes = tuple(
+        dict.fromkeys(filter(None, (*selection.notes, *lacks, *unseen, *_unseen_drivers(cuda))))
+    )
     for line in notes:
         tell(line)
     return WarmResult(**counts, problems=tuple(problems), notes=notes)
@@ -143,8 +155,11 @@ def _absent(tiers: Tiers, spares: Sequence[Spare]) -> list[Key]:
     return [key for key in unique.values() if not tiers.find_local(key)]
 
 
-def _would_hit(wanted: Wanted, settings: Settings) -> bool:
-    return satisfies(would_serve(wanted.key, settings), wanted, settings)
+def _unseen_drivers(cuda: Mapping[int, int]) -> Iterator[str]:
+    for arch, major in sorted(cuda.items()):
+        if not gpu_names(arch):
+            unseen = f"with no {arch_name(arch)} GPU here, the check cannot see the workers' driver"
+            yield f"{unseen}, which must be for CUDA {major} or newer"
 
 
 def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
@@ -154,11 +169,9 @@ def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
 
 def _why_unusable(tiers: Tiers, key: Key) -> str:
     found = tiers.find_local(key, any_version=True)
-    if found and key.kind.is_artifact:
-        return f": {artifacts.UNTRUSTED}"
-    if found is None or can_load((entry := found[0]).cuda_version):
-        return ""
-    return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
+    if found and not can_load((entry := found[0]).cuda_version):
+        return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
+    return f": {artifacts.UNTRUSTED}" if found and key.kind.is_artifact else ""
 
 
 def _install(tiers: Tiers, key: Key, manifest: Path) -> tuple[str, str]:

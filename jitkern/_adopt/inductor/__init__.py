@@ -1,1 +1,2 @@
 LIBRARIES = ("torch",)
+ALSO = ("triton",)  # what adopting this adopts too

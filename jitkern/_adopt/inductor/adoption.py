@@ -8,13 +8,13 @@ by which Inductor finds, saves and builds graphs and kernels are wrapped instead
 import sys
 from types import ModuleType
 
-from jitkern._adopt.inductor import cpu_kernels, graphs, kernels, padding
+from jitkern._adopt.inductor import cpu_kernels, details, graphs, kernels, padding, tracing
 from jitkern._adopt.inductor.installation import (
     GENERATED_MODULES,
-    UNKEYED_SETTING,
     check_torch_version,
     prepare_import,
 )
+from jitkern._adopt.inductor.settings import UNKEYED_SETTING
 from jitkern._adopt.patching import Patches, begin
 from jitkern._base.origins import declaring_module
 
@@ -36,7 +36,7 @@ def adopt(owner: str | None) -> None:
         prepare_import()
         patches.when_imported("triton", lambda _: _adopt_triton(patches, owner))
         patches.when_imported("torch._inductor.config", lambda c: _leave_out_of_keys(patches, c))
-        for module in (graphs, kernels, cpu_kernels, padding):
+        for module in (details, tracing, graphs, kernels, cpu_kernels, padding):
             for place, replacement in module.WRAPPED.items():
                 patches.wrap(place, replacement)
 

@@ -1,33 +1,26 @@
 """Inductor's C++ kernels, which even a graph for the GPU has if it touches a CPU tensor."""
 
 import hashlib
-import re
 import time
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jitkern._adopt.inductor.graphs import Original
+from jitkern._adopt.inductor import needs
 from jitkern._adopt.inductor.keys import CPU_KERNEL
 from jitkern._adopt.inductor.misses import why_missing
 from jitkern._adopt.inductor.slots import Slot
+from jitkern._adopt.patching import Original
 from jitkern._base.settings import current_settings
-
-_EXTENSIONS = r"\b(?:adx|amx|asimd|avx|bf16|bmi|f16c|fma|gfni|i8mm|sme|ss?se|sve|vaes|vpclmul)\w*"
-
-
-@cache
-def _instruction_sets() -> list[str]:
-    """torch builds for the CPU at hand, with `-march=native`."""
-    listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return sorted(re.findall(_EXTENSIONS, listed[1] if listed else ""))
 
 
 def _build(original: Original, builder: Any, argtypes: Sequence[str], source: str) -> Any:
     from torch._inductor.codecache import CodeCacheFuture, LambdaFuture
 
-    slot, start = Slot(CPU_KERNEL, argtypes, source, _instruction_sets()), time.perf_counter()
+    slot, start = (
+        Slot(CPU_KERNEL, argtypes, source, needs=needs.of_cpp_kernel()),
+        time.perf_counter(),
+    )
     if library := slot.content():
         return _load(library)
     slot.count("misses")

@@ -6,7 +6,8 @@ torch's own folders are still read and written, since `standalone_compile` depen
 import pickle
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,15 +16,17 @@ from typing import Any
 from jitkern._adopt import uncached
 from jitkern._adopt.inductor.keys import AUTOGRAD_GRAPH, GRAPH
 from jitkern._adopt.inductor.misses import parts_of, why_missing
+from jitkern._adopt.inductor.needs import Needs, of_graph
 from jitkern._adopt.inductor.slots import Slot
+from jitkern._adopt.inductor.tracing import is_saving, may_keep
+from jitkern._adopt.patching import Original
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import warn_once
 from jitkern._base.settings import current_settings, log
-from jitkern._compilers.toolchain import triton_release
-
-Original = Callable[..., Any]
+from jitkern._compilers.toolchain import triton_build, triton_release
 
 _NAME = "a graph of torch.compile"
+_NEEDS = "_jitkern_needs"  # on the graph itself, so that it goes into torch's folders too
 # What a graph's code may call to build something that is neither Triton nor plain C++.
 _OTHER_BUILDERS = re.compile(
     r"\basync_compile\.(?!triton\b|cpp_pybinding\b|wait\b)(\w+)\(|\b(CppWrapperCodeCache)\.load"
@@ -36,6 +39,7 @@ class _Compilation:
 
     slot: Slot | None = None
     lines: Sequence[str] = ()  # the parts of its key
+    needs: Needs | None = None  # this process's, if a cached graph has others
     obstacle: str = "torch's graph cache is turned off"  # if it has no slot, or is never saved
     is_generating = is_generated = is_saved = False
 
@@ -48,8 +52,28 @@ def is_generating() -> bool:
     return (current := _compilation.get()) is not None and current.is_generating
 
 
+def _graphs_in(saved: Any) -> list[Any]:
+    """Inductor's graphs. AOTAutograd's entry only names them, unless it is bundled."""
+    halves = (getattr(saved, name, None) for name in ("compiled_fw", "compiled_bw"))
+    held = saved, *(getattr(half, "result", None) for half in halves)
+    return [graph for graph in held if hasattr(graph, "source_code")]
+
+
+def _fits(saved: Any) -> bool:
+    return all(vars(g).get(_NEEDS) == of_graph(g.source_code) for g in _graphs_in(saved))
+
+
+def _candidates(original: Original, *args: Any) -> Iterator[Any]:
+    """Those in torch's own folders. One that has no needs is an artifact that the program loads."""
+    for candidate in original(*args):
+        if _fits(saved := candidate[0]) or not any(_NEEDS in vars(g) for g in _graphs_in(saved)):
+            yield candidate
+
+
 def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) -> Any:
     op = GRAPH if cache.__name__ == "FxGraphCache" else AUTOGRAD_GRAPH
+    if op == AUTOGRAD_GRAPH and not may_keep(key):
+        return original(cache, key, local, *rest)
     _, guards_hold, sizes = rest
     slot = Slot(op, key)
     for entry in slot.entries() if local else ():
@@ -58,7 +82,10 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
         except Exception as error:  # it may name a class or an op that this program lacks
             warn_once((slot.id, "load"), f"ignoring {slot.key()}: {error!r}")
             continue
-        if not graph.guards_expr or guards_hold(graph.guards_expr, sizes):
+        if not _fits(graph):
+            if current := _compilation.get():
+                current.needs = of_graph(graph.source_code)
+        elif not graph.guards_expr or guards_hold(graph.guards_expr, sizes):
             slot.record(entry)
             return graph, entry.cubin, {"cache_status_detailed": "hit"}
     graph, content, details = original(cache, key, local, *rest)
@@ -70,21 +97,29 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
 def _save(op: str, original: Original, key: str, content: bytes) -> None:
     if current := _compilation.get():
         current.is_saved = True
-    _keep(Slot(op, key), content)
+    if op == GRAPH or may_keep(key):
+        _keep(Slot(op, key), content)
+    elif is_saving.get():
+        return  # no other process could find it
     original(key, content)
 
 
 def _keep(slot: Slot, content: bytes) -> None:
-    if slot.op == AUTOGRAD_GRAPH:
-        return slot.keep(content)
-    graph = pickle.loads(content)
-    if builder := _OTHER_BUILDERS.search(graph.source_code):
+    graphs = _graphs_in(saved := pickle.loads(content))
+    if not all(_NEEDS in vars(graph) for graph in graphs):
+        return None  # the program has loaded it from a file that was made without this adoption
+    for builder in filter(None, (_OTHER_BUILDERS.search(g.source_code) for g in graphs)):
         reason = f"it is built with {builder[1] or 'cpp_wrapper'}, which jitkern does not keep"
         uncached.forbid_if_strict(GRAPH, _NAME, reason)
         return uncached.note(GRAPH, _NAME, reason)
-    graph._triton_bundle = None  # every candidate, where `kernels` keeps only the winners
-    parts = parts_of(graph._fx_graph_cache_debug_lines or ())
-    slot.keep(pickle.dumps(graph), {"parts": parts, "guards": graph.guards_expr})
+    if slot.op == AUTOGRAD_GRAPH:
+        return slot.keep(content)
+    saved._triton_bundle = None  # every candidate, where `kernels` keeps only the winners
+    saved.extern_libs_key = None  # its needs say that, and only if it has a Triton kernel
+    parts, needed = parts_of(saved._fx_graph_cache_debug_lines or ()), vars(saved)[_NEEDS]
+    if threads := parts.get("cpp_runtime_thread_count"):  # in torch's key, for any CPU tensor
+        needed = needed | {"threads": threads[1]}
+    slot.keep(pickle.dumps(saved), {"parts": parts, "guards": saved.guards_expr, "needs": needed})
 
 
 def _prepare_key(original: Original, *args: Any, **options: Any) -> Any:
@@ -97,16 +132,20 @@ def _prepare_key(original: Original, *args: Any, **options: Any) -> Any:
     return key_and_lines, details
 
 
-def _compile(original: Original, *args: Any, **options: Any) -> Any:
+def _compile(original: Original, module: Any, *args: Any, **options: Any) -> Any:
+    from torch._dynamo.utils import count_calls
     from torch._functorch import config
 
+    # With that setting, torch would save the graph only as a part of AOTAutograd's entry.
+    is_bundled = config.bundled_autograd_cache
+    unbundle = is_bundled and count_calls(module.graph)
     token = _compilation.set(current := _Compilation())
     try:
-        graph = _with_bare_miss(original, *args, **options)
+        with config.patch(bundled_autograd_cache=False) if unbundle else nullcontext():
+            graph = _with_bare_miss(original, module, *args, **options)
     finally:
         _compilation.reset(token)
-    # With that setting, the graph is saved later, as a part of AOTAutograd's.
-    if current.is_generated and not (current.is_saved or config.bundled_autograd_cache):
+    if current.is_generated and not (current.is_saved or (is_bundled and not unbundle)):
         uncached.note(GRAPH, _NAME, current.obstacle)
     return graph
 
@@ -116,7 +155,7 @@ def _generate(original: Original, *args: Any, **options: Any) -> Any:
     if slot := current.slot:
         slot.count("misses")
         if current_settings().strict:
-            raise slot.miss(why_missing(slot, current.lines))
+            raise slot.miss(why_missing(slot, current.lines, current.needs))
     uncached.forbid_if_strict(GRAPH, _NAME, current.obstacle)
     start, current.is_generating = time.perf_counter(), True
     try:
@@ -124,6 +163,10 @@ def _generate(original: Original, *args: Any, **options: Any) -> Any:
     finally:
         current.is_generating = False
     current.is_generated = True
+    for one in _graphs_in(graph):
+        vars(one)[_NEEDS] = of_graph(one.source_code)
+        # A script for bug reports, with every variable that has TORCH or TRITON in its name.
+        one.runnable_graph_str = ""
     if slot:
         slot.count("compiles", seconds := time.perf_counter() - start)
         log.info("compiled %s of torch.compile in %.2f s", slot.key(), seconds)
@@ -132,7 +175,7 @@ def _generate(original: Original, *args: Any, **options: Any) -> Any:
 
 def _triton_version(original: Original) -> str | None:
     """As in jitkern's other keys. torch would hash all of Triton, during the first request."""
-    return triton_release()
+    return triton_release() and f"{triton_release()}-{triton_build()}"
 
 
 def _with_bare_miss(original: Original, *args: Any, **options: Any) -> Any:
@@ -156,6 +199,7 @@ WRAPPED: dict[str, Original] = {
     "torch._inductor.codecache:FxGraphCache._write_to_local_cache": partial(_save, GRAPH),
     "torch._inductor.codecache:FxGraphCache.prepare_key": _prepare_key,
     "torch._inductor.codecache:GuardedCache.find_guarded_entry": _find,
+    "torch._inductor.codecache:GuardedCache.iterate_over_candidates": _candidates,
     "torch._inductor.compile_fx:_compile_fx_inner": _compile,
     "torch._inductor.compile_fx:fx_codegen_and_compile": _generate,
     "torch._inductor.runtime.triton_compat:triton_key": _triton_version,

@@ -10,14 +10,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from jitkern._adopt import uncached
-from jitkern._adopt.inductor.graphs import Original, is_generating
-from jitkern._adopt.inductor.installation import triton_variables
+from jitkern._adopt.inductor import needs
+from jitkern._adopt.inductor.graphs import is_generating
+from jitkern._adopt.inductor.keys import GRAPH
 from jitkern._adopt.inductor.misses import why_missing
 from jitkern._adopt.inductor.slots import Slot
+from jitkern._adopt.patching import Original
 from jitkern._base.files import replacing
 from jitkern._base.settings import current_settings
 from jitkern._model.entry import decode
@@ -37,7 +40,7 @@ _compiler: ContextVar[Callable[..., Any] | None] = ContextVar("compiler", defaul
 class _Kernel:
     def __init__(self, name: str, source: str) -> None:
         self._name, self._source = name, source
-        self._slot = Slot(name, source, triton_variables())
+        self._slot = Slot(name, source, needs=needs.of_triton_kernel())
 
     def _load(self) -> Any:
         """torch's `CachingAutotuner`. It is the same one each time, in one process."""
@@ -120,7 +123,7 @@ class _Kernel:
             content = pickle.dumps((config, entry.encode()))
         except Exception as error:  # the launch has worked, and must not fail for this
             return uncached.note(self._slot.op, self._name, f"{type(error).__name__}: {error}")
-        self._slot.keep(content)
+        self._slot.keep(content, cuda_version=entry.cuda_version)
 
 
 def _with_compiler(compiler: Callable[..., Any], action: Callable[[], object]) -> None:
@@ -143,6 +146,10 @@ def _build(
 
     if "'store_cubin': True" in source or os.environ.get("TRITON_INTERPRET") == "1":
         return original(builder, name, source, *rest, **more)  # not for a graph that is kept
+    if import_module("triton").knobs.compilation.override:
+        uncached.forbid_if_strict(GRAPH, name, reason := "its IR may be overridden from a file")
+        uncached.note(GRAPH, name, reason)
+        return original(builder, name, source, *rest, **more)
     kernel = _Kernel(name, source)
     if tuner := kernel.restore():
         return tuner

@@ -9,7 +9,11 @@ from jitkern._model.kinds import Kind
 GRAPH, AUTOGRAD_GRAPH = "inductor_graph", "autograd_graph"
 CPU_KERNEL, PADDING = "inductor_cpp", "inductor_padding"
 
-VERSIONS = ("torch", "triton", "python", "build")
+VERSIONS = ("torch", "triton", "python", "build", "triton_build")  # the last is new in 0.3.0
+TOO_OLD = (
+    "by jitkern 0.2.0, which did not note the Python that was traced into a graph or what its "
+    "kernels were built with"
+)
 _NO_GPU = 0
 
 
@@ -17,6 +21,10 @@ class Artifact(Kind):
     name, backend, is_artifact = "inductor", None, True
     label, listed, noun = "{op} ({constants[id]:.12}, {constants[gpu]})", (), "artifact"
     to_record = "Record this call with JITKERN_RECORD=kernels.json, not in strict mode"
+
+
+def is_too_old(versions: Row) -> bool:
+    return VERSIONS[-1] not in versions
 
 
 def artifact_key(row: Row) -> Key:
@@ -30,6 +38,6 @@ def artifact_key(row: Row) -> Key:
         args=(),
         constants={"id": row["id"], "gpu": row.get("gpu", "no GPU")},
         types={},
-        options={"artifact": row["sha256"]} | {name: row[name] for name in VERSIONS},
+        options={"artifact": row["sha256"]} | {name: row[name] for name in VERSIONS if name in row},
         files={},
     )

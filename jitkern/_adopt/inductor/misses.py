@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from jitkern._adopt.inductor.keys import VERSIONS
+from jitkern._adopt.inductor.keys import TOO_OLD, VERSIONS, is_too_old
+from jitkern._adopt.inductor.needs import Needs
 from jitkern._adopt.inductor.slots import Slot
 from jitkern._base.errors import DamagedEntry
 from jitkern._base.settings import current_settings
@@ -34,17 +35,29 @@ def parts_of(lines: Sequence[str]) -> Parts:
     }
 
 
-def why_missing(slot: Slot, lines: Sequence[str] = ()) -> str:
-    cached = list(itertools.islice(_entries(slot.op), MOST_READ))
-    if any(entry.recipe["constants"]["id"] == slot.id for entry in cached):
+def why_missing(slot: Slot, lines: Sequence[str] = (), needs: Needs | None = None) -> str:
+    """`needs` are this process's, for a graph that is cached with others."""
+    everything = list(itertools.islice(_entries(slot.op), MOST_READ))
+    cached = [entry for entry in everything if not is_too_old(entry.recipe["options"])]
+    if everything and not cached:
+        return f"What is cached was recorded {TOO_OLD}. Record again, into a new manifest."
+    if same := [entry for entry in cached if entry.recipe["constants"]["id"] == slot.id]:
         if not (guards := [entry.metadata.get("guards") for entry in slot.entries()]):
             return f"It is cached, but {UNTRUSTED}."
+        if needs is not None:
+            other = min((_differences(_parts(needs), _parts(_needs(e))) for e in same), key=len)
+            return f"It was recorded for kernels that differ in {'; '.join(other)}."
         if not all(guards):
             return "It is cached, but cannot be loaded; an earlier warning says why."
         return f"It was recorded for other sizes, where {' or '.join(map(str, guards)):.600}."
-    wanted = parts_of(lines) | _target(slot.key().recipe())
+    wanted = parts_of(lines) | _target(slot.key().recipe()) | _parts(slot.needs)
     differences = [
-        _differences(wanted, entry.metadata.get("parts", {}) | _target(entry.recipe))
+        _differences(
+            wanted,
+            entry.metadata.get("parts", {})
+            | _target(entry.recipe)
+            | _parts(_needs(entry) if slot.needs else {}),
+        )
         for entry in cached
     ]
     # The same code at other sizes says more than other code with the same inputs.
@@ -65,9 +78,17 @@ def _entries(op: str) -> Iterator[Entry]:
                         yield entry
 
 
+def _needs(entry: Entry) -> Needs:
+    return dict(entry.metadata.get("needs", {}))
+
+
 def _target(recipe: Row) -> Parts:
     facts = {name: recipe["options"][name] for name in VERSIONS}
-    return {name: [v, v] for name, v in (facts | {"GPU": recipe["constants"]["gpu"]}).items()}
+    return _parts(facts | {"GPU": recipe["constants"]["gpu"]})
+
+
+def _parts(facts: dict[str, str]) -> Parts:
+    return {name: [value, value] for name, value in facts.items()}
 
 
 def _differences(wanted: Parts, cached: Parts) -> list[str]:

@@ -4,8 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from jitkern._adopt.inductor.installation import variables, versions
+from jitkern._adopt.inductor.installation import versions
 from jitkern._adopt.inductor.keys import artifact_key
+from jitkern._adopt.inductor.needs import OF_THE_MACHINE, Needs
+from jitkern._adopt.inductor.settings import variables
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import count
 from jitkern._base.settings import current_settings
@@ -21,10 +23,11 @@ from jitkern._storage.store import local_stores
 class Slot:
     """A graph, a kernel or a choice, for this installation and GPU. `identity` is JSON."""
 
-    def __init__(self, op: str, *identity: object) -> None:
+    def __init__(self, op: str, *identity: object, needs: Needs | None = None) -> None:
+        self.needs = needs or {}
         self.op = re.sub(r"\W", "_", op, flags=re.ASCII)[:100]
         target = _gpu() | versions()
-        self.id = digest({"op": op, "identity": identity, **target})
+        self.id = digest({"op": op, "identity": identity, "needs": self.needs, **target})
         self.row = {"op": self.op, "id": self.id, **target}
 
     def key(self, sha256: str = "") -> Key:
@@ -39,9 +42,11 @@ class Slot:
             self.record(entry)
         return entry and entry.cubin
 
-    def keep(self, content: bytes, metadata: Row | None = None) -> None:
+    def keep(self, content: bytes, metadata: Row | None = None, cuda_version: str = "") -> None:
         key = self.key(hashlib.sha256(content).hexdigest())
-        entry = unlaunched(key, ARTIFACT_FORMAT, metadata or {}, content)
+        metadata = ({"needs": self.needs} if self.needs else {}) | (metadata or {})
+        entry = unlaunched(key, ARTIFACT_FORMAT, metadata, content)
+        entry = entry._replace(cuda_version=cuda_version)
         Tiers(current_settings()).put(key, entry, trusted=True)
         self.record(entry)
 
@@ -49,6 +54,10 @@ class Slot:
         if current_settings().record:
             row = self.row | {"sha256": entry.recipe["options"]["artifact"]}
             row |= {"environment": variables()} if variables() else {}
+            machine = {
+                n: v for n, v in entry.metadata.get("needs", {}).items() if n in OF_THE_MACHINE
+            }
+            row |= {"needs": dict(sorted(machine.items()))} if machine else {}
             artifacts.record_artifact("inductor", row, entry)
 
     def count(self, event: str, seconds: float = 0.0) -> None:
