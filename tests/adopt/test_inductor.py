@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 
 import jitkern
 from jitkern._adopt.inductor.installation import check_torch_version
+from jitkern._adopt.inductor.keys import artifact_key
+from jitkern._manifest import artifacts
 from jitkern._storage.store import Store
 from tests.support.compiled import Deployment, assert_compiled_nothing
 from tests.support.processes import cli, cli_json, python
@@ -126,22 +129,54 @@ def test_an_artifact_that_is_absent_or_was_replaced_fails_the_build(manifest):
         assert cause in " ".join(result.problems)
 
 
-def test_the_check_names_a_setting_that_differs_and_no_harmless_one(deployed):
-    harmless = {"TORCHINDUCTOR_COMPILE_THREADS": 3, "CXX": "/absent"}
-    log = deployed.warm("--check", status=1, TORCHINDUCTOR_MAX_AUTOTUNE=1, **harmless).stderr
-    [line] = log.splitlines()
-    assert "max_autotune = False, and here it is True (see TORCHINDUCTOR_" in line
+def failures(log):
+    return [line for line in log.splitlines() if "Record again" in line]
 
 
-def test_the_check_names_another_torch_and_gpu(manifest):
+def test_the_check_names_the_settings_that_differ_and_no_harmless_one(deployed):
+    harmless = {"TORCHINDUCTOR_COMPILE_THREADS": 3, "CXX": "/absent", "TORCHDYNAMO_VERBOSE": 1}
+    shaping = {"TORCHINDUCTOR_MAX_AUTOTUNE": 1, "TORCH_COMPILE_DYNAMIC_SOURCES": "L['a']"}
+    log = deployed.warm("--check", status=1, PTXAS_OPTIONS="-O1", **shaping, **harmless).stderr
+    [line] = failures(log)
+    settings, variables = (
+        set(part.split(", ")) for part in re.findall("(?:of|see) (.*?)(?: than|\\))", line)
+    )
+    assert settings == {"max_autotune", "dynamic_sources", "PTXAS_OPTIONS", "ptx_options"}
+    assert variables == {"PTXAS_OPTIONS", *shaping}
+    for unseen in ("cannot see its code", "with no GPU, so a worker on an sm_90 GPU would miss"):
+        assert unseen in log
+
+
+def test_the_check_names_another_torch_gpu_and_machine(manifest):
     document = json.loads(manifest.read_text())
-    first, second, third, *_ = document["inductor"]
-    first["torch"], second["build"] = "2.11.7", "0" * 16
+    first, second, third, fourth, *rest = document["inductor"]
+    first["torch"], second["build"], fourth["triton_build"] = "2.11.7", "0" * 16, "0" * 12
     third |= {"gpu": "NVIDIA A100", "arch": "sm_80"}
+    for row in document["inductor"]:
+        row["needs"] = dict.fromkeys(("cpu", "threads", "ptxas", "libdevice"), "77")
     manifest.write_text(json.dumps(document))
     problems = " ".join(jitkern.warm(90, manifest=manifest, check=True).problems)
-    for difference in ("torch 2.11.7, and this is 2.", "other files of", "A100, but on no sm_90"):
+    for difference in (
+        *("torch 2.11.7, and this is 2.", "files of torch", "files of Triton", "A100, but on no"),
+        *("a CPU with 77", "with 77 threads", "another ptxas", "another libdevice"),
+    ):
         assert difference in problems
+
+
+def test_the_manifest_that_was_warmed_last_is_the_one_that_serves(
+    deployed, manifest, jitkern_cache
+):
+    document, store = json.loads(manifest.read_text()), Store(manifest.with_suffix(".artifacts"))
+    [row] = document["inductor"] = document["inductor"][:1]
+    entry = store.read(store.path(artifact_key(row).recipe(), "1"))
+    contents = b"first", b"second", b"first", b"third"
+    for content in contents:
+        row["sha256"] = hashlib.sha256(content).hexdigest()
+        store.publish(entry._replace(recipe=artifact_key(row).recipe(), cubin=content))
+        manifest.write_text(json.dumps(document))
+        assert jitkern.warm(90, manifest=manifest)
+        found = artifacts.find(row["id"], lambda sha256: artifact_key(row | {"sha256": sha256}))
+        assert next(found).cubin == content
 
 
 def test_an_id_cannot_lead_out_of_the_cache(manifest):

@@ -19,6 +19,7 @@ BEST_BLOCK = 4096  # among the user's configurations, and only found by descent 
 _SOURCE = """
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
 
@@ -32,13 +33,13 @@ from torch._inductor.runtime.hints import DeviceProperties
     ),
     inductor_meta=dict(
         grid_type="Grid1D", kernel_name="fill", mutated_arg_names=[], autotune_hints=set(),
-        coordinate_descent_tuning=True, use_fast_triton_launcher=False,
+        coordinate_descent_tuning={tunes}, use_fast_triton_launcher=False,
     ),
 )
 @triton.jit
 def fill(out, xnumel, XBLOCK: tl.constexpr):
     index = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)
-    tl.store(out + index, 1.0, index < xnumel)
+    tl.store(out + index, {value}, index < xnumel)
 """
 _DECORATORS = {
     "pointwise": "pointwise(size_hints=dict(x=1 << 20), min_elem_per_thread=0",
@@ -49,10 +50,11 @@ _DECORATORS = {
 class _StaticLauncher:
     """Stands for torch's own launcher, which is in C++ and needs a GPU."""
 
-    blocks = 0
+    blocks, cubin = 0, b""
 
     def _load_kernel(self, path, *rest):
-        assert (cubin := Path(path).read_bytes()).startswith(b"\x7fELF")
+        self.cubin = cubin = Path(path).read_bytes()
+        assert cubin.startswith(b"\x7fELF")
         if os.environ.get("JITKERN_STRICT"):  # so that no other binary can come to lie there
             assert Path(path).parent.name == triton_hash_to_path_key(sha256(cubin).hexdigest())
         return (1, 1, 40, 0)[torch.__version__ < "2.13" :]
@@ -66,6 +68,19 @@ class _StaticLauncher:
 
 def launch_on_stand_in(kind):
     """Gives the blocks that torch's launcher ran, and those that reached the driver otherwise."""
+    static, direct = _launch(_SOURCE.format(decorator=_DECORATORS[kind], value=1.0, tunes=True))
+    return torch.tensor([static.blocks, direct])
+
+
+def binary_on_stand_in(value):
+    """A hash of the binary that runs, for a kernel of one configuration that stores `value`."""
+    decorator = "pointwise(size_hints=dict(x=32), min_elem_per_thread=0"
+    return sha256(
+        _launch(_SOURCE.format(decorator=decorator, value=value, tunes=False))[0].cubin
+    ).hexdigest()
+
+
+def _launch(source):
     driver = become_gpu_machine(torch)
     driver.expect(*"QiQQ")
     torch._C._StaticCudaLauncher = static = _StaticLauncher()
@@ -73,11 +88,10 @@ def launch_on_stand_in(kind):
     CudaInterface.exchange_device = CudaInterface.maybe_exchange_device = lambda index: 0
     CachingAutotuner.reset_to_zero_args = lambda *args, **options: None
     before, builder = driver["launches"], AsyncCompile()
-    scope = {"fill": builder.triton("fill", _SOURCE.format(decorator=_DECORATORS[kind]))}
+    scope = {"fill": builder.triton("fill", source)}
     builder.wait(scope)
     scope["fill"].run(Tensor(), 1 << 20, stream=0)
-    direct = driver.last_launch()["grid"][0] if driver["launches"] > before else 0
-    return torch.tensor([static.blocks, direct])
+    return static, driver.last_launch()["grid"][0] if driver["launches"] > before else 0
 
 
 def _time(tuner, launcher, *args, **options):
