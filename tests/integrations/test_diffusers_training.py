@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 from diffusers.models.autoencoders.ltx2_diffusion_decoder import LTX2VideoVaeNeighborhoodAttention
+from torch.utils.checkpoint import checkpoint
 
+from jitkern import ops
 from jitkern.integrations.diffusers import (
     enable_ltx2_attention,
     enable_ltx2_fusions,
@@ -58,6 +60,55 @@ def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, mo
         both = [*map(of_gates_and_model, (compiled, case.model))]
     for ours, eager in zip(*both, strict=True):
         assert eager.any() and relative_error(ours, eager) < WAN_TOLERANCE
+
+
+@pytest.fixture
+def values_alone(monkeypatch):
+    """A stand-in for sparse attention that is quick, and far from dense attention."""
+    monkeypatch.setattr(ops, "joint_video_sparse_attn", lambda q, k, v, **_: v * 1)
+
+
+@pytest.mark.usefixtures("values_alone")
+@pytest.mark.parametrize("trained", ["", "attn2", "the prompt"])
+@pytest.mark.parametrize("checkpoints", [None, "blocks", "reentrant blocks", "reentrant model"])
+def test_dense_steps_have_no_effect_on_training(trained, checkpoints):
+    case = video_models.wan("cpu")
+    model, prompt = case.model, case.inputs["encoder_hidden_states"]
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(trained in name)
+    prompt.requires_grad_(trained == "the prompt" or "reentrant" in str(checkpoints))
+    leaves = [x for x in (prompt, *model.parameters()) if x.requires_grad]
+    if "blocks" in str(checkpoints):
+        model.enable_gradient_checkpointing(
+            lambda block, *args: checkpoint(block, *args, use_reentrant="reentrant" in checkpoints)
+        )
+
+    def forward(prompt):
+        return model(**case.inputs | {"encoder_hidden_states": prompt}).sample
+
+    def gradients(dense_steps):
+        with enable_sparse_attention(model, topk=1, dense_steps=dense_steps):
+            is_whole = checkpoints == "reentrant model"
+            out = checkpoint(forward, prompt, use_reentrant=True) if is_whole else forward(prompt)
+            case.run()  # a sampler's first step, before the backward pass
+            out.float().square().sum().backward()
+        found = torch.cat([x.grad.flatten().float() for x in leaves if x.grad is not None])
+        model.zero_grad()
+        prompt.grad = None
+        return found
+
+    assert torch.equal(gradients(2), expected := gradients(0)) and expected.any()
+
+
+@pytest.mark.usefixtures("values_alone")
+def test_a_recomputation_under_another_schedule_is_refused():
+    case = video_models.wan("cpu")
+    case.model.enable_gradient_checkpointing()
+    patch = enable_sparse_attention(case.model, topk=1)
+    out = case.model(**case.inputs).sample
+    patch.set_schedule(topk=2)
+    with pytest.raises(RuntimeError, match="between a forward pass and its backward"):
+        out.sum().backward()
 
 
 def test_the_decoders_attention_trains(device):

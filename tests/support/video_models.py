@@ -106,12 +106,14 @@ def hunyuan_video(device):
     return Case(model, inputs, grid, text_lengths=(11, 6))
 
 
-def minimax_h3(device):
+def minimax_h3(device, **changes):
     """The pipeline's order of rows: text, a keyframe, audio, and the video."""
     narrow = {"num_attention_heads": 3, "hidden_size": 32, "ffn_dim": 32, "text_dim": 8}
     narrow |= {"time_embed_hidden_dim": 16, "time_embed_dim": 16}
     (t, h, w), config = _sizes(device, narrow, {})
-    model = models.transformer("MiniMaxH3Transformer3DModel", device, num_layers=2, **config)
+    model = models.transformer(
+        "MiniMaxH3Transformer3DModel", device, num_layers=2, **config | changes
+    )
     video = torch.cartesian_prod(
         7 + 5 / 3 * torch.arange(t), *(0.4 * torch.arange(n) for n in (h, w))
     )

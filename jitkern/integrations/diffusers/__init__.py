@@ -8,10 +8,10 @@ except ImportError as error:
     if not (error.name or "").startswith("diffusers"):
         raise
     raise ImportError(
-        f"this needs diffusers 0.43 or newer, which jitkern's diffusers extra installs: {error}"
+        f"this needs diffusers 0.44 or newer, which jitkern's diffusers extra installs: {error}"
     ) from error
 
-from jitkern.integrations.diffusers._patch import Patch
+from jitkern.integrations.diffusers._patch import Patch, remove_patches
 
 enable_wan_sparse_attention = enable_sparse_attention  # its name in release 0.1.0
 
@@ -23,4 +23,5 @@ __all__ = [
     "enable_sparse_attention",
     "enable_wan_fusions",
     "enable_wan_sparse_attention",
+    "remove_patches",
 ]

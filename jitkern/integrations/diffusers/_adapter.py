@@ -13,6 +13,7 @@ class Adapter:
 
     models: ClassVar[tuple[type, ...]]
     processor: ClassVar[type[SparseProcessor]]
+    direction: ClassVar[int] = -1  # in which the timesteps of a request move
 
     def attentions(self, model: Any) -> Iterator[tuple[str, int, Any]]:
         """The name, the layer's number and the attention of each block."""

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from diffusers.models import attention_dispatch as parallel
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from jitkern import ops
-from jitkern.integrations.diffusers._gates import GATE
+from jitkern.integrations.diffusers._checkpoints import GATE
 from jitkern.integrations.diffusers._opaque import opaque, opaque_with_gradients
 from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
@@ -33,7 +33,8 @@ class Tokens(NamedTuple):
 class SparseProcessor:
     """A model's subclass projects Q, K and V as its stock processor does, and calls `attend`."""
 
-    # diffusers sets this on the processors that have it, when it splits the tokens between devices.
+    # `set_attention_backend` and `enable_parallelism` set these on the processors that have them.
+    _attention_backend: Any = None
     _parallel_config: Any = None
 
     def __init__(self, schedule: Schedule, layer: int) -> None:
@@ -47,15 +48,25 @@ class SparseProcessor:
         tensors, gate = [one.to(qkv[2].dtype) for one in qkv], getattr(attn, GATE, None)
         if gate is not None:
             x = inputs[0] if len(inputs) == 1 else torch.cat(tuple(inputs), dim=1)
-            tensors.append(gate(x).reshape(tensors[0].shape).to(tensors[0].dtype))
+            tensors.append(_like_queries(gate(x), tensors[0]))
         gather, scatter = _exchanges(self._parallel_config, tensors[0])
         is_training = needs_gradient(*tensors)
         if is_training and self._parallel_config is not None:
             gather, scatter = _with_gradient(gather, scatter), _with_gradient(scatter, gather)
         q, k, v, *gates = map(gather, tensors)
         handle = self.schedule.fixed_handle if is_training else self.schedule.handle
-        args = q, k, v, gates[0] if gates else None, handle, self.layer, *tokens
+        backend = getattr(self._attention_backend, "value", self._attention_backend)
+        args = q, k, v, gates[0] if gates else None, handle, self.layer, *tokens, backend
         return scatter((_train if is_training else _infer)(*args)).flatten(2)
+
+
+def _like_queries(gate: Tensor, query: Tensor) -> Tensor:
+    if gate.numel() != query.numel():
+        raise ValueError(
+            f"a gate gave {list(gate.shape)} for queries of {list(query.shape)}. It needs their "
+            "width, which under tensor parallelism is that of this rank's heads"
+        )
+    return gate.reshape(query.shape).to(query.dtype)
 
 
 class _Exchange(torch.autograd.Function):
@@ -96,7 +107,7 @@ def _exchanges(config: Any, query: Tensor) -> tuple[Exchange, Exchange]:
 
 
 def _attend(is_training: bool, *args: Any) -> Tensor:
-    tensors, (handle, layer, grid, segments, text_lengths) = args[:4], args[4:]
+    tensors, (handle, layer, grid, segments, text_lengths, backend) = args[:4], args[4:]
     schedule = schedule_of(handle)
     setting = schedule.setting(int(layer), is_training)
     layout = Layout(tuple(grid.shape[1:]), schedule.tile)
@@ -104,29 +115,32 @@ def _attend(is_training: bool, *args: Any) -> Tensor:
         count, *lengths = segments.tolist()
         layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))
     if text_lengths is None:
-        return _with_setting(tensors, layout, setting)
+        return _with_setting(tensors, layout, setting, backend)
     out = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device=tensors[0].device)
     for i, length in enumerate(text_lengths.tolist()):
         end = math.prod(layout.grid) + length
         sample = [None if x is None else x[i : i + 1, :end] for x in tensors]
-        out[i : i + 1, :end] = _with_setting(sample, layout._replace(after=(length,)), setting)
+        with_text = layout._replace(after=(length,))
+        out[i : i + 1, :end] = _with_setting(sample, with_text, setting, backend)
         out[i, end:] = 0
     return out
 
 
-def _with_setting(tensors: Sequence[Any], layout: Layout, setting: Setting) -> Tensor:
+def _with_setting(
+    tensors: Sequence[Any], layout: Layout, setting: Setting, backend: str | None
+) -> Tensor:
     (q, k, v, gate), (grid, tile, before, after) = tensors, layout
     if setting != DENSE:
         places: dict[str, Any] = {"grid": grid, "before": before, "after": after, "tile_size": tile}
         return ops.joint_video_sparse_attn(q, k, v, gate=gate, **places, **setting._asdict())
-    out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    out = dispatch_attention_fn(q, k, v, backend=backend)
     # A checkpoint with gates was trained with the coarse term, however dense the rest.
     return out.contiguous() if gate is None else gated_coarse_term(*tensors, *layout).add_(out)
 
 
 _PARAMETERS = (
     "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor handle, Tensor layer, Tensor grid, "
-    "Tensor? segments, Tensor? text_lengths"
+    "Tensor? segments, Tensor? text_lengths, str? backend"
 )
 _infer = opaque(f"scheduled_attention({_PARAMETERS}) -> Tensor", like_first, is_fixed=False)(
     partial(_attend, False)

@@ -17,13 +17,7 @@ from diffusers.models.autoencoders.ltx2_diffusion_decoder import (
 from torch import Tensor, nn
 
 from jitkern.integrations.diffusers._opaque import opaque
-from jitkern.integrations.diffusers._patch import (
-    Patch,
-    find_modules,
-    is_bare,
-    refuse_twice,
-    with_fused_classes,
-)
+from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
 from jitkern.ops import ltx2, neighborhood_attention_3d
 from jitkern.ops._shared.registration import like_first
 
@@ -33,9 +27,7 @@ _MODEL = "an LTX2VideoDiffusionDecoderModel"
 def enable_ltx2_attention(model: nn.Module) -> Patch:
     """Run the attention of every stage through `neighborhood_attention_3d`."""
     layers = find_modules(model, LTX2VideoVaeNeighborhoodAttention, _MODEL)
-    ours = any(isinstance(layer.processor, NeighborhoodProcessor) for layer in layers)
-    refuse_twice(ours, "jitkern's attention")
-    patch = Patch()
+    patch = Patch(model, "jitkern's attention")
     for layer in layers:
         patch._set_processor(layer, NeighborhoodProcessor())
     return patch
@@ -48,6 +40,8 @@ def enable_ltx2_fusions(model: nn.Module) -> Patch:
 
 
 class NeighborhoodProcessor:
+    _attention_backend: Any = None  # kept for the processor that comes back
+
     def __call__(self, attn: Any, hidden_states: Tensor, block_mask: object = None) -> Any:
         query, key, value = attn.project_qkv(hidden_states)
         # Autocast may leave the normed two in fp32. The query is already scaled.

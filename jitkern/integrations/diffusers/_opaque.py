@@ -28,7 +28,7 @@ def opaque(schema: str, fake: Function, is_fixed: bool = True) -> Callable[[Func
 
 
 def opaque_with_gradients(name: str, parameters: str, count: int, function: Function) -> Function:
-    """The same for a function of tensors, whose result is shaped like the first of them.
+    """The same for a function of tensors and a last option, with a result like the first tensor.
 
     The first `count` get gradients. What those need is not known until the function runs, so a
     compiled backward pass runs it again.
@@ -50,8 +50,12 @@ def opaque_with_gradients(name: str, parameters: str, count: int, function: Func
             found = torch.autograd.grad(function(*leaves, *args[count:]), trained(leaves), d_out)
         return [x.contiguous() for x in found]
 
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:-1])
+        ctx.option = inputs[-1]
+
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        args = ctx.saved_tensors
+        args = *ctx.saved_tensors, ctx.option
         found = iter(getattr(torch.ops.jitkern_diffusers, f"{name}_backward")(d_out, *args))
         return tuple(
             next(found) if i < count and x is not None else None for i, x in enumerate(args)
@@ -59,9 +63,6 @@ def opaque_with_gradients(name: str, parameters: str, count: int, function: Func
 
     call = opaque(f"{name}({parameters}) -> Tensor", like_first, is_fixed=False)(function)
     torch.library.register_autograd(
-        f"{_LIBRARY.ns}::{name}",
-        backward,
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-        lib=_LIBRARY,
+        f"{_LIBRARY.ns}::{name}", backward, setup_context=save, lib=_LIBRARY
     )
     return call

@@ -1,20 +1,71 @@
 """Changes to a model that can be taken back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, update_wrapper
 from typing import Any, Self
 
 from torch import nn
+
+_CHANGES = "_jitkern_changes"  # on a module: its `_Changes` by the kind of patch
+
+
+class _Changes:
+    """What one patch did to one module. The module holds it, so a copy can be unpatched too.
+
+    So `undo` takes no closures, which `deepcopy` would leave pointing at the original.
+    """
+
+    is_copy = False
+
+    def __init__(self, module: nn.Module, kind: str) -> None:
+        self.module, self.kind = module, kind
+        self.undo: list[Callable[[], object]] = []
+        vars(module).setdefault(_CHANGES, {})[kind] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, is_copy=True)
+
+    def revert(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+        held = vars(self.module).get(_CHANGES, {})
+        if held.get(self.kind) is self:
+            del held[self.kind]
+            if not held:
+                del vars(self.module)[_CHANGES]
+
+
+def _changes_in(model: nn.Module) -> Iterator[_Changes]:
+    for module in list(model.modules()):
+        yield from list(vars(module).get(_CHANGES, {}).values())
+
+
+def remove_patches(model: nn.Module) -> None:
+    """Undo every patch on `model`. This is the way for a copy, which has no `Patch` of its own."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    for changes in _changes_in(model):
+        changes.revert()
 
 
 class Patch:
     """What an `enable_*` call changed. `remove()` undoes it, as does the end of a `with` block."""
 
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
+    def __init__(self, model: nn.Module, kind: str) -> None:
+        """Take the place of the patch of this kind that `model` was copied with, if any."""
+        earlier = [changes for changes in _changes_in(model) if changes.kind == kind]
+        if not all(changes.is_copy for changes in earlier):
+            raise ValueError(
+                f"this model already has {kind}; call remove() on the earlier patch first"
+            )
+        for changes in earlier:
+            changes.revert()
+        self._kind = kind
+        self._changes: dict[nn.Module, _Changes] = {}
 
     def remove(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        while self._changes:
+            self._changes.popitem()[1].revert()
 
     def __enter__(self) -> Self:
         return self
@@ -22,46 +73,74 @@ class Patch:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
+    def _on_removal(self, module: nn.Module, undo: Callable[..., object], *args: object) -> None:
+        if module not in self._changes:
+            self._changes[module] = _Changes(module, self._kind)
+        self._changes[module].undo.append(partial(undo, *args))
+
+    def _set(self, module: nn.Module, name: str, value: object) -> None:
+        if name in vars(module):
+            self._on_removal(module, setattr, module, name, vars(module)[name])
+        else:
+            self._on_removal(module, delattr, module, name)
+        setattr(module, name, value)
+
+    def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
+        """Make a method call `wrapper(method, *args, ...)`. diffusers reads their signatures."""
+        method = getattr(module, name)
+        self._set(module, name, update_wrapper(partial(wrapper, method, *args), method))
+
     def _set_processor(self, attention: Any, processor: object) -> None:
-        previous = attention.processor
+        self._on_removal(attention, _restore_processor, attention, processor, attention.processor)
         _hand_over(attention, processor)
-        self._undo.append(lambda: _hand_over(attention, previous))
-
-    def _add_module(self, parent: nn.Module, name: str, module: nn.Module) -> None:
-        parent.add_module(name, module)
-        self._undo.append(lambda: delattr(parent, name))
-
-    def _set_class(self, module: nn.Module, subclass: type[nn.Module]) -> None:
-        """Swap a module's class. Unlike a new `forward`, it survives copies and offload hooks."""
-        previous = type(module)
-        module.__class__ = subclass
-        self._undo.append(lambda: setattr(module, "__class__", previous))
 
 
-def _hand_over(attention: Any, processor: Any) -> None:
-    """Context parallelism is noted on the processor, whether before a patch or during it."""
-    if hasattr(processor, "_parallel_config") and hasattr(attention.processor, "_parallel_config"):
-        processor._parallel_config = attention.processor._parallel_config
+def _hand_over(attention: Any, processor: object) -> None:
+    """diffusers notes these choices on the processor, whether before a patch or during it."""
+    for name in ("_attention_backend", "_parallel_config"):
+        if hasattr(processor, name) and hasattr(attention.processor, name):
+            setattr(processor, name, getattr(attention.processor, name))
     attention.set_processor(processor)
 
 
+def _restore_processor(attention: Any, ours: object, previous: object) -> None:
+    if attention.processor is ours:  # or the caller has since chosen another
+        _hand_over(attention, previous)
+
+
 def with_fused_classes(model: nn.Module, fused: Mapping[type, type[nn.Module]]) -> Patch:
-    refuse_twice(any(type(module) in fused.values() for module in model.modules()), "the fusions")
-    patch = Patch()
+    """Swap modules' classes. Unlike a new `forward`, that stays below any hook, and is copied."""
+    patch = Patch(model, "the fusions")
     for module in model.modules():
-        if type(module) in fused:
-            patch._set_class(module, fused[type(module)])
+        if (stock := type(module)) in fused:
+            _set_class(module, fused[stock])
+            patch._on_removal(module, _set_class, module, stock)
     return patch
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """diffusers' and accelerate's hooks keep the method that they wrap, even once removed."""
+    previous, module.__class__ = type(module).forward, kind
+    links = getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", ())
+    for holder in map(vars, (module, *links)):
+        for name in ("forward", "original_forward", "_old_forward"):
+            if getattr(holder.get(name), "__func__", None) is previous:
+                holder[name] = kind.forward.__get__(module)
 
 
 def is_bare(kind: type[nn.Module], *modules: nn.Module) -> bool:
     """Whether a fusion may stand in for these: no adapter, quantiser or hook is on them."""
     return all(
         type(module) is kind
-        and "forward" not in vars(module)
+        and ("forward" not in vars(module) or _is_unhooked(module))
         and not (module._forward_hooks or module._forward_pre_hooks)
         for module in modules
     )
+
+
+def _is_unhooked(module: nn.Module) -> bool:
+    """A hook that was removed leaves the class's own method on the instance."""
+    return getattr(module.forward, "__func__", None) is type(module).forward
 
 
 def find_modules(model: object, kind: Any, wanted: str) -> list[Any]:
@@ -69,9 +148,3 @@ def find_modules(model: object, kind: Any, wanted: str) -> list[Any]:
     if found := [module for module in modules if isinstance(module, kind)]:
         return found
     raise TypeError(f"expected {wanted}, not {type(model).__name__}")
-
-
-def refuse_twice(already: bool, what: str) -> None:
-    """Refuse a second patch of one kind: removing both in order would leave the first on."""
-    if already:
-        raise ValueError(f"this model already has {what}; call remove() on the earlier patch first")

@@ -12,7 +12,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from jitkern._cuda import torch_state
 from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._steps import Loop, current_step, is_in_backward, note_call
 from jitkern.ops._block_sparse.keys import parse_precision
 from jitkern.ops._block_sparse.video import sparsity_or_topk
 from jitkern.ops._shared.checks import MAX_COUNT, Triple, whole_number
@@ -60,33 +62,34 @@ class Schedule:
         dense_steps: int,
         dense_layers: Iterable[int],
     ) -> None:
-        """Take a sparsity, a top-k and a precision, and start at step 0, or change nothing."""
+        """Take a sparsity, a top-k and a precision, or change nothing."""
         count = self._layers
         steps = whole_number("dense_steps", dense_steps, 0, MAX_COUNT)
         layers = {whole_number("a dense layer", n, -count, count - 1) % count for n in dense_layers}
         for layer in set(range(count)) - layers:
             _checked(values, steps, layer)
         self._values, self._dense_steps, self._dense_layers = values, steps, layers
-        self._counts_steps = steps > 0 or any(map(callable, values))
-        self.step, self._is_falling = 0, True
-        self._timestep: float | None = None
+        self._loop = Loop() if steps > 0 or any(map(callable, values)) else None
+        self._has_run = False
 
-    def setting(self, layer: int, is_training: bool) -> Setting:
-        """Training stays at the first sparse step, since its timesteps come in no order."""
-        step = self._dense_steps if is_training else self.step
+    def setting(self, layer: int, needs_gradient: bool) -> Setting:
+        """Training stays at the first sparse step."""
+        if not self._has_run and is_in_backward():
+            raise RuntimeError("set_schedule() came between a forward pass and its backward pass")
+        self._has_run = True
+        if needs_gradient or (step := current_step()) is None:
+            step = self._dense_steps
         if step < self._dense_steps or layer in self._dense_layers:
             return DENSE
         return _checked(self._values, step, layer)
 
-    def note(self, timestep: Tensor) -> None:
-        """A new timestep is the next step, unless it turns back, as at the start of a new video."""
-        if not self._counts_steps:
-            return  # reading it would wait for the GPU
-        now, last = float(timestep.max()), self._timestep
-        if last is not None and now != last:
-            turns_back = self.step > 0 and (now < last) != self._is_falling
-            self.step, self._is_falling = 0 if turns_back else self.step + 1, now < last
-        self._timestep = now
+    def note(self, timestep: Tensor, direction: int, is_training: bool) -> None:
+        if self._loop and not is_training and torch_state.is_capturing(timestep.device):
+            raise RuntimeError(
+                "a CUDA graph would replay one step's settings at every step. Capture a graph for "
+                "each schedule that does not depend on the step, or use mode='reduce-overhead'"
+            )
+        note_call(self._loop, timestep, direction, is_training)
 
 
 def _checked(values: Iterable[Any], step: int, layer: int) -> Setting:
@@ -102,6 +105,10 @@ def schedule_of(handle: Tensor) -> Schedule:
 
 
 # It claims to change the handle, so that a compiled graph keeps it ahead of the layers.
-@opaque("note_timestep(Tensor(a!) handle, Tensor timestep) -> ()", lambda *_: None, is_fixed=False)
-def note_timestep(handle: Tensor, timestep: Tensor) -> None:
-    schedule_of(handle).note(timestep)
+@opaque(
+    "note_timestep(Tensor(a!) handle, Tensor timestep, int direction, bool is_training) -> ()",
+    lambda *_: None,
+    is_fixed=False,
+)
+def note_timestep(handle: Tensor, timestep: Tensor, direction: int, is_training: bool) -> None:
+    schedule_of(handle).note(timestep, direction, is_training)
