@@ -14,7 +14,7 @@ from jitkern._cache.lookup import obtain
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
 from jitkern._cuda import driver as _driver
-from tests.support import stand_ins
+from tests.support import hangs, stand_ins
 from tests.support.processes import finish
 from tests.support.project import Project
 
@@ -37,6 +37,22 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def never_the_users_cache(jitkern_cache):
     pass
+
+
+STDERR = pytest.StashKey()
+
+
+def pytest_configure(config):
+    config.stash[STDERR] = stderr = os.fdopen(os.dup(2), "w")  # no test's output is captured yet
+    config.add_cleanup(stderr.close)
+
+
+@pytest.fixture(autouse=True)
+def watched_for_hangs(request, pytestconfig):
+    """Only GPU tests get a thread to ask the streams, since others fork and count threads."""
+    uses_gpu = bool(request.node.get_closest_marker("gpu"))
+    with hangs.watched(pytestconfig.stash[STDERR], streams=uses_gpu):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -129,13 +145,17 @@ def warmed(_built, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def driver_library(tmp_path_factory):
+def cuda_header():
     runtime = next(d for d in distributions() if d.name.startswith("nvidia-cuda-runtime"))
-    header = next(file for file in runtime.files if file.name == "cuda.h").locate()
+    return next(file for file in runtime.files if file.name == "cuda.h").locate()
+
+
+@pytest.fixture(scope="session")
+def driver_library(tmp_path_factory, cuda_header):
     library = tmp_path_factory.mktemp("driver") / "stand_in.so"
     source = Path(stand_ins.__file__).with_name("driver.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-I", header.parent, source, "-o", library], check=True
+        ["cc", "-shared", "-fPIC", "-I", cuda_header.parent, source, "-o", library], check=True
     )
     return library
 
