@@ -10,6 +10,7 @@ from jitkern._base.errors import CompileError
 from jitkern._compilers import standard_headers
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.nvrtc import Library, Output
+from jitkern._compilers.register_budget import check_register_budget
 from jitkern._model.arch import OLDEST, compile_target
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
@@ -75,6 +76,7 @@ def _build(key: Key, include_dirs: list[str]) -> Binary:
     unit = "\n".join([*_prelude(key), f'#include "{main}"', *_signature_checks(key), ""])
     flags = [f"--gpu-architecture={compile_target(key.arch)}", "--std=c++20"]
     output = compile_unit(key, unit, checks, [key.function], flags, include_dirs)
+    check_register_budget(output.cubin, output.ptx, output.symbols[0], key.options["threads"])
     launch = Launch(
         symbol=output.symbols[0],
         threads=key.options["threads"],
