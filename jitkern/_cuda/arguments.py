@@ -130,6 +130,8 @@ def describe_array(value: Any) -> Array:
                 f"is a {type(value).__name__}, which has no memory of its own; "
                 "to trace a kernel, register its launch as a torch.library op"
             )
+        if value.is_neg():
+            raise ValueError("is a view whose memory holds its negation; pass its .resolve_neg()")
         dtype, size = str(value.dtype).removeprefix("torch."), value.element_size()
         strides = tuple(stride * size for stride in value.stride())
         return Array(torch, value.get_device(), value.data_ptr(), dtype, (*value.shape,), strides)

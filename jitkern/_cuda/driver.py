@@ -20,12 +20,16 @@ LIBRARY = "libcuda.so.1"
 # CUdevice_attribute
 WARP_SIZE, MAX_REGISTERS, CLOCK_RATE, MULTIPROCESSOR_COUNT = 10, 12, 13, 16
 MEMORY_CLOCK_RATE, MEMORY_BUS_WIDTH, MAX_SHARED_BYTES = 36, 37, 97
+_MAX_OVERSIZED_SHARED_BYTES = 150
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 # CUfunction_attribute
 FUNC_MAX_THREADS, FUNC_STATIC_SHARED_BYTES, FUNC_LOCAL_BYTES, FUNC_REGISTERS = 0, 1, 3, 4
-FUNC_MAX_DYNAMIC_SHARED_BYTES, FUNC_LARGE_CLUSTERS = 8, 14
+FUNC_MAX_DYNAMIC_SHARED_BYTES, FUNC_LARGE_CLUSTERS, FUNC_SHARED_MODE = 8, 14, 17
 # CUlaunchAttributeID
 LAUNCH_COOPERATIVE, LAUNCH_CLUSTER, LAUNCH_PDL = 2, 4, 6
+LAUNCH_CLUSTER_POLICY, LAUNCH_SHARED_MODE = 5, 18
+CLUSTER_SPREAD, SHARED_ALLOW_OVERSIZED = 1, 3
+OVERSIZED_ARCHS = (107,)  # where a block may take most of L1 as shared memory
 # The settings of a tensor map. A swizzle is given by its bytes.
 MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 MAP_NO_INTERLEAVE, MAP_L2_PROMOTION_128B = 0, 2
@@ -36,8 +40,9 @@ _CAPTURE_MODE_RELAXED = 2
 _OUT_OF_MEMORY = 2
 WRONG_CONTEXT = frozenset({201, 400})  # an invalid context, or a handle from another
 
-# Errors after which the context is unusable: bad accesses and instructions, asserts, ECC, NVLink.
-_DEVICE_FAULTS = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911})
+# Errors after which the context is unusable: bad accesses and instructions, asserts, ECC, NVLink,
+# and the end of an MPS client.
+_DEVICE_FAULTS = frozenset({214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 
 _libraries: Memo[str, ctypes.CDLL] = Memo()
 _facts: Memo[int, "DeviceInfo"] = Memo()
@@ -140,9 +145,12 @@ def device_facts(ordinal: int) -> DeviceInfo:
         device = _device(ordinal)
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
-        asked = _CAPABILITY_MAJOR, _CAPABILITY_MINOR, MULTIPROCESSOR_COUNT, MAX_SHARED_BYTES
-        major, minor, processors, shared = (query("cuDeviceGetAttribute", n, device) for n in asked)
-        return DeviceInfo(name.value.decode(), 10 * major + minor, processors, shared)
+        asked = _CAPABILITY_MAJOR, _CAPABILITY_MINOR, MULTIPROCESSOR_COUNT
+        major, minor, processors = (query("cuDeviceGetAttribute", n, device) for n in asked)
+        arch = 10 * major + minor
+        limit = _MAX_OVERSIZED_SHARED_BYTES if arch in OVERSIZED_ARCHS else MAX_SHARED_BYTES
+        shared = query("cuDeviceGetAttribute", limit, device)
+        return DeviceInfo(name.value.decode(), arch, processors, shared)
 
     return _facts.once(ordinal, read)
 
@@ -151,6 +159,12 @@ def current_ordinal() -> int | None:
     """The device of this thread's context, if it has one."""
     device = c_int()
     return None if library().cuCtxGetDevice(byref(device)) else device.value
+
+
+def stream_id(stream: int) -> int | None:
+    """A number that no other stream ever has. A handle is reused, and 0 depends on the context."""
+    number = ctypes.c_uint64()
+    return None if library().cuStreamGetId(c_void_p(stream), byref(number)) else number.value
 
 
 def primary_context(ordinal: int) -> int:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
@@ -13,12 +13,14 @@ from jitkern._base.locking import importing
 from jitkern._cuda import driver
 from jitkern._cuda.arguments import MAX_GRID, Array
 from jitkern._model.dtypes import DTYPES
-from jitkern._model.entry import Entry
+from jitkern._model.entry import Entry, Launch
 from jitkern._model.kinds import KINDS
 from jitkern._model.signature import Arg
 
 _MAP_BYTES = 128
 _MAX_PORTABLE_CLUSTER = 8
+_MAX_PORTABLE_SHARED_BYTES = 48 << 10
+_MAX_USUAL_SHARED_BYTES = 228 << 10  # past this, it is oversized
 
 # CUlaunchConfig: grid, block and shared bytes, stream, attributes and their count.
 _CONFIG = "=III20sQ16s"
@@ -50,8 +52,7 @@ class Launcher:
         with driver.entered(self._context), driver.capture_relaxed():
             self.module, self.function = _load(label, entry, ordinal)
         attributes = [_ATTRIBUTE.pack(flag, 1, 0, 0) for flag in flags]
-        if self.launch.cluster != [1, 1, 1]:
-            attributes.append(_ATTRIBUTE.pack(driver.LAUNCH_CLUSTER, *self.launch.cluster))
+        attributes += (_ATTRIBUTE.pack(*one) for one in _attributes(self.launch))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         self.maps: dict[int, Callable[..., bytes]] = {}  # the encoders, by argument position
         mapped = (i for i, arg in enumerate(args) if arg.kind == "tensor_map")
@@ -153,6 +154,16 @@ class Launcher:
         return driver.failure(status, f"cannot launch {self._label}")
 
 
+def _attributes(launch: Launch) -> Iterator[tuple[int, ...]]:
+    """Those that Triton's launcher gives a kernel. Oversized shared memory too needs spreading."""
+    if is_oversized := launch.shared_bytes > _MAX_USUAL_SHARED_BYTES:
+        yield driver.LAUNCH_SHARED_MODE, driver.SHARED_ALLOW_OVERSIZED, 0, 0
+    if launch.cluster != [1, 1, 1]:
+        yield driver.LAUNCH_CLUSTER, *launch.cluster
+        if launch.blocks_per_program > 1 or is_oversized:
+            yield driver.LAUNCH_CLUSTER_POLICY, driver.CLUSTER_SPREAD, 0, 0
+
+
 def _load(label: str, entry: Entry, ordinal: int) -> tuple[c_void_p, c_void_p]:
     launch = entry.launch
     module, function = c_void_p(), c_void_p()
@@ -175,8 +186,11 @@ def _load(label: str, entry: Entry, ordinal: int) -> tuple[c_void_p, c_void_p]:
             )
             refusal.excess = needed, most, unit
             raise refusal
+    shared = driver.FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes
+    if device.arch in driver.OVERSIZED_ARCHS and launch.shared_bytes > _MAX_PORTABLE_SHARED_BYTES:
+        shared = driver.FUNC_SHARED_MODE, driver.SHARED_ALLOW_OVERSIZED
     for attribute, value in (
-        (driver.FUNC_MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes),
+        shared,
         (driver.FUNC_LARGE_CLUSTERS, int(math.prod(launch.cluster) > _MAX_PORTABLE_CLUSTER)),
     ):
         if value:

@@ -105,6 +105,7 @@ def for_torch(
         if i in arrays:
             scope[f"dtype{i}"] = getattr(torch, arg.dtype)
             types.append(f"type(a{i}) in TENSORS and a{i}.dtype is dtype{i}")
+            checks.append(f"not a{i}.is_neg()")
         elif "float" in arg.dtype:
             types.append(f"type(a{i}) in NUMBERS")
         else:

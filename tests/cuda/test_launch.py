@@ -1,5 +1,6 @@
 """The launcher's host logic, on real cubins and a stand-in driver."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 import jitkern
 from jitkern._cuda.arguments import Array, check_arguments, check_grid
 from jitkern._cuda.devices import arch_of
+from jitkern._cuda.driver import failure, is_device_fault
+from jitkern._cuda.launcher import Launcher
 from tests.kernels import declared
 from tests.support.stand_ins import CUPY_STREAM, SCRATCH, TORCH_STREAM, CupyArray, Tensor
 
@@ -91,6 +94,13 @@ class Fake(Tensor):
     __torch_dispatch__ = object()
 
 
+def negated():
+    """Of the plain type, as torch's are."""
+    view = Tensor()
+    view.is_neg = lambda: True
+    return view
+
+
 @pytest.mark.parametrize(
     ("grid", "args", "error", "message"),
     [
@@ -101,6 +111,7 @@ class Fake(Tensor):
         (1, echo_args(x=Tensor(4100)), ValueError, "x must be aligned to 16 bytes"),
         (1, echo_args(x=4096), TypeError, "x must be a torch tensor or a CuPy array"),
         (1, echo_args(x=Fake()), TypeError, "x is a Fake, which has no memory"),
+        (1, echo_args(x=negated()), ValueError, "x is a view whose memory holds its negation"),
         (1, echo_args(small=2**31), ValueError, "small is 2147483648, which does not fit int32"),
         (1, echo_args(small=1.5), TypeError, "small must be a number that fits int32"),
         (1, echo_args(small=np.array([1])), TypeError, "small must be a number"),
@@ -251,8 +262,33 @@ def test_clusters_and_dynamic_shared_memory(driver):
     assert launch["shared"] == driver["dynamic_shared_limit"] == 200_000
     with pytest.raises(ValueError, match="whole clusters"):
         variant.launch(3, out)
+    assert not (driver["spread"] or driver["shared_mode"] or driver["launch_shared_mode"])
     declared.COUNT_UP_IN_PAIRS.variant().launch(3, out)
     assert (driver.last_launch()["grid"], driver.last_launch()["cluster"]) == ([6, 1, 1], [2, 1, 1])
+    assert driver["spread"], "as Triton launches its clusters"
+
+
+@pytest.mark.parametrize(("size", "modes"), [(1000, (0, 0)), (200_000, (1, 0)), (300_000, (1, 1))])
+def test_sm_107_has_oversized_shared_memory(driver, shared_entry, size, modes):
+    variant = declared.SWAP_IN_CLUSTER.variant()
+    entry = shared_entry(variant, 90)
+    entry = entry._replace(launch=entry.launch._replace(shared_bytes=size))
+    driver["capability"] = [107, 100]
+    driver.expect("Q")
+    Launcher("swap", entry, variant._args, 0).send(2, 1, 1, 0, [64])
+    assert (driver["shared_mode"], driver["launch_shared_mode"]) == modes
+    assert (driver.last_launch()["shared"], driver["spread"]) == (size, modes[1])
+    assert [jitkern.device_info(i).max_shared_bytes for i in (0, 1)] == [320_000, 232_448]
+
+
+def test_every_error_that_cuda_h_calls_fatal_is_a_device_fault(driver, cuda_header):
+    text = re.sub(r"\s*\n\s*\*? *", " ", cuda_header.read_text())
+    errors = re.findall(r"/\*\*((?:(?!/\*\*).)*?) (CUDA_ERROR_\w+) += (\d+)", text)
+    fatal = "terminated and relaunched|context cannot be used anymore|uncorrectable"
+    assert len(errors) > 80
+    for about, name, status in errors:
+        error = failure(int(status), "launch")
+        assert is_device_fault(error) == bool(re.search(fatal, about)), name
 
 
 @pytest.mark.parametrize("language", ["cuda", "triton", "gluon"])

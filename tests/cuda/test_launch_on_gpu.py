@@ -33,6 +33,17 @@ def test_every_scalar_type_arrives(shared_cache, language):
         assert out.tolist() == [1, *values]
 
 
+def test_views_whose_memory_is_not_their_value_are_refused(manual):
+    z = torch.randn(100, dtype=torch.complex64, device="cuda")
+    scale, out = manual["SCALE"].variant("float32"), torch.empty(100, device="cuda")
+    for _ in range(3):  # the third launch takes the fast path
+        for view, message in ((z.conj().imag, "negation"), (z.conj(), "not complex64")):
+            with pytest.raises(ValueError, match=message):
+                scale.launch(1, view, out, 100, 2.0)
+        scale.launch(1, z.conj().imag.resolve_neg().contiguous(), out, 100, 2.0)
+        assert torch.equal(out, -2 * z.imag)
+
+
 def test_cupy_arrays_on_cupys_stream(manual):
     import cupy
 

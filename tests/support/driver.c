@@ -5,11 +5,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if CUDA_VERSION < 13050  // which has no oversized shared memory
+#define CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK 150
+#define CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE 17
+#define CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE 18
+#define CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY 3
+#endif
+
 // What a test may set.
 int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64], model;
-int most_threads = 1024, fingerprint_maps;
+int most_threads = 1024, fingerprint_maps, busy_stream = -1;
 // What a test may read.
-int maps, large_clusters, pdl, cooperative;
+int maps, large_clusters, pdl, cooperative, spread, shared_mode, launch_shared_mode;
 int loads, unloads, launches, load_device, load_was_relaxed, dynamic_shared_limit, launch_context;
 
 static __thread CUcontext stack[8];
@@ -52,6 +59,16 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *out) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamGetId(CUstream stream, unsigned long long *out) {
+  if (!stream && !stack[depth]) return CUDA_ERROR_INVALID_CONTEXT;
+  *out = stream ? (long)stream : (long)stack[depth];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  return (long)stream == busy_stream ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
 CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr address) {
   if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || address == 0xBAD0)
     return CUDA_ERROR_INVALID_VALUE;
@@ -81,6 +98,7 @@ CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice d
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *out = capability[device] % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *out = 132; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *out = 232448; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK: *out = 320000; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *out = 233472; break;
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: *out = 65536; break;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: *out = 32; break;
@@ -130,7 +148,10 @@ CUresult cuFuncGetAttribute(int *out, CUfunction_attribute attribute, CUfunction
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) dynamic_shared_limit = value;
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 232448)
+    dynamic_shared_limit = value;
+  else if (attribute == CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE && capability[current()] == 107)
+    shared_mode = value == CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY;
   else if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) large_clusters = value;
   else return CUDA_ERROR_INVALID_VALUE;
   return CUDA_SUCCESS;
@@ -193,10 +214,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **v
     return CUDA_ERROR_INVALID_HANDLE;
   launch_context = (int)((long)stack[depth] - (long)function);
   unsigned cluster[3] = {1, 1, 1};
-  pdl = cooperative = 0;
+  pdl = cooperative = spread = launch_shared_mode = 0;
   for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
     switch (a->id) {
-      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: break;
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE:
+        spread = a->value.clusterSchedulingPolicyPreference == CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
+        break;
+      case CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE:
+        launch_shared_mode = *(int *)&a->value == CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY;
+        break;
       case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: memcpy(cluster, &a->value.clusterDim, sizeof cluster); break;
       case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: cooperative = a->value.cooperative; break;
       case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:

@@ -43,6 +43,9 @@ class Tensor:
         self.data_ptr, self.get_device = lambda: address, lambda: device
         self.stride, self.element_size = lambda: strides, lambda: DTYPES[dtype].size
 
+    def is_neg(self):
+        return False
+
     def __len__(self):
         return self.shape[0]
 
