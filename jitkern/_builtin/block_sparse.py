@@ -86,7 +86,7 @@ JOBS = {
     **ints("choices_batch", "choices_head", "has_order"),
     "sizes": "*i32",
     **ints("key_blocks", "batch_size"),
-    **dict.fromkeys(("jobs_drawn", "visits"), "*i32"),
+    **dict.fromkeys(("counters", "visits"), "*i32"),
     "berths": "*f32:16",
     "band": "i32",
 }
@@ -148,7 +148,7 @@ _MAP = {
     **ints("heads", "query_blocks", "key_blocks"),
     **dict.fromkeys(("map_batch", "map_head", "map_query"), "i64"),
 }
-_LISTS = {"lists": "*i32", "counts": "*i32", **ints("list_length", "key_blocks")}
+_LISTS = {**dict.fromkeys(("bits", "lists", "counts"), "*i32"), **ints("list_length", "key_blocks")}
 _PIECES = {
     **dict.fromkeys(("pieces", "piece_counts", "sizes"), "*i32"),
     **ints("capacity", "block_size"),
@@ -158,7 +158,7 @@ _CHOICES = "block_choices.py"
 MAP_TO_LISTS = _by_rows(_CHOICES, "map_to_lists", {"lists": "*i32", "counts": "*i32", **_MAP})
 MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP})
 MAP_TO_PIECES = _by_rows(_CHOICES, "map_to_pieces", {**_PIECES, **_MAP}, width=128)
-LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", {"bits": "*i32", **_LISTS})
+LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", _LISTS)
 LISTS_TO_PIECES = _by_rows(_CHOICES, "lists_to_pieces", {**_PIECES, **_LISTS}, width=128)
 TOP_BLOCKS = _by_rows(
     "video_sparse.py",

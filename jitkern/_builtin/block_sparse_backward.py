@@ -51,7 +51,7 @@ SPLIT_COARSE = _with_heads(
     "split_coarse_term",
     {
         **dict.fromkeys(("d_gate", "d_coarse"), "*T:16"),
-        "delta": "*f32",
+        **dict.fromkeys(("delta", "lse"), "*f32"),
         **dict.fromkeys(("d_out", "gate"), "*T:16"),
         "coarse": "*f32:16",
         **dict.fromkeys(("sizes", "tokens"), "*i32"),

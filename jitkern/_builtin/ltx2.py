@@ -99,10 +99,11 @@ HOPPER_SWIGLU = Kernel(
         "out": "*T:16",
         "out_batch": "i64:8",
         **dict.fromkeys(("tiles", "tiles_per_batch"), "i32"),
+        "counter": "*i32",
     },
     dtypes=_BF16,
     tiles=[{"ROWS": SWIGLU_ROWS}],
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
-    options={"threads": 384, "shared_bytes": 7 * 32768 + 128},
+    options={"threads": 384, "shared_bytes": 7 * 32768 + 144},
 )

@@ -48,6 +48,7 @@ COLUMN_SLABS = {
 
 _HOPPER_SHARED_BYTES = 227 * 1024
 _LABEL_BYTES = 2944  # what the general kernel keeps beside its buffers
+_QUEUE_BYTES = 256  # the column kernel's queue of jobs
 
 
 class Block(NamedTuple):
@@ -63,9 +64,9 @@ def column_block(slab: Slab, dim: int) -> Block:
     groups = 4 if dim == 64 else 3  # as many as the registers hold
     keys = slab.height * slab.width
     slab_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
-    query_bytes, stage_bytes = groups * 64 * dim * 2, slab_rows * dim * 2 + 16
-    stages = (_HOPPER_SHARED_BYTES - query_bytes) // stage_bytes
-    return Block(groups, stages, slab_rows, query_bytes + stages * stage_bytes)
+    fixed_bytes, stage_bytes = groups * 64 * dim * 2 + _QUEUE_BYTES, slab_rows * dim * 2 + 16
+    stages = (_HOPPER_SHARED_BYTES - fixed_bytes) // stage_bytes
+    return Block(groups, stages, slab_rows, fixed_bytes + stages * stage_bytes)
 
 
 def _slab(values: dict[str, Any]) -> Slab:
@@ -92,6 +93,7 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
+_SCHEDULER = {"jobs": "i32", "counter": "*i32"}
 TILED_AXES = ("batch", "row", "head")
 SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
 AXIS_FIELDS = ("length", "window", "stride", "dilation", "causal", "tile", "tiles")
@@ -142,7 +144,8 @@ def _column(
             **_TENSORS,
             **dict.fromkeys(SIZES, "i32"),
             "scale": "f32",
-            **dict.fromkeys(("runs", "tiles_per_run"), "i32"),
+            "tiles_per_run": "i32",
+            **_SCHEDULER,
             **args,
         },
         dtypes=ATTENTION_DTYPES,
@@ -171,7 +174,8 @@ HOPPER_GENERAL = Kernel(
         # A plan gives each map its own box.
         **dict.fromkeys(_SOURCES, TensorMap("T", (1, 1, 1, "KEYS", 32), swizzle=64)),
         **_GENERAL_ARGS,
-        **dict.fromkeys(("box_t", "box_h", "box_w", "jobs"), "i32"),
+        **dict.fromkeys(("box_t", "box_h", "box_w"), "i32"),
+        **_SCHEDULER,
         **{f"{x}_{axis}": "i32:8" for x in "qkv" for axis in RASTER_AXES[1:]},
         **dict.fromkeys(("more_k_head", "more_v_head"), "i32:8"),
     },

@@ -46,7 +46,7 @@ MERGE_BACKWARD = Kernel(
         "d_out": "*T:16",
         "d_lse": "*f32",
         "out": "*T:16",
-        "lse": "*f32",
+        "weights": "*f32",
         "rows": "i64",
         "dim": "i32:8",
     },

@@ -9,6 +9,15 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# In base 2. Weights are found again as exp2(logit - lse), so the rounding of either is their
+# relative error. Past this, it would be more than a hundredth.
+LARGEST_LSE = tl.constexpr(2.0**16 * 1.4426950408889634)
+
+
+@triton.jit
+def usable_lse(lse):
+    """A base 2 `lse`, or NaN if it is too large: a loss scaler sees that, and not a wrong value."""
+    return tl.where(tl.abs(lse) <= LARGEST_LSE, lse, float("nan"))
 
 
 @triton.jit
@@ -18,7 +27,7 @@ def add_rows(
     """`lse`, in base 2, and `delta` belong to the queries. `d_qk` still lacks the scale."""
     lse, delta = tl.expand_dims(lse, 1 - FOR_KEYS), tl.expand_dims(delta, 1 - FOR_KEYS)
     logits = tl.dot(own_qk, tl.trans(qk)) * (scale * LOG2_E) - lse
-    # No weight passes 1, however a huge lse was rounded.
+    # No weight passes 1, however the lse was rounded.
     weights = tl.where(visible, tl.exp2(tl.minimum(logits, 0.0, tl.PropagateNan.ALL)), 0.0)
     slopes = weights * (tl.dot(own_ov, tl.trans(ov)) - delta)
     if FOR_KEYS:

@@ -6,7 +6,7 @@ those that the caller owns, or none if that is negative.
 
 import triton
 import triton.language as tl
-from attention_backward import LOG2_E, add_rows
+from attention_backward import LOG2_E, add_rows, usable_lse
 from block_links import rows_in_slices
 
 
@@ -45,15 +45,13 @@ def prepare_queries(
     own_lse = tl.load(lse + rows)
     is_used = (place < size) & (own_lse != float("-inf"))
     shifted = 64 * program + (place + (-size & last_multiple - 1)) % 64
-    # Past 2^20 an lse's rounding could make weights overflow, and capping each would cost 3%.
-    margin = tl.maximum(tl.abs(own_lse) * 2.0**-18 - 4, 0)
-    tl.store(row_lse + shifted, tl.where(is_used, own_lse * LOG2_E + margin, 0.0))
+    tl.store(row_lse + shifted, tl.where(is_used, usable_lse(own_lse * LOG2_E), 0.0))
     tl.store(row_delta + shifted, tl.where(is_used, delta, 0.0))
 
 
 @triton.jit
 def split_coarse_term(
-    d_gate, d_coarse, delta, d_out, gate, coarse, sizes, tokens, has_gate, has_tokens,
+    d_gate, d_coarse, delta, lse, d_out, gate, coarse, sizes, tokens, has_gate, has_tokens,
     heads, blocks, block_size,
     d_out_batch, d_out_head, d_out_token, gate_batch, gate_head, gate_token,
     d_batch, d_head, d_token,
@@ -61,7 +59,8 @@ def split_coarse_term(
 ):  # fmt: skip
     """A program finds one block's gradients of the gate and of the coarse output, and its delta.
 
-    The last two are divided by `block_size`, so that they fit whatever dO does.
+    The last two are divided by `block_size`, so that they fit whatever dO does. The block's `lse`
+    is put through `usable_lse` in place.
     """
     program, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
     block, sequence = tl.program_id(0) % blocks, program // blocks
@@ -83,6 +82,7 @@ def split_coarse_term(
     rounded = (total / block_size).to(d_coarse.dtype.element_ty)
     tl.store(d_coarse + program * DIM + channels, rounded)
     tl.store(delta + program, tl.sum(rounded.to(tl.float32) * term))
+    tl.store(lse + program, usable_lse(tl.load(lse + program)))
 
 
 @triton.jit

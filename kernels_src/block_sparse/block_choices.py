@@ -26,13 +26,6 @@ def read_map(flags, blocks, key_blocks):
 
 
 @triton.jit
-def read_list(entries, first, count, key_blocks, WIDTH: tl.constexpr):
-    places = first + tl.arange(0, WIDTH)
-    blocks = tl.load(entries + places, places < count, -1)
-    return blocks, (blocks >= 0) & (blocks < key_blocks)
-
-
-@triton.jit
 def append(entries, count, values, chosen, DIRECTION: tl.constexpr = 1):
     """Adds the chosen values to a list of `count` entries, and returns its new count."""
     ones = chosen.to(tl.int32)
@@ -109,20 +102,27 @@ def lists_to_bits(bits, lists, counts, list_length, key_blocks, WIDTH: tl.conste
     bits += row * tl.cdiv(key_blocks, 32)
     count = tl.minimum(tl.load(counts + row), list_length)
     for first in range(0, count, WIDTH):
-        blocks, chosen = read_list(lists + row * list_length, first, count, key_blocks, WIDTH)
+        places = first + tl.arange(0, WIDTH)
+        blocks = tl.load(lists + row * list_length + places, places < count, -1)
+        chosen = (blocks >= 0) & (blocks < key_blocks)
         tl.atomic_or(bits + (blocks >> 5), 1 << (blocks & 31), chosen, sem="relaxed")
 
 
 @triton.jit
 def lists_to_pieces(
-    pieces, piece_counts, sizes, capacity, block_size, lists, counts, list_length, key_blocks,
+    pieces, piece_counts, sizes, capacity, block_size, bits, lists, counts, list_length, key_blocks,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """By way of `bits`, which starts as zeros, so that a block that is listed twice counts once."""
+    lists_to_bits(bits, lists, counts, list_length, key_blocks, WIDTH)
+    tl.debug_barrier()
     row = tl.program_id(0).to(tl.int64)
-    count = tl.minimum(tl.load(counts + row), list_length)
+    bits += row * tl.cdiv(key_blocks, 32)
     tall, short = 0, 0
-    for first in range(0, count, WIDTH):
-        blocks, chosen = read_list(lists + row * list_length, first, count, key_blocks, WIDTH)
+    for first in range(0, key_blocks, WIDTH):
+        blocks = first + tl.arange(0, WIDTH)
+        words = tl.load(bits + (blocks >> 5), blocks < key_blocks, 0, volatile=True)
+        chosen = words >> (blocks & 31) & 1 != 0
         tall, short = append_pieces(
             pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size
         )

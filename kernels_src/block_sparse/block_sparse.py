@@ -120,6 +120,8 @@ def block_sparse_attention(
             values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
             most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
 
+    # Logits below the softmax's range leave no weights, and must not pass for a row with no keys.
+    total = tl.where((total == 0) & (talls + shorts > 0), float("nan"), total)
     result = mixed / tl.where(total == 0, 1.0, total)[:, None]
     if BITS == 8:
         result *= tl.load(statistics + VALUE_SCALE * DIM)

@@ -189,13 +189,13 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_backward(
     i64 own_ov_token, i64 d_batch, i64 d_head, i64 d_token,
     const int* chosen, const int* order, const int* part_votes, const int* pace_votes,
     int choices_batch, int choices_head, int has_order, const int* sizes, int key_blocks,
-    int batch_size, int* jobs_drawn, int* visits, float* berths, int band, const int* bundles,
+    int batch_size, int* counters, int* visits, float* berths, int band, const int* bundles,
     const int* links, MAP qk_tall, MAP qk_short, MAP ov_tall, MAP ov_short) {
   extern __shared__ __align__(1024) char memory[];
   const Problem p{batch_size, heads, other_heads, own_slices, key_blocks, SLICE, sizes,
                   FOR_KEYS ? key_blocks : 0, reinterpret_cast<const u32*>(chosen), order,
                   part_votes, pace_votes, choices_batch, choices_head, has_order != 0, band,
-                  reinterpret_cast<u32*>(jobs_drawn), reinterpret_cast<u32*>(visits)};
+                  reinterpret_cast<u32*>(counters), reinterpret_cast<u32*>(visits)};
   const Format format{p, qk_tall, qk_short, ov_tall, ov_short, lse, delta,
                       u32(__cvta_generic_to_shared(memory))};
   play_roles<GROUP_REGISTERS, Format::NOTE_BYTES>(memory, p, format, [&](Reader<Format> reader) {

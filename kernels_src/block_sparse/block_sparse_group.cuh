@@ -79,6 +79,7 @@ template <class Format> struct Group : Reader<Format> {
     {
       const Job& job = slab(turn).step().job;
       if (turn.is(Turn::RESUMES)) resume(math, job.berth);
+      if (slab(turn).has_keys()) math.expect_weights();
       int tokens[2];
       find_tokens(job.slices[group], tokens);
       math.load_queries(format, job, queries.q.of(job), queries.q.token, tokens, queries.scale);
@@ -109,7 +110,7 @@ template <class Format> struct Group : Reader<Format> {
     float inverse[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float total = math.total(r);
+      const float total = math.checked_total(r);
       inverse[r] = total == 0 ? 0 : __fdividef(1, total);
       if (queries.has_lse && tokens[r] >= 0 && threadIdx.x % 4 == 0) {
         queries.lse[(sequence * p.slices + slice) * SLICE + row_in_slice(r)] =

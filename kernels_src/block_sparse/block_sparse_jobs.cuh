@@ -20,6 +20,8 @@ using i64 = long long;
 constexpr int SLICE = 64;  // the queries of one warpgroup
 constexpr int GROUPS = 2;
 
+enum Counter { JOBS_DRAWN, BLOCKS_STARTED, COUNTERS };
+
 struct Problem {
   int batch_size, heads, key_heads, slices, key_blocks, block_size;
   const int* sizes;
@@ -31,7 +33,7 @@ struct Problem {
   int choices_batch, choices_head;
   bool has_order;
   int band;  // the number of berths, or 0
-  u32* jobs_drawn;
+  u32* counters;
   u32* visits;  // for each berth, the warps that have left it
 
   __device__ int pairs() const { return (slices + 1) / GROUPS; }
@@ -72,10 +74,10 @@ __device__ inline int running_sum(int value) {
 // different shares of L2. A job waits only for one that was drawn before it, and so is running.
 class Jobs {
   static constexpr int WARPS = 4 * GROUPS;
+  static constexpr int PACED = 0;  // in place of a count of parts, to spare a register
 
   const Problem& p;
   int sequence = -1, parts = 0;
-  bool is_paced = false;
   u32 first = 0, count = 0;  // the sequence's draws
   u32 rounds = 0;            // the visits that earlier sequences paid to each berth
   u32 started = clock();     // the last job
@@ -89,19 +91,18 @@ class Jobs {
       if (++sequence == p.batch_size * p.heads) return false;
       if (parts > 1) rounds += count / p.band;
       first += count;
-      is_paced = p.band && mean_vote(p.pace_votes);
-      parts = p.band && !is_paced ? mean_vote(p.part_votes) : 1;
+      parts = !p.band ? 1 : mean_vote(p.pace_votes) ? PACED : mean_vote(p.part_votes);
       count = parts > 1 ? (p.pairs() + p.band - 1) / p.band * p.band * parts : p.pairs();
     }
     return true;
   }
 
-  // Until all but the slowest blocks have drawn in this round. They may not even be running, so the
-  // wait ends after a third of the last job's time.
-  __device__ void wait_for_round(u32 draw) const {
-    const u32 enough = (draw / gridDim.x + 1) * gridDim.x - gridDim.x / 8;
+  // Until all but the slowest blocks have drawn in this round, or for a third of the last job's
+  // time. `blocks` have started: on a shared GPU, the others cannot until those end.
+  __device__ void wait_for_round(u32 draw, u32 blocks) const {
+    const u32 enough = (draw / blocks + 1) * blocks - blocks / 8;
     const u32 now = clock(), patience = (now - started) / 3;
-    const volatile u32* drawn = p.jobs_drawn;
+    const volatile u32* drawn = p.counters + JOBS_DRAWN;
     while (__any_sync(ALL_LANES, *drawn < enough && u32(clock()) - now < patience)) {
       __nanosleep(200);
     }
@@ -132,12 +133,14 @@ class Jobs {
 
   // False once all are drawn. Otherwise the job's berth is free, or holds its sums.
   __device__ bool draw(Job& job, Span& span) {
-    const bool leader = threadIdx.x % 32 == 0;
+    const int lane = threadIdx.x % 32;
     int pair, part;
     do {
-      const u32 draw = __shfl_sync(ALL_LANES, leader ? atomicAdd(p.jobs_drawn, 1) : 0, 0);
+      // Both counters in one trip to memory. A separate load also makes ptxas 13.0 spill more.
+      const u32 seen = lane < COUNTERS ? atomicAdd(p.counters + lane, lane == JOBS_DRAWN) : 0;
+      const u32 draw = __shfl_sync(ALL_LANES, seen, JOBS_DRAWN);
       if (!reach(draw)) return false;
-      if (is_paced) wait_for_round(draw);
+      if (parts == PACED) wait_for_round(draw, __shfl_sync(ALL_LANES, seen, BLOCKS_STARTED));
       started = clock();
       pair = draw - first, part = 0;
       if (parts <= 1) break;

@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
     i64 out_batch, i64 out_head, i64 out_token,
     const int* chosen, const int* order, const int* part_votes, const int* pace_votes,
     int choices_batch, int choices_head, int has_order, const int* sizes, int key_blocks,
-    int batch_size, int* jobs_drawn, int* visits, float* berths, int band,
+    int batch_size, int* counters, int* visits, float* berths, int band,
     FORMAT_PARAMETERS) {
   extern __shared__ __align__(1024) char memory[];
   Format::write_constants(memory + Rings<Format>::EXTRA_AT);
   const Problem p{batch_size, heads, key_heads, query_rows / SLICE, key_blocks, block_size,
                   sizes, 0, reinterpret_cast<const u32*>(chosen), order, part_votes, pace_votes,
                   choices_batch, choices_head, has_order != 0, band,
-                  reinterpret_cast<u32*>(jobs_drawn), reinterpret_cast<u32*>(visits)};
+                  reinterpret_cast<u32*>(counters), reinterpret_cast<u32*>(visits)};
   const Format format{p, FORMAT_ARGUMENTS};
   play_roles<GROUP_REGISTERS>(memory, p, format, [&](const Reader<Format>& reader) {
     const Queries queries{{q, q_batch, q_head, q_token},

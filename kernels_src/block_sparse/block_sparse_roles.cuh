@@ -15,6 +15,7 @@ struct Slab {
 
   __device__ const Step& step() const { return queue[turn.position()]; }
   __device__ bool masked() const { return turn.is(Turn::MASKED); }
+  __device__ bool has_keys() const { return step().pieces[0].row > -SHORT; }
 
   __device__ u32 landed_keys() const {
     queue.wait(turn.position(), Step::KEYS_LANDED);
@@ -84,6 +85,7 @@ __device__ inline void play_roles(char* memory, const Problem& p, const Format& 
   const Rings<Format> rings{{u32(__cvta_generic_to_shared(memory))}};
   const Queue queue{reinterpret_cast<Step*>(memory + rings.QUEUE_AT)};
   queue.init();
+  if (threadIdx.x == 0) atomicAdd(p.counters + BLOCKS_STARTED, 1);
   fence_async_proxy();
   __syncthreads();
 

@@ -115,6 +115,18 @@ template <int Dim> struct Softmax {
   }
 
   __device__ float total(int row) const { return sum_in_quad(sum[row]); }
+
+  // Logits below NO_REFERENCE leave no weights, and must not pass for a row with no keys. A negative
+  // sum marks a row that has keys, until its first reference shrinks that to zero.
+  __device__ void expect_weights() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sum[row] = reference[row] == NO_REFERENCE ? -1 : sum[row];
+  }
+
+  __device__ float checked_total(int row) const {
+    const float found = total(row);
+    return found < 0 ? __int_as_float(0x7FFFFFFF) : found;
+  }
 };
 
 }  // namespace hopper

@@ -8,6 +8,7 @@
 // Every sum runs over k in ascending order in one fp32 accumulator, and the self-check shows
 // whether cuBLAS's does too.
 #include "hopper_rows.cuh"
+#include "hopper_tile_scheduler.cuh"
 #include "hopper_wgmma.cuh"
 
 namespace swiglu {
@@ -23,11 +24,16 @@ constexpr int PANEL_BYTES = 64 * ROW_BYTES, STAGE_BYTES = 4 * PANEL_BYTES;
 constexpr int STEP_BYTES = 32;  // the 16 elements of a row that one product takes
 constexpr int BUFFER_BYTES = (GROUPS + STAGES) * STAGE_BYTES;
 
+// A tile takes many more stages than the ring has, so the producer is at most one draw ahead.
+using Queue = JobQueue<2>;
+constexpr int QUEUE_AT = BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * GROUPS;
+
 static_assert(ROWS == GROUPS * GROUP_ROWS && JITKERN_THREADS == (GROUPS + 1) * GROUP_THREADS);
-static_assert(JITKERN_SHARED_BYTES >= BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * GROUPS);
+static_assert(JITKERN_SHARED_BYTES >= QUEUE_AT + Queue::BYTES);
 
 struct Shared {
   u32 base;
+  Queue queue;
 
   __device__ u32 input(int group) const { return base + group * STAGE_BYTES; }
   __device__ u32 stage(u32 position) const { return input(GROUPS + ring().stage(position)); }
@@ -51,11 +57,13 @@ __device__ inline void load_panel(u32 to, const jitkern::TensorMap& map, Barrier
 }
 
 // In the order in which the groups need them.
-__device__ inline void stream_weights(const Problem& p, const Shared& shared) {
+__device__ inline void stream_weights(const Problem& p, const TileScheduler& scheduler,
+                                      const Shared& shared) {
   const auto ring = shared.ring();
   u32 position = 0;
 #pragma unroll 1
-  for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+  for (u32 tile = blockIdx.x, round = 0; tile < p.tiles; ++round) {
+    tile = scheduler.draw();  // the next, whose latency the loads hide
 #pragma unroll 1
     for (int unit = 0; unit < HIDDEN; unit += CHUNK) {
 #pragma unroll
@@ -75,6 +83,7 @@ __device__ inline void stream_weights(const Problem& p, const Shared& shared) {
         }
       }
     }
+    shared.queue.put(round, tile);
   }
 }
 
@@ -209,10 +218,9 @@ struct Group {
 
   __device__ void run() {
     request_input(blockIdx.x);
-    u32 input_parity = 0;
 #pragma unroll 1
-    for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x, input_parity ^= 1) {
-      shared.landed(group).wait(input_parity);
+    for (u32 tile = blockIdx.x, round = 0; tile < p.tiles; ++round) {
+      shared.landed(group).wait(round & 1);
       take_turn<false, true>();
 #pragma unroll
       for (float& sum : out) sum = 0;
@@ -222,11 +230,13 @@ struct Group {
         take_turn<true, true>();
       }
       sync_group(group);
-      request_input(tile + gridDim.x);
+      const u32 next = shared.queue.get_for_warp(round);
+      request_input(next);
       __syncwarp();
       activate();
       take_turn<true, false>();
       store(tile);
+      tile = next;
     }
   }
 };
@@ -235,11 +245,12 @@ struct Group {
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
     const __grid_constant__ jitkern::TensorMap x, const __grid_constant__ jitkern::TensorMap gate,
     const __grid_constant__ jitkern::TensorMap up, const __grid_constant__ jitkern::TensorMap down,
-    T* out, long long out_batch, int tiles, int tiles_per_batch) {
+    T* out, long long out_batch, int tiles, int tiles_per_batch, int* counter) {
   extern __shared__ __align__(1024) char memory[];
-  const Shared shared{u32(__cvta_generic_to_shared(memory))};
+  const Shared shared{u32(__cvta_generic_to_shared(memory)), {memory + QUEUE_AT}};
   const Problem problem{x, gate, up, down, out, out_batch, u32(tiles), u32(tiles_per_batch)};
   shared.ring().init(1, 4 * GROUPS);
+  shared.queue.init();
   if (threadIdx.x < GROUPS) {
     shared.landed(threadIdx.x).init(1);
     shared.turn(threadIdx.x).init(4);
@@ -250,7 +261,8 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
   const int warp = warp_index();
   if (warp / 4 == GROUPS) {
     shrink_registers<LOADER_REGISTERS>();
-    if (threadIdx.x % GROUP_THREADS == 0) stream_weights(problem, shared);
+    const TileScheduler scheduler{counter, u32(tiles), gridDim.x};
+    if (threadIdx.x % GROUP_THREADS == 0) stream_weights(problem, scheduler, shared);
   } else {
     grow_registers<GROUP_REGISTERS>();
     Group{problem, shared, warp / 4, warp % 4}.run();

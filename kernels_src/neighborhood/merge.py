@@ -53,15 +53,13 @@ def merge_attentions(
 
 @triton.jit
 def merge_attentions_backward(
-    d_part, d_part_lse, part, part_lse, d_out, d_lse, out, lse, rows, dim,
+    d_part, d_part_lse, part, part_lse, d_out, d_lse, out, weights, rows, dim,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """One part's gradients, for ROWS rows. A part with no keys gets zeros."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    own_lse = tl.load(part_lse + row, row < rows, float("-inf"))
-    has_keys = own_lse != float("-inf")
-    weight = tl.where(has_keys, tl.exp(own_lse - tl.load(lse + row, has_keys)), 0.0)
-    slope = tl.load(d_lse + row, has_keys, 0.0)
+    has_keys = tl.load(part_lse + row, row < rows, float("-inf")) != float("-inf")
+    weight, slope = tl.load(weights + row, has_keys, 0.0), tl.load(d_lse + row, has_keys, 0.0)
     for first in range(0, dim, CHANNELS):
         channels = first + tl.arange(0, CHANNELS)[None, :]
         elements, real = row[:, None] * dim + channels, (row < rows)[:, None] & (channels < dim)

@@ -10,7 +10,7 @@ contiguous, and have the queries' heads.
 
 import triton
 import triton.language as tl
-from attention_backward import LOG2_E, add_rows
+from attention_backward import LOG2_E, add_rows, usable_lse
 from neighborhood import lead, next_box, seen, take
 
 
@@ -120,7 +120,7 @@ def neighborhood_backward(
         products = kept_ov.to(tl.float32) * tl.load(out + at_out, real[:, None], 0.0).to(tl.float32)
         deltas = tl.sum(products, 1) - tl.load(d_lse + first_query + token * heads, real, 0.0)
         tl.store(delta + token * heads, deltas, real)
-        lses = tl.load(lse + token * heads, real, 0.0) * LOG2_E
+        lses = usable_lse(tl.load(lse + token * heads, real, 0.0) * LOG2_E)
 
     qk += batch * qk_batch + other_head * qk_head + channels
     ov += batch * ov_batch + other_head * ov_head + channels
@@ -137,7 +137,7 @@ def neighborhood_backward(
         others = at_t * step_t + at_h * step_h + at_w * dilation_w + in_tokens
         exists = has_bit(in_box(0, 0, 0, end_t - at_t, end_h - at_h, end_w - at_w, *box), slot)
         if FOR_KEYS:
-            lses = tl.load(lse + others * heads, exists, 0.0) * LOG2_E
+            lses = usable_lse(tl.load(lse + others * heads, exists, 0.0) * LOG2_E)
             deltas = tl.load(delta + others * heads, exists, 0.0)
         slots = in_box(
             from_t - at_t, from_h - at_h, from_w - at_w, to_t - at_t, to_h - at_h, to_w - at_w, *box

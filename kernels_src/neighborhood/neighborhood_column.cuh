@@ -5,12 +5,13 @@
 // frame. So a block walks down a run of a column's tiles: a loading warpgroup streams each frame's
 // patch through a ring once, as slabs of BOX_H x BOX_W keys, and GROUPS warpgroups take the tiles
 // in turn and pick their frames from the ring. A warp skips the softmax of frames outside its
-// window. Blocks are persistent, and the ring runs on from one run into the next.
+// window. Blocks are persistent, a job is a run, and the ring carries on from one into the next.
 //
 // A Layout gives query(), output(), load_slab(), LOADERS, USES_TMA and HAS_PADDING.
 #pragma once
 
 #include "hopper_attention.cuh"
+#include "hopper_tile_scheduler.cuh"
 #include "neighborhood_patch.cuh"
 
 namespace neighborhood {
@@ -23,8 +24,10 @@ constexpr int Q_BYTES = Core::PANELS * Core::Q_PANEL_BYTES;
 constexpr int K_BYTES = Core::PANELS * Core::K_PANEL_BYTES;
 constexpr int SLAB_BYTES = K_BYTES + Core::PANELS * Core::V_PANEL_BYTES;
 constexpr int STAGES = (JITKERN_SHARED_BYTES - GROUPS * Q_BYTES) / SLAB_BYTES;
-static_assert(GROUPS * Q_BYTES + STAGES * SLAB_BYTES + Ring<STAGES>::BARRIER_BYTES ==
-                  JITKERN_SHARED_BYTES,
+constexpr int QUEUE_AT = GROUPS * Q_BYTES + STAGES * SLAB_BYTES + Ring<STAGES>::BARRIER_BYTES;
+constexpr int QUEUE_SLOTS = 16;
+static_assert(QUEUE_SLOTS >= STAGES + 2, "a run has at least one slab, and is drawn a run early");
+static_assert(QUEUE_AT + JobQueue<QUEUE_SLOTS>::BYTES == JITKERN_SHARED_BYTES,
               "the host plans runs by STAGES, so it must lay out shared memory as we do");
 
 // The block's registers, less the loader's, shared between the other groups.
@@ -34,6 +37,7 @@ constexpr int GROUP_REGISTERS =
 
 struct Shared {
   u32 base;
+  JobQueue<QUEUE_SLOTS> queue;
 
   __device__ u32 queries(int group) const { return base + group * Q_BYTES; }
   __device__ u32 keys(u32 position) const {
@@ -54,9 +58,12 @@ struct Shared {
 };
 
 template <class Layout>
-__device__ inline void stream_slabs(const Layout& layout, const Problem& p, Shared shared) {
+__device__ inline void stream_slabs(const Layout& layout, const Problem& p,
+                                    const TileScheduler& scheduler, Shared shared) {
   u32 position = 0;
-  for (u32 index = blockIdx.x; index < p.runs; index += gridDim.x) {
+  for (u32 index = blockIdx.x, round = 0; index < scheduler.jobs; ++round) {
+    // A run early, so that a group can fetch its next queries while the others finish this one.
+    if (threadIdx.x % GROUP_THREADS == 0) shared.queue.put(round, scheduler.draw());
     const Run run = p.run(index);
     const int h = p.h.halo_start(run.tile_h), w = p.w.halo_start(run.tile_w);
     const int end = p.t.halo_end(run.end_tile - 1);
@@ -70,6 +77,7 @@ __device__ inline void stream_slabs(const Layout& layout, const Problem& p, Shar
         }
       }
     }
+    index = shared.queue.get(round);
   }
   if constexpr (!Layout::USES_TMA) wait_for_copies();
 }
@@ -104,15 +112,17 @@ template <class Layout> struct Group {
     }
   }
 
-  __device__ void attend_all() {
+  __device__ void attend_all(u32 runs) {
     const int slabs = p.slabs_h() * p.slabs_w();
     u32 run_position = 0;
     int tiles_before_ours = group;
-    for (u32 index = blockIdx.x; index < p.runs; index += gridDim.x) {
+    for (u32 index = blockIdx.x, round = 0; index < runs; index = shared.queue.get_for_warp(round++)) {
       const Run run = p.run(index);
       const u32 frame_zero = run_position - p.t.halo_start(run.first_tile) * slabs;
       run_position = frame_zero + p.t.halo_end(run.end_tile - 1) * slabs;
       int tile = run.first_tile + tiles_before_ours;
+      // The next run is drawn only once the last is loaded, for which the ring needs room.
+      if (tile >= run.end_tile) release_up_to(frame_zero + p.t.halo_start(run.first_tile) * slabs);
       for (; tile < run.end_tile; tile += GROUPS) {
         // Our next tile may start on frames that this one reads too; those stay in the ring. The
         // host picks runs in which they fit.
@@ -179,10 +189,13 @@ template <class Layout> struct Group {
   }
 };
 
-template <class Layout> __device__ inline void run_block(const Layout& layout, const Problem& p) {
+template <class Layout>
+__device__ inline void run_block(const Layout& layout, const Problem& p,
+                                 const TileScheduler& scheduler) {
   extern __shared__ __align__(1024) char memory[];
-  const Shared shared{u32(__cvta_generic_to_shared(memory))};
+  const Shared shared{u32(__cvta_generic_to_shared(memory)), {memory + QUEUE_AT}};
   shared.ring().init(Layout::LOADERS, 4 * GROUPS);
+  shared.queue.init();
   shared.zero_spare_values();
   fence_async_proxy();
   __syncthreads();
@@ -190,10 +203,10 @@ template <class Layout> __device__ inline void run_block(const Layout& layout, c
   const int warp = warp_index();
   if (warp / 4 == GROUPS) {
     shrink_registers<LOADER_REGISTERS>();
-    if (threadIdx.x % GROUP_THREADS < Layout::LOADERS) stream_slabs(layout, p, shared);
+    if (threadIdx.x % GROUP_THREADS < Layout::LOADERS) stream_slabs(layout, p, scheduler, shared);
   } else {
     grow_registers<GROUP_REGISTERS>();
-    Group<Layout>{layout, p, shared, warp / 4, warp % 4}.attend_all();
+    Group<Layout>{layout, p, shared, warp / 4, warp % 4}.attend_all(scheduler.jobs);
   }
 }
 

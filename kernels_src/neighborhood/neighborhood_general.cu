@@ -50,17 +50,21 @@ template <int Keys> struct Group {
       in_tile[r] = at[0] | at[1] << 8 | at[2] << 16;
     }
     team.full(stage).wait(stage.parity);
-    p.for_each_job(warp / 4 % TEAMS, [&](u32, u32 round) { attend(round); });
+#pragma unroll 1
+    for (u32 round = 0;; ++round) {
+      team.query_ring().wait_full(round);
+      // Through a reduction, so that the stage stays in uniform registers.
+      const int slabs = __reduce_or_sync(ALL_LANES, team.job(round).slabs);
+      if (!slabs) return;
+      attend(round, slabs);
+    }
   }
 
-  __device__ void attend(u32 round) {
+  __device__ void attend(u32 round, int slabs) {
     Math math;
     math.scale = scale;
     pin(in_tile);  // or it is unpacked once for all jobs, into six registers
-    team.query_ring().wait_full(round);
     const Job& job = team.job(round);
-    // Through a reduction, so that the stage stays in uniform registers.
-    int slabs = __reduce_or_sync(ALL_LANES, job.slabs);
     load_queries(math);
     math.start_scores(team.keys(stage));
     const Queries queries = find_queries(job);
@@ -205,12 +209,11 @@ template <int Keys> struct Group {
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_general(
     MAP q, MAP k, MAP v, MAP more_k, MAP more_v, T* out, float* lse,
     AXIS(t), AXIS(h), AXIS(w), int heads, int heads_per_key, int additional, int has_lse,
-    float scale, int box_t, int box_h, int box_w, int jobs,
+    float scale, int box_t, int box_h, int box_w, int jobs, int* counter,
     STEPS(q), STEPS(k), STEPS(v), int more_k_head, int more_v_head) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Problem p{{AXIS_OF(t), AXIS_OF(h), AXIS_OF(w)},
-                  heads, heads_per_key, additional, jobs};
+  const Problem p{{AXIS_OF(t), AXIS_OF(h), AXIS_OF(w)}, heads, heads_per_key, additional};
   const int warp = warp_index();
   for (int team = 0; team < TEAMS; ++team) shared.team(team).init(p);
   shared.masks.fill(p.axes, warp);
@@ -220,8 +223,10 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_general(
   if (warp / 4 == GROUPS) {
     shrink_registers<LOADER_REGISTERS>();
     if (const int team = warp % TEAMS; warp % 4 < TEAMS && is_elected()) {
+      const TileScheduler scheduler{counter, u32(jobs), gridDim.x * TEAMS};
       Loader{p, shared.team(team), SOURCE_OF(q), SOURCE_OF(k), SOURCE_OF(v),
-             Source{more_k, more_k_head}, Source{more_v, more_v_head}}.load_all(team);
+             Source{more_k, more_k_head}, Source{more_v, more_v_head}}
+          .load_all(scheduler, blockIdx.x * TEAMS + team);
     }
   } else {
     grow_registers<GROUP_REGISTERS>();

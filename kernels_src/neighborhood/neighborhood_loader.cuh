@@ -1,6 +1,7 @@
 // The thread that walks a team's jobs in the general Hopper kernel, and loads what they need.
 #pragma once
 
+#include "hopper_tile_scheduler.cuh"
 #include "neighborhood_stages.cuh"
 
 namespace neighborhood {
@@ -68,10 +69,19 @@ struct Loader {
   const Source &q, &k, &v, &more_k, &more_v;
   Stage stage;  // of the next keys, which is already ours
 
-  __device__ void load_all(int team_index) {
+  __device__ void load_all(const TileScheduler& scheduler, u32 index) {
     team.full(stage).arrive_expecting(0);  // the first stage has no values
-    p.for_each_job(team_index, [&](u32 index, u32 round) { load_job(index, round); });
+    u32 round = 0;
+#pragma unroll 1
+    for (; index < scheduler.jobs; ++round) {
+      const u32 next = scheduler.draw();  // early, so that the loads hide its latency
+      load_job(index, round);
+      index = next;
+    }
     team.full(stage).arrive_expecting(0);  // and the last no keys
+    team.job(round).slabs = 0;
+    team.query_ring().wait_empty(round);
+    team.query_ring().full(round).arrive_expecting(0);
   }
 
   // Jobs that are under way together are neighbours, and share their halos in L2.

@@ -37,7 +37,7 @@ struct Problem {
   Axis t, h, w;
   int heads;
   float scale;  // positive, and times log2(e)
-  int runs, tiles_per_run;
+  int tiles_per_run;
 
   __device__ int slabs_h() const { return divide_up(SQUARE_PATCH ? BOX_W : h.halo(), BOX_H); }
   __device__ int slabs_w() const { return SQUARE_PATCH ? 1 : divide_up(w.halo(), BOX_W); }

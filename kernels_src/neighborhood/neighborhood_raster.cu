@@ -41,11 +41,12 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_raster(
     const T* q, const __grid_constant__ jitkern::TensorMap k,
     const __grid_constant__ jitkern::TensorMap v, T* out,
     int frames, int height, int width, int window_t, int window_h, int window_w, int heads,
-    float scale, int runs, int tiles_per_run,
+    float scale, int tiles_per_run, int jobs, int* counter,
     i64 q_batch, i64 q_t, i64 q_h, i64 q_w, i64 q_head, int k_head, int v_head) {
   run_block(Raster{q, k, v, out, q_batch, q_t, q_h, q_w, q_head, k_head, v_head},
-            Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale, runs,
-                    tiles_per_run});
+            Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale,
+                    tiles_per_run},
+            TileScheduler{counter, u32(jobs), gridDim.x});
 }
 
 }  // namespace neighborhood

@@ -14,7 +14,7 @@ using Buffer = Panels<DIM, KEYS>;  // for queries too
 
 struct Problem {
   Axis axes[AXES];
-  int heads, heads_per_key, additional, jobs;
+  int heads, heads_per_key, additional;
 
   __device__ int tile_rows() const { return axes[0].tile * axes[1].tile * axes[2].tile; }
   __device__ int box_rows() const { return axes[0].box * axes[1].box * axes[2].box; }
@@ -23,18 +23,6 @@ struct Problem {
   // How many rows of the output lie between neighbouring tokens of an axis.
   __device__ int rows_per_token(int axis) const {
     return heads * (axis < 1 ? axes[1].length : 1) * (axis < 2 ? axes[2].length : 1);
-  }
-
-  // Calls `work(index, round)`. Tiles near a border have less to do, so in each round the teams
-  // move on by a step that is unlikely to fall in with the grid's.
-  template <class Work> __device__ void for_each_job(int team, Work work) const {
-    const u32 all = gridDim.x * TEAMS, step = all * 0x9E37 >> 16;
-    u32 seat = blockIdx.x * TEAMS + team;
-#pragma unroll 1
-    for (u32 round = 0; round * all + seat < jobs; ++round) {
-      work(round * all + seat, round);
-      seat += seat + step < all ? step : step - all;
-    }
   }
 };
 
@@ -49,7 +37,7 @@ struct Job {
   Place places[AXES];
   Slab first_slab;
   int first_row, row_steps[AXES];  // in the output: where the lines start, and their steps
-  int slabs;
+  int slabs;  // or 0, once there are no more jobs
 };
 
 // A stage holds what a group needs at one time: a slab's keys, and the values of the slab before,

@@ -73,13 +73,14 @@ struct Tiled {
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_tiled(
     const T* q, const T* k, const T* v, T* out,
     int frames, int height, int width, int window_t, int window_h, int window_w, int heads,
-    float scale, int runs, int tiles_per_run,
+    float scale, int tiles_per_run, int jobs, int* counter,
     i64 q_batch, int q_row, i64 q_head, i64 k_batch, int k_row, i64 k_head,
     i64 v_batch, int v_row, i64 v_head) {
   run_block(Tiled{{q, q_batch, q_row, q_head}, {k, k_batch, k_row, k_head},
                   {v, v_batch, v_row, v_head}, out},
-            Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale, runs,
-                    tiles_per_run});
+            Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale,
+                    tiles_per_run},
+            TileScheduler{counter, u32(jobs), gridDim.x});
 }
 
 }  // namespace neighborhood

@@ -16,6 +16,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #define __device__
@@ -379,6 +380,9 @@ void __syncwarp() { emulator::gather(0); }
 void __syncthreads() { emulator::meet(emulator::block->named[0], emulator::block->threads.size()); }
 unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - shared_memory; }
 unsigned atomicAdd(unsigned* at, unsigned value) { return (*at += value) - value; }
+unsigned atomicInc(unsigned* at, unsigned last) {
+  return std::exchange(*at, *at < last ? *at + 1 : 0);
+}
 template <class V> V __ldg(const V* at) { return *at; }
 template <class V> V __ldcs(const V* at) { return *at; }
 template <class V> void __stcs(V* at, V value) { *at = value; }

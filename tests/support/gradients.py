@@ -44,6 +44,23 @@ def check(op, reference, tensors, d_results=None, clean=None):
     return found
 
 
+def check_huge_logits(op, reference, tensors):
+    """For attention with scale 1. Channel 0 adds one number to all of a row's logits."""
+    q, k, v = (x.clone() for x in tensors)
+    q, d_results = q / 4, [torch.randn_like(q)]
+    signs, k[..., 0] = q[..., 0].sign(), 128
+
+    q[..., 0] = 0
+    expected = gradients(reference, [x.float() for x in (q, k, v)], [d_results[0].float()])
+    q[..., 0] = signs * 256
+    found = gradients(op, (q, k, v), d_results)
+    assert_near(*([x[..., 1:] for x in each] for each in (found, expected)))
+
+    for size in (640, 2**15):
+        q[..., 0] = signs * size
+        assert all(x.isnan().any() for x in gradients(op, (q, k, v), d_results))
+
+
 def check_blocks(q, k, v, block_map, sizes, scale=None, **options):
     return check(
         lambda *qkv: ops.block_sparse_attn(*qkv, block_map, sizes, scale=scale),

@@ -58,8 +58,8 @@ def deal_jobs(
     is_paired = block == SLICE and query_blocks >= LEAST_PAIRED
 
     words = query_blocks * ceil_div(key_blocks, 32) if isinstance(choices, Choices) else 0
-    lengths = [math.prod(heads) * words, math.prod(heads), math.prod(heads), band, 1]
-    bits, votes, pace_votes, visits, jobs_drawn = plan.full([sum(lengths)], 0).split(lengths)
+    lengths = [math.prod(heads) * words, math.prod(heads), math.prod(heads), band, 2]
+    bits, votes, pace_votes, visits, counters = plan.full([sum(lengths)], 0).split(lengths)
     if isinstance(choices, Choices):
         choices.convert(plan, choices.to_bits, bits=bits)
     else:
@@ -93,7 +93,7 @@ def deal_jobs(
         **common,
         **strides(("batch", "head"), choices=votes.view(*heads, 1)),
         "batch_size": batch,
-        "jobs_drawn": jobs_drawn,
+        "counters": counters,  # of the jobs drawn, and of the blocks that have started
         "visits": visits if has_parts else None,
         "berths": berths,
         "band": band,

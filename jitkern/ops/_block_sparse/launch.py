@@ -160,6 +160,9 @@ def _pieces(plan: Plan, keys: Keys, choices: Choices) -> dict[str, Any]:
     capacity = most_blocks * (block // 64 + 1)
     pieces, counts = (plan.empty((*rows, n), torch.int32) for n in (capacity, 2))
     lists = {"pieces": pieces, "piece_counts": counts, "capacity": capacity}
-    choices.convert(plan, choices.to_pieces, **lists, sizes=sizes, block_size=block)
+    scratch = {}
+    if choices.to_pieces is kernels.LISTS_TO_PIECES:
+        scratch["bits"] = plan.full((*rows, ceil_div(len(sizes), 32)), 0)
+    choices.convert(plan, choices.to_pieces, **lists, **scratch, sizes=sizes, block_size=block)
     in_rows = {name: step // 2 for name, step in strides(("batch", "head"), pieces=counts).items()}
     return {"k": k, "v": v, **strides(TOKEN_AXES, k=k, v=v), **keys.scales, **lists, **in_rows}

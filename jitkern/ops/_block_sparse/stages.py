@@ -169,6 +169,7 @@ def _coarse_backward(
         d_gate=d_gate,
         d_coarse=d_coarse,
         delta=delta,
+        lse=lse,
         d_out=d_out,
         coarse=coarse,
         sizes=sizes,

@@ -13,6 +13,8 @@ QUERY_TILE = (4, 4, 4)
 
 _MOST_RUNS_PER_COLUMN = 32
 _MOST_PADDED = 1.4  # of a grid's size, in whole tiles
+_FEWEST_TAKEN = 8  # multiprocessors, by which Hopper's green contexts differ
+_MOST_SLOWDOWN = 1.2  # on a shared GPU, against the time that its share explains
 
 
 class Schedule(NamedTuple):
@@ -68,8 +70,20 @@ def column_schedule(
     def frames_streamed_by_a_block(length: int) -> int:
         return ceil_div(runs(length), multiprocessors) * min(4 * length + window[0] - 1, grid[0])
 
-    length = min(lengths, key=frames_streamed_by_a_block)
+    # A few long runs leave a shared GPU idle at the end. Below a tile for each group, shorter ones
+    # would cost too much on a free one.
+    best = min(lengths, key=frames_streamed_by_a_block)
+    shorter = (n for n in lengths if block.groups <= n <= best)
+    fair = (n for n in shorter if _shares_well(runs(n), multiprocessors))
+    length = min(fair, key=frames_streamed_by_a_block, default=best)
     return Schedule(slab, runs(length), length)
+
+
+def _shares_well(runs: int, multiprocessors: int) -> bool:
+    """Whether the one more wave that fewer multiprocessors may need adds little to their time."""
+    waves = ceil_div(runs, multiprocessors)
+    fewer = min(ceil_div(runs, waves) - 1, multiprocessors - _FEWEST_TAKEN)
+    return (waves + 1) * fewer <= _MOST_SLOWDOWN * waves * multiprocessors
 
 
 def _frames_kept(frames: int, window: int, block: Block) -> int:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from jitkern._builtin import neighborhood as kernels
@@ -20,6 +22,7 @@ from jitkern.ops._neighborhood.columns import (
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
+from jitkern.ops._shared.tile_scheduler import job_counter
 from jitkern.ops._shared.tuning import bucket
 
 _ENDLESS = 2**40  # a length at which borders do not count
@@ -130,8 +133,8 @@ def _in_columns(plan: Plan, call: Call) -> bool:
         args |= strides(RASTER_AXES, q=q)
         for name, x in (("k", k), ("v", v)):
             args[name], (*_, args[f"{name}_head"]) = _mapped(plan, x)
-    args |= {"scale": call.scale, "runs": runs, "tiles_per_run": tiles_per_run}
-    plan.launch(variant, min(runs, plan.multiprocessors), q=q, out=call.out, **args)
+    args |= {"scale": call.scale, "tiles_per_run": tiles_per_run, "q": q, "out": call.out}
+    _launch_persistent(plan, variant, runs, 1, args)
     return True
 
 
@@ -159,10 +162,18 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
         if more is not None:
             line = _mapped(plan, more[:, None, None], (1, 1, 1), (1, 1, math.prod(shapes.box)))
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
-    jobs = _count_jobs(call, shapes)
-    blocks = min(ceil_div(jobs * queries, kernels.HOPPER_BLOCK_QUERIES), plan.multiprocessors)
-    plan.launch(variant, blocks, jobs=jobs, **args)
+    teams = kernels.HOPPER_BLOCK_QUERIES // queries
+    _launch_persistent(plan, variant, _count_jobs(call, shapes), teams, args)
     return True
+
+
+def _launch_persistent(
+    plan: Plan, variant: Variant, jobs: int, workers_per_block: int, args: dict[str, Any]
+) -> None:
+    blocks, counter = min(ceil_div(jobs, workers_per_block), plan.multiprocessors), None
+    if jobs > blocks * workers_per_block:
+        counter = plan.made_by(partial(job_counter, plan.device), [1], torch.int32)
+    plan.launch(variant, blocks, jobs=jobs, counter=counter, **args)
 
 
 def _portable(plan: Plan, call: Call) -> None:

@@ -86,6 +86,8 @@ def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
 def _plan_backward(plan: Plan, *tensors: Tensor) -> list[Tensor]:
     d_out, d_lse, out, lse, *parts = (plan.aligned(plan.contiguous(x).view(-1)) for x in tensors)
     gradients = [plan.empty(x.shape, x.dtype) for x in tensors[4:]]
+    # Not from the merged lse, whose rounding would show in them if it is large.
+    weights = plan.made_by(_softmax, (len(parts) // 2, len(lse)), torch.float32, *parts[1::2])
     for i in range(0, len(parts), 2):
         plan.launch(
             MERGE_BACKWARD.variant(out.dtype),
@@ -97,11 +99,15 @@ def _plan_backward(plan: Plan, *tensors: Tensor) -> list[Tensor]:
             d_out=d_out,
             d_lse=d_lse,
             out=out,
-            lse=lse,
+            weights=weights[i // 2],
             rows=lse.numel(),
             dim=tensors[0].shape[-1],
         )
     return gradients
+
+
+def _softmax(*lse_tensors: Tensor) -> Tensor:
+    return torch.stack(lse_tensors).softmax(0)
 
 
 def _forward(*parts: Tensor) -> tuple[Any, Sequence[Tensor]]:

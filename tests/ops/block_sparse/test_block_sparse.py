@@ -113,17 +113,26 @@ def test_huge_logits(device, scale):
 
 
 @both_kernels
+def test_logits_below_the_range_do_not_pass_for_a_row_with_no_keys(device):
+    q, k, v, block_map, sizes = make(device, [64, 9], rows=2, dim=64, density=1)
+    q[..., 0], k[..., 0], block_map[0, 0, 1] = -1e4, 1e4, False
+    out, lse = block_sparse_attn(q, k, v, block_map, sizes, scale=1e30)
+    assert out[:, :, :64].isnan().all() and lse[:, :, :64].isnan().all()
+    assert not out[:, :, 64:].any() and lse[:, :, 64:].isneginf().all()
+
+
+@both_kernels
 @pytest.mark.parametrize("scale", [0.2, 0.0, -0.2, 1e-35])
 def test_scales(device, scale):
     check(*make(device, [64, 30], rows=1, density=1), scale=scale)
 
 
 @both_kernels
-def test_index_lists_in_any_order_with_entries_out_of_range(device):
+def test_index_lists_in_any_order_with_repeats_and_entries_out_of_range(device):
     q, k, v, block_map, sizes = make(device, [64, 3, 64, 50], rows=3)
-    lists = [[3, 0, 1, 2], [-7, 2, 4, 2**31 - 1], [1, 0, 2, 3]]
+    lists = [[3, 0, 3, 2], [-7, 2, 4, 2**31 - 1], [1, 0, 2, 3]]
     idx = torch.tensor([[lists]], dtype=torch.int32, device=device)
-    num = torch.tensor([[[2, 99, -1]]], dtype=torch.int32, device=device)
+    num = torch.tensor([[[3, 99, -1]]], dtype=torch.int32, device=device)
     block_map[0, 0] = torch.tensor([[1, 0, 0, 1], [0, 0, 1, 0], [0, 0, 0, 0]])
     reference, reference_lse = masked_attention(q, k, v, block_map, sizes)
     for dtype in (torch.int32, torch.int64):

@@ -8,7 +8,7 @@ from jitkern import ops
 from tests.support import block_sparse as blocks
 from tests.support.block_sparse import make, real_rows
 from tests.support.devices import both_kernels, half
-from tests.support.gradients import check, check_blocks, check_video, gradients
+from tests.support.gradients import check, check_blocks, check_huge_logits, check_video, gradients
 
 
 @both_kernels
@@ -74,11 +74,21 @@ def test_large_logits(device):
 
 
 @both_kernels
-def test_logits_too_large_for_their_lse_still_give_finite_gradients(device):
+def test_huge_logits_give_the_right_gradients_or_nan(device):
     q, k, v, block_map, sizes = make(device, [64, 40], rows=1, dim=64, density=1)
-    op = lambda *x: ops.block_sparse_attn(*x, block_map, sizes, scale=1e3)[0]  # noqa: E731
-    found = gradients(op, (q * 1e3, k * 1e3, v), [torch.randn_like(q) * 1e-4])
-    assert all(x.isfinite().all() for x in found)
+    check_huge_logits(
+        lambda *x: ops.block_sparse_attn(*x, block_map, sizes, scale=1)[0],
+        lambda *x: blocks.masked_attention(*x, block_map, sizes, 1)[0],
+        (q, k, v),
+    )
+
+
+def test_huge_logits_between_the_means_give_nan(device):
+    """With a top-k of 0, there are no others."""
+    q, k, v, _, sizes = make(device, [64, 64], dim=64)
+    q[..., 0], k[..., 0] = 4e3, 4e3
+    op = lambda *x: ops.video_sparse_attn(*x, sizes, sizes, 0)  # noqa: E731
+    assert all(x.isnan().all() for x in gradients(op, (q, k, v), [torch.randn_like(q)]))
 
 
 @both_kernels

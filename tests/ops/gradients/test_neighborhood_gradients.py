@@ -7,7 +7,7 @@ import torch
 from jitkern import ops
 from tests.support import neighborhood as windows
 from tests.support.devices import half
-from tests.support.gradients import check, check_windows
+from tests.support.gradients import check, check_huge_logits, check_windows
 
 OPTIONS = ("kernel_size", "stride", "dilation", "is_causal")
 
@@ -70,6 +70,14 @@ def test_large_logits(device):
     check_windows(device, (9, 10), 7, dim=64, scale=1.0)
 
 
+def test_huge_logits_give_the_right_gradients_or_nan(device):
+    check_huge_logits(
+        lambda *x: ops.na1d(*x, 9, scale=1),
+        lambda *x: windows.reference(*x, 9, scale=1)[0],
+        torch.randn(3, 1, 40, 1, 32, dtype=half(device), device=device),
+    )
+
+
 def test_no_additional_keys_get_empty_gradients(device):
     q, k, v = windows.inputs(1, (9,), 1, 32, half(device), device)
     check(
@@ -118,6 +126,16 @@ def test_merge_attentions(device, dtype, dim):
 
     op = lambda outputs, lse: ops.merge_attentions(list(outputs), list(lse))  # noqa: E731
     check(op, reference, (outputs, lse), clean=(clean, lse))
+
+
+@pytest.mark.parametrize("size", [1e6, -1e30])
+def test_merge_attentions_with_huge_logits(device, size):
+    outputs, lse = (torch.randn(3, 1, 9, 2, *dim, device=device) for dim in ([8], []))
+    check(
+        lambda outputs, lse: ops.merge_attentions(list(outputs), list(lse))[0],
+        lambda outputs, lse: (outputs * lse.softmax(0)[..., None]).sum(0),
+        (outputs, lse + size),
+    )
 
 
 def test_merged_parts_train_as_attention_over_all_their_keys(device):

@@ -66,7 +66,7 @@ def stand_in_hopper(interpreted, monkeypatch):
     def launch(variant, grid, *args):
         if variant.kernel is not kernels.HOPPER_SWIGLU:
             return interpreter.launch(variant, grid, *args)
-        x, gate, up, down, out, out_batch, tiles, per_batch = args
+        x, gate, up, down, out, out_batch, tiles, per_batch, _ = args
         x, weights = x[0, 0], _swiglu._Weights(gate[0, 0, 0], up[0, 0, 0], down[0, 0, 0])
         assert x.shape == (tiles // per_batch, 128 * per_batch, 256)
         out.as_strided(x.shape, (out_batch, 256, 1)).copy_(_swiglu._eager(x, weights))

@@ -52,5 +52,14 @@ def test_the_grid_decides_between_the_kernels():
     assert not takes_columns((32, 12, 12), (11, 11, 11)), "patches larger than the frames"
 
 
+@pytest.mark.parametrize(
+    ("grid", "heads", "side"),
+    [((121, 32, 32), 4, 11), ((200, 16, 16), 8, 5), ((31, 48, 44), 2, 11)],
+)
+def test_long_runs_are_cut_until_fewer_multiprocessors_can_share_them(grid, heads, side):
+    runs = column_schedule(1, grid, heads, 64, (side,) * 3, 132).runs
+    assert max(-(-runs // n) * n for n in range(8, 125)) <= 1.2 * -(-runs // 132) * 132
+
+
 def test_few_columns_are_cut_into_runs_to_fill_the_device():
     assert column_schedule(1, (400, 8, 8), 1, 64, (3, 3, 3), 132).runs >= 100
