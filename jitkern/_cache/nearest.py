@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
 from jitkern._base.memo import Memo
-from jitkern._base.settings import current_settings
 from jitkern._compilers.toolchain import TOOLCHAINS
-from jitkern._model.arch import arch_name
 from jitkern._model.dtypes import DTYPES
-from jitkern._storage.store import ROOT, Store, local_stores
+from jitkern._storage.store import ROOT, Store
 
 MOST_READ = 2000  # of one op on one arch
 
 _SHORTHANDS = {"constants": "", "types": "", "options": "option "}
-_FILE = "source file "
+_FILE, _VARIABLE = "source file ", "variable "
+_UNSHOWN = (_VARIABLE, "option ptx_options")  # a variable's value may be a secret
 
 Facts = dict[str, str]
 
@@ -26,7 +25,6 @@ Facts = dict[str, str]
 class Cached(NamedTuple):
     path: Path
     facts: Facts
-    recipe: dict[str, Any]
 
 
 class Index:
@@ -75,7 +73,7 @@ class Index:
         bit = 1 << self._numbers.setdefault(path, len(self._entries))
         if bit >> len(self._entries):
             found = facts(entry.recipe, entry.compiler_version)
-            self._entries.append(Cached(path, found, entry.recipe))
+            self._entries.append(Cached(path, found))
             for name, value in found.items():
                 self._named[name] |= bit
                 self._valued[name, value] |= bit
@@ -83,9 +81,6 @@ class Index:
         self._binaries |= bit if entry.launch.symbol else 0
         known = self._folders[path.parents[1]]
         known[path.parent.name] = known.get(path.parent.name, 0) | bit
-
-    def recipes(self) -> list[dict[str, Any]]:
-        return [one.recipe for i, one in enumerate(self._entries) if self._present >> i & 1]
 
     def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
         """The entry that differs least, among the binaries or among the entries with none."""
@@ -119,17 +114,14 @@ def index_of(op: str, stores: Sequence[Store]) -> Iterator[Index]:
         yield index
 
 
-def cached_recipes(op: str, arch: int, kind: str) -> list[dict[str, Any]]:
-    """The recipes of an op's entries of one kind, in the cache and its layers."""
-    with index_of(op, local_stores(current_settings())) as index:
-        return [r for r in index.recipes() if (r["arch"], r["compiler"]) == (arch_name(arch), kind)]
-
-
 def differences(wanted: Facts, cached: Facts) -> Iterator[str]:
     for name in sorted({**wanted, **cached}, key=lambda name: name.startswith(_FILE)):
         here, there = wanted.get(name), cached.get(name)
         if here != there and name.startswith(_FILE):
             yield f"{name} ({'edited' if here and there else 'new' if here else 'no longer used'})"
+        elif here != there and name.startswith(_UNSHOWN):
+            state = "another value" if here and there else "set" if here else "not set"
+            yield f"{name} ({state} here)"
         elif here != there:
             here, there = ("none" if value is None else value for value in (here, there))
             yield f"{name} ({here:.200} wanted, {there:.200} cached)"
@@ -147,7 +139,9 @@ def _settings_of(recipe: Mapping[str, Any]) -> Facts:
     found["function"] = recipe["entry"]
     for group, prefix in _SHORTHANDS.items():
         for name, value in recipe[group].items():
-            if isinstance(value, dict):
+            if name == "environment" and prefix:
+                found.update((_VARIABLE + variable, repr(text)) for variable, text in value.items())
+            elif isinstance(value, dict):
                 found.update((variable, str(setting)) for variable, setting in value.items())
             elif (group, name) != ("types", "T") and not (prefix and name in TOOLCHAINS):
                 found[prefix + name] = str(value)

@@ -130,6 +130,11 @@ class Tiers:
             message = f"cannot write to the kernel cache {store} ({error}); {in_memory}"
             return warn_once(store.directory, message)
         store.claim(store.path(entry.recipe, entry.compiler_version), key.owner)
+        if hasattr(key.kind, "catalogued"):
+            with importing:
+                from jitkern._cache import catalog
+
+            catalog.add(store, entry.recipe)
         if _to_repair.pop(digest(entry.recipe), False):
             count("repairs", key)
 
@@ -151,7 +156,7 @@ def _will_do(key: Key, entry: Entry, version: str | None, loadable: bool) -> boo
     if version is not None:
         return triton.built(entry)
     if "triton" in key.options:  # an adopted kernel, which must be what Triton would build here
-        return triton.built(entry) and (loadable or not triton.has_ptxas())
+        return triton.built(entry) and (loadable or triton.would_assemble(entry))
     is_hot_fixed = triton.build.is_edited and entry.compiler_version.startswith(triton.release)
     return triton.built(entry) or not is_hot_fixed
 

@@ -35,7 +35,7 @@ def build_of(
     Both apply to names such as `language/core.py`. `wheel` is its `.dist-info` folder, if known.
     A file that was removed counts as it was installed: it can fail a compile, but not change one.
     """
-    root, (lines, installed) = f"{package}/", _record(package, wheel)
+    root, (_, lines, installed) = f"{package}/", next(_records(package, wheel), (None, [], None))
     written, placed = (installed.st_mtime_ns, installed.st_ctime_ns) if installed else (-1, -1)
     recorded, hashes, folders = {}, {}, {""}
 
@@ -76,14 +76,18 @@ def build_of(
     return Build(hashlib.sha256(os.fsencode(text)).hexdigest()[:12], files != recorded)
 
 
-def _record(package: Path, wheel: Path | None) -> tuple[list[str], os.stat_result | None]:
-    """`RECORD`, split after each `<package>/` that starts a line, and that file's status."""
+def wheel_of(package: Path) -> Path | None:
+    """The `.dist-info` folder of the wheel that installed a package."""
+    return next((wheel for wheel, _, _ in _records(package, None)), None)
+
+
+def _records(package: Path, wheel: Path | None) -> Iterator[tuple[Path, list[str], os.stat_result]]:
+    """Its wheel, the `RECORD` split after each `<package>/` that starts a line, and its status."""
     for folder in _wheels_beside(package, wheel):
         with suppress(OSError, ValueError), open(folder / "RECORD", "rb") as file:
             text = "\n" + file.read().decode()
             if f"\n{package.name}/__init__.py," in text:
-                return text.split(f"\n{package.name}/")[1:], os.fstat(file.fileno())
-    return [], None
+                yield folder, text.split(f"\n{package.name}/")[1:], os.fstat(file.fileno())
 
 
 def _wheels_beside(package: Path, likeliest: Path | None) -> Iterator[Path]:

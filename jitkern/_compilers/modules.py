@@ -1,12 +1,13 @@
 """Imports a Python kernel source from its snapshot, and from nowhere else."""
 
+import ast
 import builtins
 import importlib
 import importlib.abc
 import importlib.machinery
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -18,8 +19,8 @@ _ROOT = "jitkern_source"
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, files: Snapshot) -> None:
-        self._files = files
+    def __init__(self, files: Snapshot, trees: Mapping[str, ast.Module]) -> None:
+        self._files, self._trees = files, trees
         self._names = {module_name(name): name for name in files}
 
     def _is_package(self, module: str) -> bool:
@@ -43,7 +44,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             linecache.cache[name] = (len(text), None, lines, name)
             module.__file__ = name
             module.__dict__["__builtins__"] = {**vars(builtins), "__import__": self._import}
-            exec(compile(text, name, "exec"), module.__dict__)
+            exec(compile(self._trees.get(name, text), name, "exec"), module.__dict__)
 
     def _import(
         self, name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0
@@ -67,13 +68,20 @@ def module_name(file_name: str) -> str:
 
 
 @contextmanager
-def imported(files: Snapshot) -> Iterator[ModuleType]:
-    """The snapshot's first file as a module, which is forgotten afterwards."""
-    importer = _Importer(files)
+def importable(files: Snapshot, trees: Mapping[str, ast.Module] = {}) -> Iterator[None]:
+    """Inside, each file is found under its `module_name`. `trees` run in the place of texts."""
+    importer = _Importer(files, trees)
     sys.meta_path.insert(0, importer)
     try:
-        yield importlib.import_module(module_name(next(iter(files))))
+        yield
     finally:
         sys.meta_path.remove(importer)
         for name in [name for name in sys.modules if name.partition(".")[0] == _ROOT]:
             del sys.modules[name]
+
+
+@contextmanager
+def imported(files: Snapshot, trees: Mapping[str, ast.Module] = {}) -> Iterator[ModuleType]:
+    """The snapshot's first file as a module, which is forgotten afterwards."""
+    with importable(files, trees):
+        yield importlib.import_module(module_name(next(iter(files))))

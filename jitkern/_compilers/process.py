@@ -21,7 +21,13 @@ from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.settings import current_settings
-from jitkern._compilers.toolchain import Nvrtc, Triton, missing_compiler, toolchain
+from jitkern._compilers.toolchain import (
+    LIBDEVICE_VARIABLE,
+    Nvrtc,
+    Triton,
+    missing_compiler,
+    toolchain,
+)
 from jitkern._model.entry import Entry, decode
 from jitkern._model.key import Key
 from jitkern._model.kinds import KINDS
@@ -50,6 +56,7 @@ from jitkern._compilers.child import serve
 serve(int(parent))
 """
 _LOG_TAIL = 4000
+_SHORT_VALUE = 8
 _GRACE_SECONDS = 0.5
 
 _tools: Memo[str, dict[str, Any]] = Memo()
@@ -76,7 +83,7 @@ class CompilerProcess:
         if "unimportable" in reply:
             raise missing_compiler(key, f"cannot be imported ({reply['unimportable']})")
         if "error" in reply:
-            raise CompileError(f"cannot compile {key}: {reply['error']}")
+            raise CompileError(f"cannot compile {key}: {_without_values(reply['error'], key)}")
         with open(self._folder / "entry", "rb") as file:
             return decode(file.read())
 
@@ -182,6 +189,14 @@ class CompilerProcess:
         self._cleanup.close()
 
 
+def _without_values(message: str, key: Key) -> str:
+    """With each variable's name in place of its value. A short one is told only by its quotes."""
+    for name, value in key.options.get("environment", {}).items():
+        message = message.replace(repr(value), f"${name}") if value else message
+        message = message.replace(value, f"${name}") if len(value) >= _SHORT_VALUE else message
+    return message
+
+
 def _kill(child: "subprocess.Popen[bytes]") -> None:
     if child.returncode is None:  # afterwards its id may be another's
         with suppress(ProcessLookupError):
@@ -192,7 +207,9 @@ def _describe(compiler: str) -> dict[str, Any]:
     found = toolchain(compiler)
     assert found is not None
     if isinstance(found, Triton):  # a program may name another ptxas at any time
-        return {"version": found.version, "build": found.build.digest, "ptxas": found.ptxas}
+        libdevice = os.environ.get(LIBDEVICE_VARIABLE)
+        files = {"ptxas": found.ptxas, "libdevice": libdevice and os.path.abspath(libdevice)}
+        return {"version": found.version, "build": found.build.digest, **files}
     return _tools.once(compiler, lambda: _describe_nvrtc(found))
 
 

@@ -24,6 +24,7 @@ from jitkern._model.key import ARTIFACT_FORMAT, Key
 from jitkern._model.kinds import KINDS
 
 PTXAS_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
+LIBDEVICE_VARIABLE = "TRITON_LIBDEVICE_PATH"
 _METADATA = ".dist-info"
 # What Triton's own key covers: its Python, its compiler, libdevice and ptxas.
 _TRITON_FILES = (".py", "/libtriton.so", ".bc", *(f"/{program}" for program in PTXAS_VARIABLES))
@@ -80,8 +81,11 @@ class Triton:
         replaced = (p for p, v in PTXAS_VARIABLES.items() if v in named)
         return version + "".join(f"_for-{p}" for p in replaced if (self._programs / p).exists())
 
-    def has_ptxas(self) -> bool:
-        return bool(self.ptxas) or (self._programs / "ptxas").exists()
+    def would_assemble(self, entry: Entry) -> bool:
+        """Whether Triton would run the same ptxas of its own here, or has none to run."""
+        if program := entry.metadata.get("ptxas"):
+            return PTXAS_VARIABLES.get(program) not in self.ptxas
+        return not (self.ptxas or (self._programs / "ptxas").exists())
 
     def built(self, entry: Entry) -> bool:
         """Whether this build made the binary. Before 0.3.0, entries named only the release."""

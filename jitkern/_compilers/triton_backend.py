@@ -1,12 +1,13 @@
 """Triton and Gluon, compiled with no GPU. All that depends on Triton's version is here."""
 
+import ast
 import importlib
 import os
 import re
 import subprocess
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -30,6 +31,7 @@ from jitkern._model.entry import Launch
 from jitkern._model.key import Key, Snapshot
 from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
+from jitkern._sources.python_inputs import Slice
 
 SURE_ARCHS = KNOWN  # asking ptxas would cost each compile two subprocesses
 
@@ -63,16 +65,29 @@ def build(key: Key, tools: Tools) -> Binary:
     options = {"enable_fp_fusion": True, **key.options}
     options.pop("environment", None)
     kernel = compile_source(
-        key, lambda module: _source(getattr(module, key.function, None), key), options
+        key, lambda module: _source(getattr(module, key.function, None), key), options, _trees(key)
     )
     # The driver checks every other limit as it loads the binary.
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
     if columns > (most := _TENSOR_COLUMNS.get(key.arch, columns)):
         raise CompileError(f"it needs {columns} columns of tensor memory, and there are {most}")
-    return binary(kernel, key)
+    return with_ptxas(binary(kernel, key), key.arch, tools)
 
 
-def compile_source(key: Key, source: Callable[[ModuleType], Any], options: dict[str, Any]) -> Any:
+def _trees(key: Key) -> dict[str, ast.Module]:
+    """Only what the kernel needs, if the rest reads a variable that this process lacks."""
+    if not any(word in text for text in key.files.values() for word in ("environ", "getenv")):
+        return {}
+    part = Slice(key.files, {}, key.function)
+    return part.trees() if part.withholds_a_variable() else {}
+
+
+def compile_source(
+    key: Key,
+    source: Callable[[ModuleType], Any],
+    options: dict[str, Any],
+    trees: Mapping[str, ast.Module] = {},
+) -> Any:
     target = GPUTarget("cuda", key.arch, 32)
     # `tl.target_info` asks the driver, and would otherwise hear that there is no GPU.
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
@@ -81,7 +96,7 @@ def compile_source(key: Key, source: Callable[[ModuleType], Any], options: dict[
     # Triton's cache is thrown away below, so its key need not hash all of Triton first.
     triton.compiler.compiler.get_cache_key = lambda *args, **kwargs: "unused"
     try:
-        with tempfile.TemporaryDirectory() as scratch, imported(key.files) as module:
+        with tempfile.TemporaryDirectory() as scratch, imported(key.files, trees) as module:
             triton.knobs.cache.dir = scratch
             return triton.compile(source(module), target, options)
     except CompileError:
@@ -98,6 +113,13 @@ def binary(kernel: Any, key: Key, visible: int | None = None) -> Binary:
     hidden = max(len(parameter_sizes(ptx, launch.symbol)) - visible, 0)
     launch = launch._replace(hidden_pointers=hidden)
     return Binary(kernel.asm["cubin"], ptx, get_ptxas(key.arch).version, launch)
+
+
+def with_ptxas(binary: Binary, arch: int, tools: Tools) -> Binary:
+    """Note which of its own programs Triton ran, since a variable for the other changes nothing."""
+    if (path := get_ptxas(arch).path) in tools["ptxas"].values():
+        return binary
+    return binary._replace(metadata={**binary.metadata, "ptxas": os.path.basename(path)})
 
 
 def compile_time_values(key: Key) -> dict[str, Any]:

@@ -242,6 +242,7 @@ class Kernel:
             except ValueError as error:
                 raise ValueError(f"kernel {self.op}: {error}") from None
         (files, _), owner = self._snapshot.once(None, self._read)
+        self._language.refuse_changes(files, self._function)
         if values := self._variables(environment):
             options = {**options, "environment": values}
         return Key(

@@ -2,11 +2,13 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from jitkern._base.locking import importing
+from jitkern._model.key import Snapshot
 from jitkern._model.kinds import CudaChoice, DeclaredCuda, DeclaredTriton, TritonChoice
 
 TRITON_OPTIONS = {
@@ -34,6 +36,22 @@ class Triton:
             from jitkern._sources.python import snapshot_python
         self.snapshot = snapshot_python
 
+    def refuse_changes(self, files: Snapshot, function: str) -> None:
+        """Raise if this process has imported one of the files, and changed what the kernel uses."""
+        stems = tuple(
+            name.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2] for name in files
+        )
+        names = [name for name in list(sys.modules) if name.endswith(stems)]
+        files_of = (
+            (m, getattr(m, "__file__", None)) for m in map(sys.modules.get, [*names, "__main__"])
+        )
+        loaded = [(module, path) for module, path in files_of if isinstance(path, str)]
+        if found := [(n, m) for m, path in loaded for n in files if f"/{path}".endswith(f"/{n}")]:
+            with importing:
+                from jitkern._declare.host_changes import refuse_changes
+
+            refuse_changes(files, function, found)
+
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         _refuse_unknown(given, self.option_names, self.kind.name)
         for name, value in given.items():
@@ -54,6 +72,9 @@ class Cuda:
         with importing:
             from jitkern._sources.cuda import snapshot_cuda
         self.snapshot = snapshot_cuda
+
+    def refuse_changes(self, files: Snapshot, function: str) -> None:
+        """No host code can change a file of C++."""
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         _refuse_unknown(given, self.option_names, self.kind.name)

@@ -27,7 +27,10 @@ _TUNED = Section(
     _DECLARED.optional | {"config": dict, "candidates": str},
     outcome=("config", "candidates"),
 )
-_SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = ({"lines": list}, {"module": str})
+_SOURCE_FIELDS: tuple[dict[str, type], dict[str, type]] = (
+    {"lines": list},
+    {"module": str, "context": str},
+)
 _SOURCE_NAME = re.compile(r"\w[\w.]*\.(py|cu)@\w+", re.ASCII)
 _TYPE_NAMES = {int: "a whole number", str: "a string", dict: "an object", list: "a list"}
 
@@ -50,6 +53,7 @@ class Source(NamedTuple):
     file: str
     text: str
     module: str | None  # where `warm` can see whether the function has changed since
+    context: str | None = None  # and whether the code around it has
 
     @property
     def name(self) -> str:
@@ -114,7 +118,7 @@ def recent_item(section: str, row: Row, sources: Sequence[Source]) -> bytes:
 
 
 def _source_fields(source: Source) -> dict[str, Any]:
-    origin = {"module": source.module} if source.module else {}
+    origin = {name: text for name in _SOURCE_FIELDS[1] if (text := getattr(source, name))}
     return {**origin, "lines": source.text.split("\n")}
 
 
@@ -220,7 +224,7 @@ def _source(name: str, fields: Any) -> Source:
         raise ValueError('"lines" must be a list of strings')
     text = "\n".join(fields["lines"])
     text.encode()  # refuses a lone surrogate here, where the place is known
-    return Source(name.partition("@")[0], text, fields.get("module"))
+    return Source(name.partition("@")[0], text, fields.get("module"), fields.get("context"))
 
 
 def _row(section: str, row: Any, manifest: Manifest) -> Row:

@@ -64,9 +64,9 @@ def snapshot_python(source: Path, include_dirs: Sequence[Path], function: str) -
     if self_contained and not hosts and not any(w in t for t in files.values() for w in _WAYS_OUT):
         return files, ()
     with importing:
-        from jitkern._sources.python_inputs import variables_read
+        from jitkern._sources.python_inputs import Slice
 
-    return files, variables_read(files, hosts, function)
+    return files, Slice(files, hosts, function).variables()
 
 
 def _rival(found: tuple[Path, Path], home: str, member: str) -> str | None:

@@ -6,13 +6,17 @@ part of the key, and anything else from outside is refused. The rest of the file
 """
 
 import ast
+import copy
 import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from jitkern._base.errors import CompileError
+from jitkern._base.locking import importing
 from jitkern._model.key import Snapshot
 from jitkern._sources.python_slice import (
     File,
@@ -23,6 +27,9 @@ from jitkern._sources.python_slice import (
     outermost,
     reach,
 )
+
+if TYPE_CHECKING:
+    from jitkern._sources.python_members import Members
 
 _OUTSIDE = frozenset(
     """__file__ __import__ argparse builtins bz2 codecs configparser ctypes datetime dbm fileinput
@@ -35,16 +42,90 @@ _SEEDED = {"random.seed", "random.Random"}
 _ENVIRONMENT_CALLS = ("os.getenv", "os.environ.get", "os.environ.setdefault", "os.environ.pop")
 
 
-def variables_read(files: Snapshot, hosts: Snapshot, function: str) -> list[str]:
-    """The variables that reach the kernel. `hosts` are `__init__.py` files left out of it."""
-    modules = {part for name in files for part in PurePosixPath(name).with_suffix("").parts}
-    parsed = [File(name, text, modules, is_host=False) for name, text in files.items()]
-    for name, text in hosts.items():
-        with suppress(CompileError):  # host code need not suit this Python
-            parsed.append(File(name, text, modules, is_host=True))
-    statements = [describe(file, node) for file in parsed for node in file.body]
-    reached = reach(statements, parsed[0].symbols([function]))
-    variables = {name for statement in reached for name in _inputs(statement, reached)}
+class Slice:
+    """The statements of a source's files that give its kernel its value."""
+
+    def __init__(self, files: Snapshot, hosts: Snapshot, function: str) -> None:
+        """`hosts` are the `__init__.py` files that are left out of the snapshot."""
+        modules = {part for name in files for part in PurePosixPath(name).with_suffix("").parts}
+        self.files = [File(name, text, modules, is_host=False) for name, text in files.items()]
+        parsed = list(self.files)
+        for name, text in hosts.items():
+            with suppress(CompileError):  # host code need not suit this Python
+                parsed.append(File(name, text, modules, is_host=True))
+        statements = [describe(file, node) for file in parsed for node in file.body]
+        self.whole = reach(statements, parsed[0].symbols([function]))
+        self._function = function
+
+    @cached_property
+    def members(self) -> "Members":
+        with importing:
+            from jitkern._sources.python_members import Members
+
+        defined = {name for file in self.files for name in file.assigned}
+        passes_a_module = any(  # of which any name may then be taken
+            s.file.is_module(names := chain(node)) and names[-1] not in defined
+            for s in self.whole
+            for node in outermost(s.node)
+        )
+        return Members([s.node for s in self.whole], self._function, passes_a_module)
+
+    @cached_property
+    def needed(self) -> list[Statement]:
+        """`whole`, without the members that the kernel never looks at."""
+        return [s._replace(node=self.members.without_dead(s.node)) for s in self.whole]
+
+    def variables(self) -> list[str]:
+        """Those that reach the kernel. Raises `CompileError` for any other input."""
+        return _variables(self.whole) and _variables(self.needed)
+
+    def withholds_a_variable(self) -> bool:
+        return _variables(self.whole) != self.variables()
+
+    def trees(self, steering: bool = True) -> dict[str, ast.Module]:
+        """Each file with only what is needed. `steering` keeps what sets variables and knobs."""
+        pairs = zip(self.whole, self.needed, strict=True)
+        kept = {a.node: b.node for a, b in pairs if steering or not a.always_counts or a.writes}
+        trees = {}
+        for file in self.files:
+            body: list[ast.stmt] = []
+            for node in file.body:
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    body += self._imports(file, node, is_needed=node in kept)
+                elif node in kept:
+                    body.append(kept[node])
+            trees[file.name] = ast.fix_missing_locations(ast.Module(body, []))
+        return trees
+
+    def _imports(
+        self, file: File, node: ast.Import | ast.ImportFrom, is_needed: bool
+    ) -> Iterator[ast.stmt]:
+        for alias, (name, dotted) in zip(node.names, bindings(node), strict=True):
+            one = copy.copy(node)
+            one.names = [alias]
+            if file.is_project(dotted) and not self.members.is_used(name):
+                # The name may be gone, but its file may still change what the kernel uses.
+                handler = ast.ExceptHandler(ast.Name("ImportError", ast.Load()), None, [ast.Pass()])
+                yield ast.copy_location(ast.Try([one], [handler], [], []), node)
+            elif is_needed or file.is_project(dotted) or dotted.startswith("__future__"):
+                yield one
+
+
+def variables_in_function(name: str, text: str) -> list[str]:
+    """Those that an adopted function reads. `text` has it, after the imports that it uses."""
+    file = File(name, text, set(), is_host=False)
+    statements = [describe(file, node) for node in file.body]
+    function = next(s for s in statements if isinstance(s.node, ast.FunctionDef))
+    for node in outermost(function.node):
+        if (dotted := file.qualified(node)).startswith("triton.knobs"):
+            raise CompileError(
+                f"{name}: the kernel depends on `{dotted}`, which the cache cannot track"
+            )
+    return sorted(set(_inputs(function, statements)))
+
+
+def _variables(statements: list[Statement]) -> list[str]:
+    variables = {name for statement in statements for name in _inputs(statement, statements)}
     return sorted(variables - {"TRITON_INTERPRET"})  # with that one, nothing could be compiled
 
 

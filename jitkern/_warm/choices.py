@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from jitkern._base.settings import Settings
+from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.lookup import would_serve
+from jitkern._cuda.driver import gpu_names
 from jitkern._declare.tuning.problem import Problem, stored_problems
 from jitkern._declare.variant import Variant
-from jitkern._manifest.ecosystems import Gap, Note, Row, Wanted
+from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Row, Wanted
 from jitkern._manifest.format import Manifest
 from jitkern._model.arch import arch_name
 from jitkern._warm.replay import Asked, Replay
@@ -24,7 +26,7 @@ def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked
                 yield from _wanted(problem, winner, None, default.environment)
 
 
-def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Wanted | Gap | Note]:
+def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Finding]:
     """The same for the rows of "tuned" that were recorded on this arch."""
     if not manifest.rows["tuned"]:
         return
@@ -45,9 +47,19 @@ def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Wanted |
             continue
         if not problems:
             outdated[row["op"], row["gpu"]] = None
+    for op in dict.fromkeys(row["op"] for row in manifest.rows["tuned"]):
+        yield Requirement(op, partial(_untuned, manifest.rows["tuned"], op, arch))
     for op, gpu in outdated:
         what = f"{op} has changed since it was tuned on {gpu}, so its default runs"
         yield Note(op, f"{what}. Run `jitkern tune` there again, recording into {manifest.path}.")
+
+
+def _untuned(rows: Iterable[Row], op: str, arch: int) -> Iterator[str]:
+    """A worker that is told to tune misses where any other would run the default."""
+    if current_settings().tune:
+        tuned = {row["gpu"] for row in rows if row["op"] == op and "config" in row}
+        for gpu in sorted(gpu_names(arch) - tuned):
+            yield f"JITKERN_TUNE is set, and {op} was not tuned on this {gpu}. Record on one too."
 
 
 def recorded_problems(replay: Replay, row: Row, gpu: str) -> list[Problem]:

@@ -5,6 +5,7 @@ with. Elsewhere the op may choose other kernels, so all of its family that agree
 wanted too.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from jitkern._declare.kernel import Kernel
 from jitkern._declare.loading import home_of
 from jitkern._declare.registry import families, known_kernels, load
 from jitkern._declare.variant import Variant
-from jitkern._manifest.ecosystems import Gap, Row
+from jitkern._manifest.ecosystems import Gap, Note, Row
 from jitkern._manifest.format import Manifest
 from jitkern._model.arch import arch_name, parse_arch
 from jitkern._model.key import NO_DTYPE, canonical_json
@@ -30,7 +31,7 @@ class Asked(NamedTuple):
     environment: Mapping[str, str] = {}  # the variables that its source read when it was recorded
 
 
-def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap]:
+def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap | Note]:
     """What the manifest's "declared" rows ask for."""
     replay = Replay(manifest, arch)
     for number, row in enumerate(manifest.rows["declared"], 1):
@@ -40,6 +41,9 @@ def declared_variants(manifest: Manifest, arch: int) -> Iterator[Asked | Gap]:
             yield Gap(row["op"], f'{manifest.path}: "declared", row {number}: {error}')
             continue
         yield from (Asked(v, arch, manifest.path, row.get("environment", {})) for v in variants)
+        if names := ", ".join(sorted(row.get("environment", {}).keys() - os.environ.keys())):
+            what = f"{row['op']} was recorded with {names} set"
+            yield Note(row["op"], f"{what}, and a worker that differs may miss")
 
 
 class Replay:

@@ -75,13 +75,20 @@ def staleness(
         origin = [recipe[name] for name in ("op", "compiler", "entry")]
         origin += recipe["files"][0][0], recipe["arch"]
         digests = current(*origin)
-        edited = bool(digests) and _of_the_code(recipe, path) not in digests
+        edited = bool(digests) and (
+            _of_the_code(recipe, path) not in digests or holds_an_unread_variable(recipe)
+        )
         if not (edited or is_superseded(entry)):
             return False
         if owners := store.owners(path):
             return owners <= our_owners(*origin)
         # Release 0.1.0 noted no owners, so its entries are judged by their names alone.
         return not (edited and was_received(path))
+
+    def holds_an_unread_variable(recipe: Mapping[str, Any]) -> bool:
+        stored = recipe["options"].get("environment", {})
+        ours = (k for k in kernels if (k.op, k._function) == (recipe["op"], recipe["entry"]))
+        return bool(stored) and all(kernel._variables(stored) != stored for kernel in ours)
 
     def is_superseded(entry: Entry) -> bool:
         # Until the installed compiler's entry exists, this one serves strict workers.

@@ -74,7 +74,9 @@ def test_only_the_winner_is_recorded_and_recording_again_changes_nothing(story, 
 def test_the_released_manifest_holds_the_same_recipes(story):
     """If this fails, manifests and caches made by the release would miss. Never regenerate it."""
     released = Path(__file__).with_name("manifest_1.json")
-    assert json.loads(story.manifest.read_text()) == json.loads(released.read_text())
+    recorded = json.loads(story.manifest.read_text())
+    assert all(source.pop("context") for source in recorded["sources"].values())
+    assert recorded == json.loads(released.read_text())
     check = ["warm", "--arch", "90", "--manifest", released, "--cache-dir", story.cache, "--check"]
     assert cli_json(*check)["cached"] == 5
 
@@ -100,7 +102,7 @@ def test_strict_misses_name_what_differs(story):
     misses(lambda: tuned(512), "key ((512, 'torch.float32') wanted, (256, 'torch.float32') cached)")
     import os
     os.environ["TRITON_F32_DEFAULT"] = "ieee"
-    misses(lambda: fill(num_ctas=2), "TRITON_F32_DEFAULT (ieee wanted, none cached).")
+    misses(lambda: fill(num_ctas=2), "variable TRITON_F32_DEFAULT (set here).")
     driver.library.set_device(1)
     misses(tuned, "gpu (Stand-in 1 wanted, Stand-in 0 cached).")
     assert driver["launches"] == 0 and not kernels.benchmarked

@@ -135,6 +135,7 @@ def test_check_names_what_can_still_miss(workers, tmp_path):
     options = {"check": True, "cache_dir": workers.cache}
     result = jitkern.warm(90, manifest=workers.manifest, **options)
     assert result and result.notes == (
+        "autotuning was recorded on Stand-in 0; any other model of GPU would miss",
         "only_for_one has no general form for a new size, which would miss",
         "only_for_one has no general form for an integer of 64 bits, which would miss",
     )

@@ -37,10 +37,11 @@ def adopt(owner: str | None) -> None:
     from triton.runtime.jit import JITFunction
 
     with importing:
-        from jitkern._adopt.triton import compiling, dispatch, driver, torch_bmm, tuning
+        from jitkern._adopt.triton import compiling, dispatch, driver, patches, torch_bmm, tuning
 
         if isinstance(vars(JITFunction).get("compile"), property):
             return
+        patches.watch()
         stop_passing_on = pass_on("triton")
         check_disk_cache = Autotuner.check_disk_cache
         JITFunction.compile = _fixed("compile", compiling.compile_cached)

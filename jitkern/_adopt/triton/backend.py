@@ -1,6 +1,7 @@
 """Adopted kernels: Triton's own specialisations, compiled from the functions that were recorded."""
 
 import json
+import os
 import pkgutil
 from collections.abc import Iterator
 from types import ModuleType
@@ -10,8 +11,10 @@ import triton.language as tl
 
 from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
 from jitkern._base.errors import CompileError
+from jitkern._compilers.builds import file_sha256
 from jitkern._compilers.child import Binary, Tools
 from jitkern._compilers.ptx import parameter_sizes
+from jitkern._compilers.toolchain import LIBDEVICE_VARIABLE
 from jitkern._compilers.triton_backend import (
     SURE_ARCHS,
     binary,
@@ -19,6 +22,7 @@ from jitkern._compilers.triton_backend import (
     prepare,
     source_type,
     supported_archs,
+    with_ptxas,
 )
 from jitkern._model.key import Key
 
@@ -30,6 +34,12 @@ def build(key: Key, tools: Tools) -> Binary:
     del options["triton"]
     options.pop("environment", None)
     symbol = options.pop("symbol", None)
+    if wanted := options.pop("libdevice", None):
+        path = tools["libdevice"]
+        if not (path and os.path.isfile(path) and file_sha256(path).startswith(wanted)):
+            advice = f"set {LIBDEVICE_VARIABLE} to the same file"
+            raise CompileError(f"it was recorded with another libdevice; {advice}")
+        options["extern_libs"] = {"libdevice": path}
 
     def source(module: ModuleType) -> Any:
         function = getattr(module, key.function)
@@ -41,7 +51,7 @@ def build(key: Key, tools: Tools) -> Binary:
     kernel = compile_source(key, source, options)
     if unknown := sorted(options.keys() - kernel.metadata._asdict().keys()):
         raise CompileError(f"this version of Triton has no option {unknown[0]}")
-    return for_runtime(kernel, key)
+    return with_ptxas(for_runtime(kernel, key), key.arch, tools)
 
 
 def for_runtime(kernel: Any, key: Key) -> Binary:

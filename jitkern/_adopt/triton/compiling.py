@@ -15,8 +15,9 @@ from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.forms import general_forms
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
 from jitkern._adopt.triton.keys import triton_key
-from jitkern._adopt.triton.recipe import Spelling, describe
+from jitkern._adopt.triton.recipe import Spelling, describe, refuse_other_options
 from jitkern._adopt.triton.substitution import (
+    Substitute,
     find_substitute,
     may_substitute,
     note_substitution,
@@ -53,7 +54,10 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     source.hash()
     functions[id(source.fn)] = source.fn
     try:
-        return _from_cache(source, describe(source, target, options), target.arch, options)
+        spellings = describe(source, target, options)
+        cached = _from_cache(source, spellings, target.arch, options)
+        refuse_other_options(cached.metadata._asdict(), options, spellings[0].row["options"])
+        return cached
     except Unreplayable as obstacle:
         forbid_if_strict(source.fn, obstacle)
         reason = str(obstacle)
@@ -77,7 +81,8 @@ def _from_cache(
     is_flexible = may_substitute(settings) and not candidate
     is_lazy = may_substitute(settings) and not settings.strict
     entry = next(filter(None, map(look_up, keys)), None) if is_flexible or keys[1:] else None
-    if not entry and is_flexible and (found := find_substitute(source, spellings, arch)):
+    found = find_substitute(source, spellings, arch) if is_flexible and not entry else ""
+    if isinstance(found, Substitute):
         note_substitution(keys[0], f"a binary that takes {found.difference}")
         record_row("triton", *spellings[0])
         general = CachedKernel(found.source, found.key, found.entry, options)
@@ -92,8 +97,9 @@ def _from_cache(
         kernel = CachedKernel(
             source, keys[0], entry or get(keys[0], candidate or compile_key), options
         )
-    except CacheMiss:
+    except CacheMiss as miss:
         record_row("triton", *spellings[0])
+        miss.args = (f"{miss} {found}".rstrip(),)
         raise
 
     def unless_candidate() -> None:

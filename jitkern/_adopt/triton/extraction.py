@@ -22,6 +22,7 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
 from jitkern._adopt.triton.homes import is_lasting, origin_of
+from jitkern._adopt.triton.patches import foreign_home
 from jitkern._compilers.modules import module_name
 from jitkern._manifest.format import Source
 from jitkern._manifest.freshness import ORIGINAL
@@ -62,7 +63,11 @@ class Extraction:
         self._file(kernel, self.op, self._write)
 
     def sources(self) -> list[Source]:
-        return [Source(f, self.files[f], origin_of(owner)) for f, owner in self._written.values()]
+        return [Source(f, self.files[f], *origin_of(owner)) for f, owner in self._written.values()]
+
+    def texts(self) -> list[str]:
+        """Those of its functions, as their library has them."""
+        return [getattr(owner, "src", "") for _, owner in self._written.values()]
 
     def label(self, value: Any) -> str:
         """Text that only has to tell values apart, as for an autotuning key."""
@@ -145,6 +150,8 @@ class Extraction:
         return f"{_HEADER}\n{name} = {self.expression(base)}({name!a}, {members}{mixed})"
 
     def _write(self, function: Any) -> str:
+        if home := foreign_home(function.parse) or foreign_home(function.get_capture_scope):
+            raise Unreplayable(f"{home} changes how Triton reads {function.__name__}")
         definition = _definition(function)
         name, bindings = definition.name, list(self._bindings(function, definition))
         lost = {line.removesuffix(" = None") for line in bindings if line.endswith(" = None")}
@@ -262,14 +269,19 @@ def _public_name(value: Any) -> str | None:
         module = getattr(value, "__module__", "")
         name = f"{module}:{getattr(value, '__qualname__', '')}"
     with suppress(ImportError, AttributeError, ValueError):
-        if _is_everywhere(module) and pkgutil.resolve_name(name) is value:
+        if (
+            _is_everywhere(module)
+            and pkgutil.resolve_name(name) is value
+            and not foreign_home(value)
+        ):
             return name
     return None
 
 
 def _name_in_triton(value: Any) -> str | None:
     """The name of something that Triton exports, but not under the name that it gives itself."""
-    if callable(value) and str(getattr(value, "__module__", "")).startswith("triton."):
+    home = str(getattr(value, "__module__", ""))
+    if callable(value) and home.startswith("triton.") and not foreign_home(value):
         modules = [name for name in sys.modules.copy() if name.startswith("triton.")]
         for module in sorted(modules, key=lambda name: (name.count("."), name)):
             for name, exported in vars(sys.modules[module]).items():
@@ -300,7 +312,7 @@ def _refuse_if_patched(value: Any, path: tuple[str, ...]) -> None:
         if not isinstance(value, ModuleType):
             return
         owner, value = value, getattr(value, name, None)
-        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+        home = value.__name__ if isinstance(value, ModuleType) else foreign_home(value)
         if home and not _is_everywhere(home):
             raise Unreplayable(f"{home} has replaced {owner.__name__}.{name}")
 

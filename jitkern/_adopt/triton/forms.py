@@ -63,10 +63,11 @@ def with_kinds(row: Row, kinds: Kinds) -> Row:
     args = {place: kind for place, kind in kinds.items() if "." not in place and kind != ONE}
     for name, text in row["args"].items():
         if (leaves := _inside(name, text)) is not None:
+            data = text.encode()  # a node's offsets count bytes
             for place, leaf in reversed(leaves):
                 kind = "constexpr" if kinds[place] == ONE else kinds[place]
-                text = f"{text[: leaf.col_offset]}{kind!a}{text[leaf.end_col_offset :]}"
-            args[name] = text
+                data = b"%b%a%b" % (data[: leaf.col_offset], kind, data[leaf.end_col_offset :])
+            args[name] = data.decode()
     constants = {
         p: value
         for p, value in row["constants"].items()
@@ -91,19 +92,32 @@ def _plain_kinds(kinds: Kinds, untyped: Collection[str] = (), width: str = "") -
     return plain | {place: width for place in integers if _parameter(place) in untyped}
 
 
+def widenable(actual: Kinds, untyped: Collection[str]) -> set[str]:
+    """No cache has each mix of widths, so a call that needs 64 bits may get them for more."""
+    places = {place for place in actual if _parameter(place) in untyped}
+    return places if any(_plain(actual[place]) == "i64" for place in places) else set()
+
+
+def fits(assumed: str, actual: str, may_widen: bool) -> bool:
+    if assumed == ONE or (assumed.endswith(":16") and not actual.endswith(":16")):
+        return assumed == actual
+    widens = (_plain(actual), _plain(assumed)) == ("i32", "i64")
+    return _plain(assumed) == _plain(actual) or (widens and may_widen)
+
+
 def holds(assumed: Kinds, actual: Kinds, untyped: Collection[str]) -> bool:
-    """Whether a binary built for `assumed` may run a call whose own specialisation is `actual`."""
-    # Each mix of widths cannot have a binary, so a call that needs 64 bits may get them for more.
-    may_widen = any(_plain(k) == "i64" for p, k in actual.items() if _parameter(p) in untyped)
+    """Whether a binary built for `assumed` can take a call whose own specialisation is `actual`."""
+    widens = widenable(actual, untyped)
+    return assumed.keys() == actual.keys() and all(
+        fits(assumed[place], kind, place in widens) for place, kind in actual.items()
+    )
 
-    def fits(place: str) -> bool:
-        ours, theirs = assumed[place], actual[place]
-        if ours == ONE or (ours.endswith(":16") and not theirs.endswith(":16")):
-            return ours == theirs
-        widens = (_plain(theirs), _plain(ours)) == ("i32", "i64") and _parameter(place) in untyped
-        return _plain(ours) == _plain(theirs) or (widens and may_widen)
 
-    return assumed.keys() == actual.keys() and all(map(fits, actual))
+def retyped(assumed: Kinds, actual: Kinds) -> tuple[frozenset[str], frozenset[str]]:
+    """The ones that such a binary takes at run time, and the integers that it widens."""
+    ones = (place for place, kind in actual.items() if kind == ONE != assumed[place])
+    widened = (place for place, kind in actual.items() if _plain(kind) != _plain(assumed[place]))
+    return frozenset(ones), frozenset(widened)
 
 
 def generality(assumed: Kinds, actual: Kinds) -> tuple[int, int]:

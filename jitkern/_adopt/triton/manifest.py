@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jitkern._adopt.triton import promises
 from jitkern._adopt.triton.forms import general_forms, untyped_parameters, varying_constants
 from jitkern._adopt.triton.keys import triton_key, tuning_key
 from jitkern._declare.languages import TRITON_OPTIONS
@@ -20,7 +21,7 @@ def _check(row: Row) -> None:
     options = row.get("options", {})
     variables = options.get("environment", {})
     if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):
-        raise ValueError(f'"environment" must be an object of strings, not {variables!r:.80}')
+        raise ValueError('"environment" must be an object of strings')
     for name, kind in TRITON_OPTIONS.items():
         if name in options and type(options[name]) is not kind:
             raise ValueError(f"option {name} must be {kind.__name__}, not {options[name]!r:.80}")
@@ -31,7 +32,7 @@ def _check(row: Row) -> None:
 SECTIONS = {
     "triton": Section(
         {"op": str, "args": dict, "constants": dict, "options": dict, "sources": list},
-        {"arch": str},
+        {"arch": str, "variables": dict},
         _check,
     ),
     "autotuned": Section(
@@ -59,7 +60,7 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
             continue  # another GPU's choice, which may not even compile for this one
         if edited := [source for source in sources if source in changed]:
             what = f"{edited[0].file.removesuffix('.py')} has changed since it was recorded"
-            yield Gap(op, f"cannot build {op}: {what}. Record again, into a new manifest.")
+            yield Gap(op, f"cannot build {op}: {what}. {promises.AGAIN}")
         elif "config" not in row:
             yield Wanted(triton_key(row, files, arch), manifest.path)
             kernels[row["sources"][0]].append(row)
@@ -75,6 +76,8 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
     for rows in kernels.values():
         with suppress(SyntaxError, ValueError):  # the compiler reports a row that was mistyped
             yield from _for_other_sizes(manifest, rows, arch)
+        yield from promises.of_kernel(manifest, rows, folders)
+    yield from promises.of_choices(manifest, tuned_here, arch, folders)
 
 
 def _for_other_sizes(manifest: Manifest, rows: Sequence[Row], arch: int) -> Iterator[Finding]:

@@ -1,16 +1,27 @@
 """What Triton is about to compile, as a row of a manifest."""
 
+import os
+import re
+import sys
 from collections import namedtuple
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
-from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import make_backend
 
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
+from jitkern._adopt.triton.inputs import variables_of
+from jitkern._adopt.triton.knobs import (
+    keyed_variables,
+    libdevice_digest,
+    other_variables,
+    refuse_unkeyed,
+)
+from jitkern._adopt.triton.patches import foreign_home, patch_in_reach
+from jitkern._base.errors import CompileError
+from jitkern._compilers.toolchain import LIBDEVICE_VARIABLE
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import OLDEST, arch_name
 
@@ -58,12 +69,19 @@ def _row(source: Any, target: Any, options: dict[str, Any], extraction: Extracti
         kind = _marked(source.signature[name], (index,), source.attrs)
         if kind != "constexpr":
             args[name] = kind if isinstance(kind, str) else extraction.expression(kind)
+    words = re.findall(r"\w+", " ".join([*extraction.texts(), *map(str, constants.values())]))
+    if patch := patch_in_reach(words):
+        raise Unreplayable(f"the program has replaced {patch}")
+    if home := foreign_home(source.make_ir):
+        raise Unreplayable(f"{home} makes its IR")
+    stated = _options(target, options) | _symbol(source, extraction.op) | _environment(extraction)
     return {
         "op": extraction.op,
         "arch": arch_name(arch),
         "constants": constants,
-        "options": _options(target, options) | _symbol(source, extraction.op) | _environment(),
+        "options": stated,
         "args": args,
+        **({"variables": others} if (others := other_variables()) else {}),
     }
 
 
@@ -83,13 +101,14 @@ def _options(target: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The compile options, without the defaults, many of which hold only for one arch."""
     knobs = triton.knobs
     defaults = vars(make_backend(target).parse_options({"enable_fp_fusion": True}))
-    bundled = Path(triton.backends.nvidia.__file__).with_name("lib")
+    libraries = dict(given["extern_libs"])
+    libdevice = libdevice_digest(path := libraries.pop("libdevice"))
+    callbacks = getattr(sys.modules.get("triton._instrumentation"), "_callbacks", None)
     for what, used in {
-        "links a library of its own": any(
-            Path(path).parent != bundled for _, path in given["extern_libs"]
-        ),
+        "links a library of its own": libraries
+        or (libdevice and path != os.environ.get(LIBDEVICE_VARIABLE)),
         "has its IR overridden": given["ir_override"] or knobs.compilation.override,
-        "is instrumented": given["instrumentation_mode"],
+        "is instrumented": given["instrumentation_mode"] or callbacks,
         "is compiled for another arch than the GPU's": given["arch"] != f"sm{target.arch}",
         "is compiled through add_stages_inspection_hook": knobs.runtime.add_stages_inspection_hook,
     }.items():
@@ -99,7 +118,16 @@ def _options(target: Any, given: dict[str, Any]) -> dict[str, Any]:
         name: list(value) if isinstance(value, tuple) else value
         for name, value in given.items()
         if value is not None and (name in _ALWAYS_STATED or value != defaults[name])
-    }
+        if name != "extern_libs"
+    } | ({"libdevice": libdevice} if libdevice else {})
+
+
+def refuse_other_options(built: Row, given: dict[str, Any], stated: Row) -> None:
+    """Raise if a default is not the same here as it was in the compiler's process."""
+    for name, value in given.items():
+        is_same = built.get(name) == (list(value) if isinstance(value, tuple) else value)
+        if not (is_same or name in stated or name == "extern_libs"):
+            raise Unreplayable(f"the program has changed the default of the option {name}")
 
 
 def _symbol(source: Any, op: str) -> dict[str, str]:
@@ -110,11 +138,12 @@ def _symbol(source: Any, op: str) -> dict[str, str]:
     return {} if symbol == op else {"symbol": symbol}
 
 
-def _environment() -> dict[str, dict[str, str]]:
-    """The variables that Triton itself counts as changing a binary."""
-    variables = dict(sorted(get_cache_invalidating_env_vars().items()))
-    for stated_elsewhere in ("TRITON_DEFAULT_FP_FUSION", "TRITON_DISABLE_LINE_INFO"):
-        variables.pop(stated_elsewhere, None)
-    if triton.knobs.compilation.allow_non_constexpr_globals:
-        variables["TRITON_ALLOW_NON_CONSTEXPR_GLOBALS"] = "true"
-    return {"environment": variables} if variables else {}
+def _environment(extraction: Extraction) -> dict[str, dict[str, str]]:
+    """The variables that steer Triton, and those that the kernel's own Python reads."""
+    refuse_unkeyed(variables := keyed_variables())
+    try:
+        names = variables_of(extraction.files)
+    except CompileError as error:
+        raise Unreplayable(str(error).partition(", which")[0]) from None
+    variables |= {name: os.environ[name] for name in names if name in os.environ}
+    return {"environment": dict(sorted(variables.items()))} if variables else {}

@@ -1,23 +1,30 @@
 """Finds a cached binary that can run a call whose exact specialisation is not cached."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from jitkern._adopt.triton.equivalence import difference
 from jitkern._adopt.triton.forms import (
     ONE,
     Kinds,
+    fits,
     general_forms,
     generality,
     holds,
     kinds_of,
+    retyped,
+    widenable,
     with_kinds,
 )
-from jitkern._adopt.triton.keys import Specialization, triton_key
+from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import ALIGNED, Spelling
 from jitkern._base.events import count, warn_once
 from jitkern._base.settings import Settings
+from jitkern._cache.catalog import family_of
 from jitkern._cache.lookup import look_up
-from jitkern._cache.nearest import cached_recipes
+from jitkern._manifest.ecosystems import Row
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 
@@ -38,44 +45,69 @@ def note_substitution(wanted: Key, instead: str) -> None:
     warn_once(digest(wanted.recipe()), f"{wanted} is not cached, so it runs {instead}")
 
 
-def find_substitute(source: Any, spellings: Sequence[Spelling], arch: int) -> Substitute | None:
-    """The most specific cached binary whose assumptions all hold for the call."""
+def find_substitute(source: Any, spellings: Sequence[Spelling], arch: int) -> Substitute | str:
+    """The most specific cached binary that gives the call's result. Else why none may run."""
     untyped = untyped_of(source.fn)
     actual = kinds_of(spellings[0].row["args"], spellings[0].row["constants"], untyped)
     candidates = [
-        (generality(assumed, actual), digest(key.recipe()), assumed, key)
-        for spelling in spellings
-        for assumed, key in _candidates(spelling, arch, actual, untyped)
+        (generality(assumed, actual), sorted(assumed.items()), number, assumed)
+        for number, spelling in enumerate(spellings)
+        for assumed in _candidates(spelling, arch, actual, untyped)
     ]
-    for _, _, assumed, key in sorted(candidates, key=lambda candidate: candidate[:2]):
-        if entry := look_up(key):
+    differences: dict[object, str | None] = {}
+    for *_, number, assumed in sorted(candidates, key=lambda candidate: candidate[:3]):
+        # Each key is made from the call's own row, so only the assumptions can differ from it.
+        row, extraction = spellings[number]
+        key, retyping = (
+            triton_key(with_kinds(row, assumed), extraction.files, arch),
+            retyped(assumed, actual),
+        )
+        if not differences.get(retyping) and (entry := look_up(key)):
+            if found := difference(source, *retyping):
+                differences[retyping] = f"{found}, for {', '.join(sorted(set().union(*retyping)))}"
+                continue
             changes = (f"{p} as {kind}" for p, kind in assumed.items() if kind != actual[p])
-            return Substitute(_retyped(source, assumed), key, entry, ", ".join(changes))
-    return None
+            return Substitute(_source_of(source, assumed), key, entry, ", ".join(changes))
+    cause = next(iter(differences.values()), None)
+    return f"A general form may compute another value of {cause}." if cause else ""
 
 
 def untyped_of(function: Any) -> set[str]:
     return {p.name for p in function.params if not (p.is_constexpr or p.annotation_type)}
 
 
-def _candidates(
-    spelling: Spelling, arch: int, actual: Kinds, untyped: set[str]
-) -> Iterator[tuple[Kinds, Key]]:
-    """Each key is made from the call's own row, so only the assumptions can differ from it."""
-    row, files = spelling.row, spelling.extraction.files
-    for recipe in cached_recipes(row["op"], arch, Specialization.name):
-        assumed = kinds_of(recipe["types"], recipe["constants"], untyped)
-        if holds(assumed, actual, untyped):
-            key = triton_key(with_kinds(row, assumed), files, arch)
-            if digest(key.recipe()) == digest(recipe):
-                yield assumed, key
+class _Family:
+    """What each cached binary of one kernel assumes. Binary i is bit i of each set."""
+
+    def __init__(self, untyped: set[str], summaries: list[Row]) -> None:
+        self._untyped = untyped
+        self._kinds = [kinds_of(one["args"], one["ones"], untyped) for one in summaries]
+        self._assuming: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        for number, kinds in enumerate(self._kinds):
+            for place, kind in kinds.items():
+                self._assuming[place][kind] |= 1 << number
+
+    def holding(self, actual: Kinds) -> Iterator[Kinds]:
+        found, widens = (1 << len(self._kinds)) - 1, widenable(actual, self._untyped)
+        for place, theirs in actual.items():
+            sets = self._assuming[place].items()
+            found &= sum(bits for ours, bits in sets if fits(ours, theirs, place in widens))
+        while found:
+            if (kinds := self._kinds[(found & -found).bit_length() - 1]).keys() == actual.keys():
+                yield kinds
+            found &= found - 1
+
+
+def _candidates(spelling: Spelling, arch: int, actual: Kinds, untyped: set[str]) -> Iterator[Kinds]:
+    key = triton_key(spelling.row, spelling.extraction.files, arch)
+    yield from family_of(key, partial(_Family, untyped)).holding(actual)
     # The shared tier is never listed, but it can be asked for what `warm` would have built.
-    for form, _ in general_forms([row], untyped):
+    for form, _ in general_forms([spelling.row], untyped):
         if holds(assumed := kinds_of(form["args"], form["constants"], untyped), actual, untyped):
-            yield assumed, triton_key(form, files, arch)
+            yield assumed
 
 
-def _retyped(source: Any, assumed: Kinds) -> Any:
+def _source_of(source: Any, assumed: Kinds) -> Any:
     names, constants, attributes = source.fn.arg_names, dict(source.constants), {}
 
     def retype(kind: Any, path: tuple[int, ...]) -> Any:
