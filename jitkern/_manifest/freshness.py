@@ -77,7 +77,7 @@ def doubts(source: Source, folders: Sequence[Path]) -> Iterator[str]:
         yield f"{module} was recorded before 0.3.0, {unseen} its globals and configurations"
     else:
         if context_digest(file, module, function).split()[1:] != source.context.split()[1:]:
-            yield f"{module} or its package differs from the recorded one; a changed call would miss"
+            yield f"{module} or its package is not the recorded one; a changed call would miss"
         if names := ", ".join(sorted(set(re.findall(_VARIABLE, context_text(source, folders))))):
             yield f"{module} reads {names} as it is imported, {unseen} what a worker's kernels are"
 

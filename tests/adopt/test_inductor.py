@@ -149,7 +149,7 @@ def test_the_check_names_the_settings_that_differ_and_no_harmless_one(deployed):
 
 def test_the_check_names_another_torch_gpu_and_machine(manifest):
     document = json.loads(manifest.read_text())
-    first, second, third, fourth, *rest = document["inductor"]
+    first, second, third, fourth, *_ = document["inductor"]
     first["torch"], second["build"], fourth["triton_build"] = "2.11.7", "0" * 16, "0" * 12
     third |= {"gpu": "NVIDIA A100", "arch": "sm_80"}
     for row in document["inductor"]:

@@ -70,7 +70,8 @@ def test_a_forked_child_leaves_its_rows_sorted(tmp_path):
     code = f"""{RECORD}
 import multiprocessing
 note("first")
-child = multiprocessing.get_context("fork").Process(target=lambda: [note(str(n)) for n in range(99)])
+fork = multiprocessing.get_context("fork")
+child = fork.Process(target=lambda: [note(str(n)) for n in range(99)])
 child.start(), child.join()
 os._exit(0)
 """

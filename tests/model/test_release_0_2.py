@@ -1,4 +1,4 @@
-"""`release_0_2/` holds what release 0.2.0 stored for its `serve.py`. Never regenerate or edit it."""
+"""`release_0_2/` holds what release 0.2.0 stored for its `serve.py`. Never regenerate it."""
 
 import shutil
 from importlib.metadata import version

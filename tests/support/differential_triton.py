@@ -98,7 +98,7 @@ from lib import kernels, values
 def outcome():
     kernel = kernels.make(5.0).run(Tensor(), 32, grid=(1,), warmup=True, **options)
     elf, code = kernel.kernel, hashlib.sha256()
-    start, (size, count, names) = struct.unpack_from("<Q", elf, 40)[0], struct.unpack_from("<3H", elf, 58)
+    start, size, count, names = struct.unpack_from("<Q10x3H", elf, 40)
     sections = [struct.unpack_from("<I20xQQ", elf, start + i * size) for i in range(count)]
     for name, offset, length in sections:  # less the line information, which ours never have
         if elf.startswith((b".text", b".nv.constant"), sections[names][1] + name):
@@ -137,7 +137,8 @@ with open(libtriton.__file__, "rb") as file:
 at = text.find(b"TRITON_F32_DEFAULT")
 words = re.findall(rb"[A-Z][A-Z0-9_]{6,}", text[max(at - 300_000, 0) : at + 300_000])
 os.environ.update({word.decode(): "1" for word in words})
-print(json.dumps([knobs, sorted(names | set(libtriton.get_cache_invalidating_env_vars())), options]))
+names |= set(libtriton.get_cache_invalidating_env_vars())
+print(json.dumps([knobs, sorted(names), options]))
 """
 
 # Where any word would only make Triton fail. All else gets a value by its type.
@@ -148,8 +149,12 @@ VALUES = {
     "USE_IR_LOC": "ttir",
     "TRITON_DISABLE_LINE_INFO": False,  # every other trial has it on
     **dict.fromkeys(("PTXAS_OPTIONS", "ptx_options"), "--opt-level=1"),
-    "maxnreg": 64, "ptx_version": 83, "arch": "sm80", "min_shared_mem": 1 << 16,
-    "default_dot_input_precision": "ieee", "instrumentation_mode": "consan",
+    "maxnreg": 64,
+    "ptx_version": 83,
+    "arch": "sm80",
+    "min_shared_mem": 1 << 16,
+    "default_dot_input_precision": "ieee",
+    "instrumentation_mode": "consan",
 }
 _NAMES_A_SERVER = re.compile("HOST|PORT|URL|REMOTE|REDIS")
 
@@ -199,7 +204,7 @@ PATCHES = {
     "a stage": "from triton.backends.nvidia.compiler import CUDABackend as B\n"
     "wrap(B, 'make_cubin', lambda f, b, ptx, *a: f(b, ptx.replace('max.f32', 'min.f32'), *a))",
     "an option's default": "from triton.backends.nvidia.compiler import CUDAOptions as O\n"
-    "O.__init__.__defaults__ = tuple('ieee' if x == 'tf32' else x for x in O.__init__.__defaults__)",
+    "f = O.__init__; f.__defaults__ = tuple('ieee' if x == 'tf32' else x for x in f.__defaults__)",
     "triton.compile": "wrap(triton.compiler, 'compile', lambda f, src, target, options:"
     " f(src, target, options | {'default_dot_input_precision': 'ieee'}))",
     "a function that is not used": "wrap(tl, 'cumsum', lambda f, *a, **k: 1 / 0)",
@@ -302,10 +307,17 @@ def _trial(folder: Path, name: str, change: Change) -> str:
 def _run(role: str, folder: Path, place: Path, variables: dict) -> dict | str:
     """What the program in `place` reports, or its error."""
     usual = {
-        "HOME": place, "TRITON_HOME": None, "TRITON_CACHE_DIR": None, "JITKERN_ADOPT": None,
-        "LD_LIBRARY_PATH": folder, "PYTHONPATH": place / "site", "TRITON_DISABLE_LINE_INFO": 1,
-        "JITKERN_CACHE_DIR": place / "cache", "JITKERN_CACHE_LAYERS": folder / "warmed",
-        "JITKERN_STRICT": 1, "JITKERN_EXACT": 1,  # a substitute is other code by design
+        "HOME": place,
+        "TRITON_HOME": None,
+        "TRITON_CACHE_DIR": None,
+        "JITKERN_ADOPT": None,
+        "LD_LIBRARY_PATH": folder,
+        "PYTHONPATH": place / "site",
+        "TRITON_DISABLE_LINE_INFO": 1,
+        "JITKERN_CACHE_DIR": place / "cache",
+        "JITKERN_CACHE_LAYERS": folder / "warmed",
+        "JITKERN_STRICT": 1,
+        "JITKERN_EXACT": 1,  # a substitute is other code by design
     }
     process = start("main.py", role, cwd=place, **usual | variables)
     log = process.communicate(timeout=600)[1]

@@ -41,7 +41,8 @@ def of_kernel(
 
 
 def _fewest(choices: Iterable[set[str]]) -> str:
-    return ", ".join(sorted(min(list(choices), key=lambda names: len(names))))
+    fewest = min(choices, key=len)
+    return ", ".join(sorted(fewest))
 
 
 def _changed_library(sources: Sequence[Source], folders: Sequence[Path]) -> Iterator[str]:

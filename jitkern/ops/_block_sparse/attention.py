@@ -39,8 +39,8 @@ def block_sparse_attn(
     v: Tensor,
     block_map: Tensor,
     variable_block_sizes: Tensor,
-    *,
     scale: float | None = None,
+    *,
     precision: str = "16bit",
 ) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of BHSD attention in which a query sees the real keys of its chosen blocks.
@@ -60,8 +60,8 @@ def block_sparse_attn_from_indices(
     q2k_idx: Tensor,
     q2k_num: Tensor,
     variable_block_sizes: Tensor,
-    *,
     scale: float | None = None,
+    *,
     precision: str = "16bit",
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` from lists `[B, H, Nq, M]` of distinct blocks, in any order.

@@ -6,6 +6,7 @@ import types
 
 def declared():
     from declared import TRIPLE
+
     from tests.support import tuning
 
     tuning.on_the_cpu(setattr)

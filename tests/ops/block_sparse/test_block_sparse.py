@@ -116,7 +116,7 @@ def test_huge_logits(device, scale):
 def test_logits_below_the_range_do_not_pass_for_a_row_with_no_keys(device):
     q, k, v, block_map, sizes = make(device, [64, 9], rows=2, dim=64, density=1)
     q[..., 0], k[..., 0], block_map[0, 0, 1] = -1e4, 1e4, False
-    out, lse = block_sparse_attn(q, k, v, block_map, sizes, scale=1e30)
+    out, lse = block_sparse_attn(q, k, v, block_map, sizes, 1e30)
     assert out[:, :, :64].isnan().all() and lse[:, :, :64].isnan().all()
     assert not out[:, :, 64:].any() and lse[:, :, 64:].isneginf().all()
 
@@ -218,7 +218,7 @@ def test_torch_compile_sees_the_real_strides(device):
         bhsd = [x.transpose(1, 2) for x in bshd]
         results = (
             *block_sparse_attn(*bhsd, block_map, sizes),
-            *block_sparse_attn_from_indices(*bhsd, *map_to_index(block_map), sizes, scale=0.1),
+            *block_sparse_attn_from_indices(*bhsd, *map_to_index(block_map), sizes, 0.1),
             block_sparse_attn_bshd(*bshd, block_map, sizes, sizes.shape[0] - 1),
         )
         return [(x.view(-1), x.stride()) for x in results]
