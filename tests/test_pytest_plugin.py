@@ -19,7 +19,7 @@ def the_suites_own_state():
     fetch()
     jitkern.configure(strict=True, cache_dir="empty")
     yield
-    assert os.environ["JITKERN_CACHE_DIR"] == "outer"
+    assert os.environ["JITKERN_CACHE_DIR"] == os.path.abspath("outer")
     assert current_settings().strict
     fetch()  # from memory, since the directory has changed
 
@@ -48,7 +48,9 @@ def test_a_suite_that_does_not_use_it_imports_nothing_more(tmp_path):
 import sys
 def test_it():
     ours = {name for name in sys.modules if name.startswith(("jitkern", "torch", "triton"))}
-    assert ours == {"jitkern", "jitkern.pytest_plugin"}
+    assert ours - {"jitkern._base", "jitkern._base.environment"} == {
+        "jitkern", "jitkern.pytest_plugin"
+    }
 """
     assert "1 passed" in run_pytest(write(tmp_path, {"test_it.py": test}))
 

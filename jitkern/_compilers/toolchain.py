@@ -29,7 +29,7 @@ _METADATA = ".dist-info"
 # What Triton's own key covers: its Python, its compiler, libdevice and ptxas.
 _TRITON_FILES = (".py", "/libtriton.so", ".bc", *(f"/{program}" for program in PTXAS_VARIABLES))
 _NOT_COMPILED_WITH = (
-    *("include/", "profiler/", "backends/amd/include/", "backends/amd/lib/"),
+    *("include/", "profiler/", "backends/amd/", "language/extra/hip/"),
     *("backends/nvidia/include/", "backends/nvidia/lib/cupti", "experimental/gsan/"),
     *("experimental/gluon/amd/", "experimental/gluon/language/amd/", "tools/triton_to_gluon"),
 )

@@ -6,7 +6,6 @@ part of the key, and anything else from outside is refused. The rest of the file
 """
 
 import ast
-import copy
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -101,8 +100,7 @@ class Slice:
         self, file: File, node: ast.Import | ast.ImportFrom, is_needed: bool
     ) -> Iterator[ast.stmt]:
         for alias, (name, dotted) in zip(node.names, bindings(node), strict=True):
-            one = copy.copy(node)
-            one.names = [alias]
+            one = ast.copy_location(type(node)(**{**vars(node), "names": [alias]}), node)
             if file.is_project(dotted) and not self.members.is_used(name):
                 # The name may be gone, but its file may still change what the kernel uses.
                 handler = ast.ExceptHandler(ast.Name("ImportError", ast.Load()), None, [ast.Pass()])

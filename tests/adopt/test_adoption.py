@@ -76,7 +76,8 @@ def test_the_released_manifest_holds_the_same_recipes(story):
     released = Path(__file__).with_name("manifest_1.json")
     recorded = json.loads(story.manifest.read_text())
     assert all(source.pop("context") for source in recorded["sources"].values())
-    assert recorded == json.loads(released.read_text())
+    added = {"jitkern_manifest": 3, "adopted_by_call": [{"op": "triton"}]}
+    assert recorded == json.loads(released.read_text()) | added
     check = ["warm", "--arch", "90", "--manifest", released, "--cache-dir", story.cache, "--check"]
     assert cli_json(*check)["cached"] == 5
 

@@ -134,12 +134,13 @@ def test_check_names_what_can_still_miss(workers, tmp_path):
     (tmp_path / "two.json").write_text(json.dumps(document))
     options = {"check": True, "cache_dir": workers.cache}
     result = jitkern.warm(90, manifest=workers.manifest, **options)
-    assert result and result.notes == (
+    assert result and result.notes[:3] == (
         "autotuning was recorded on Stand-in 0; any other model of GPU would miss",
         "only_for_one has no general form for a new size, which would miss",
         "only_for_one has no general form for an integer of 64 bits, which would miss",
     )
     notes = jitkern.warm(90, manifest=tmp_path / "two.json", op="sized", **options).notes
+    assert "must call adopt_triton()" in result.notes[3]
     assert notes[0].startswith("sized: these constants varied") and notes[0].endswith(
         ": BLOCK, num_warps"
     )

@@ -4,7 +4,7 @@ import pytest
 
 import jitkern
 from tests.support.compiled import Deployment, assert_compiled_nothing
-from tests.support.processes import python
+from tests.support.processes import finish, python, start
 
 pytestmark = pytest.mark.gpu
 
@@ -71,3 +71,30 @@ def test_the_jiterator_and_cudnn_are_counted_and_warn_a_strict_worker(tmp_path):
     """
     log = python(code, JITKERN_ADOPT="others", JITKERN_STRICT=1, HOME=tmp_path).stderr
     assert log.count("which strict mode cannot prevent") == 2
+
+
+TRITON_OP = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def scale(x, out):
+    tl.store(out, tl.load(x) * {factor})
+
+KERNELS = dict(float32=scale)
+
+@torch.library.triton_op("app::scale", mutates_args=())
+def op(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(KERNELS[str(x.dtype).removeprefix("torch.")])[(1,)](x, out)
+    return out
+
+print(torch.compile(lambda x: op(x) + 1)(torch.ones(1, device="cuda")).item())
+"""
+
+
+def test_an_edit_to_a_kernel_behind_a_triton_op_is_followed(tmp_path):
+    places = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    for factor, strict in (2, 0), (2, 1), (3, 0):
+        (app := tmp_path / "app.py").write_text(TRITON_OP.format(factor=factor))
+        run = finish(start(app, JITKERN_ADOPT="inductor", JITKERN_STRICT=strict, **places))
+        assert float(run.stdout) == factor + 1

@@ -105,6 +105,8 @@ def test_a_triton_kernel_is_tied_to_its_compiler(workers, changes, tmp_path):
         "PTXAS_OPTIONS": {"PTXAS_OPTIONS": "-O1"},
     }.items():
         assert f"differs in {cause} (" in workers.serve(KERNEL, **env)["miss"]
+    patch = "import triton.language as tl; load = tl.load; tl.load = lambda *a, **k: load(*a, **k)"
+    assert "has replaced triton.language.load" in workers.serve(patch + KERNEL)["miss"]
 
 
 def test_a_kernel_that_torch_links_with_the_toolkits_libdevice_is_served(workers, tmp_path):

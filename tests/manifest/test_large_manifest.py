@@ -49,14 +49,14 @@ def test_each_writer_reads_only_what_the_other_added(tmp_path, monkeypatch):
     assert len(read(path).rows["triton"]) == len(read(path).sources) == 300
 
 
-def test_a_row_of_a_newer_section_raises_the_stated_format(tmp_path):
+def test_a_new_row_raises_an_older_files_format(tmp_path):
     path = tmp_path / "kernels.json"
     finish(start_python(RECORD.format("range(500)") + "os._exit(0)", JITKERN_RECORD=path))
-    assert json.loads(path.read_text())["jitkern_manifest"] == 1
+    path.write_text(path.read_text().replace('manifest": 3', 'manifest": 1'))
     source = Source("k.cu", "", None)
     row = {"op": "k", "cupy": "14.2.0", "flags": [], "sources": [source.name]}
     ManifestFile(path).add([("cupy", row, [source])], lock_timeout=1)
-    assert json.loads(path.read_text())["jitkern_manifest"] == 2
+    assert json.loads(path.read_text())["jitkern_manifest"] == 3
     assert numbers(path) == list(range(500)) and read_manifest(path).rows["cupy"] == [row]
 
 
@@ -64,6 +64,6 @@ def test_the_unrecorded_rows_of_format_1_still_open_and_fail_a_check(tmp_path):
     reason = "it is given straight to triton.compile, as by torch.compile"
     document = {"jitkern_manifest": 1, "unrecorded": [{"op": "triton_poi_0", "reason": reason}]}
     (path := tmp_path / "kernels.json").write_text(json.dumps(document))
-    assert json.loads(read_manifest(path).encode()) == document
+    assert json.loads(read_manifest(path).encode()) == document | {"jitkern_manifest": 3}
     [problem] = jitkern.warm(90, manifest=path, check=True).problems
     assert problem == f"triton_poi_0 could not be recorded: {reason}"

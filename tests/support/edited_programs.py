@@ -190,7 +190,7 @@ def rewrite(match, a, b):
             "override": (
                 "result =",
                 "library = torch.library.Library('aten', 'IMPL')\n"
-                "library.impl('matmul', lambda a, b: b.mm(a), 'AutogradCPU')\nresult =",
+                "library.impl('mm', lambda a, b: b[None].bmm(a[None])[0], 'AutogradCPU')\nresult =",
             ),
         },
     ),

@@ -139,6 +139,14 @@ def _triton_compile(original: Original, *args: Any, **options: Any) -> Any:
     return compiler(original, *args, **options) if compiler else original(*args, **options)
 
 
+def _obstacle(source: str) -> str | None:
+    from jitkern._adopt.triton.patches import patch_in_reach
+
+    if import_module("triton").knobs.compilation.override:
+        return "its IR may be overridden from a file"
+    return (patch := patch_in_reach([source])) and f"the program has replaced {patch}"
+
+
 def _build(
     original: Original, builder: Any, name: str, source: str, *rest: Any, **more: Any
 ) -> Any:
@@ -146,8 +154,8 @@ def _build(
 
     if "'store_cubin': True" in source or os.environ.get("TRITON_INTERPRET") == "1":
         return original(builder, name, source, *rest, **more)  # not for a graph that is kept
-    if import_module("triton").knobs.compilation.override:
-        uncached.forbid_if_strict(GRAPH, name, reason := "its IR may be overridden from a file")
+    if reason := _obstacle(source):
+        uncached.forbid_if_strict(GRAPH, name, reason)
         uncached.note(GRAPH, name, reason)
         return original(builder, name, source, *rest, **more)
     kernel = _Kernel(name, source)

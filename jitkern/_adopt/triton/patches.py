@@ -6,6 +6,7 @@ or from the compiler, so one library's shim does not cost every other kernel its
 """
 
 import importlib
+import re
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
@@ -97,13 +98,15 @@ def watch() -> None:
     _modules_seen[0] = count
 
 
-def patch_in_reach(words: Iterable[str]) -> str | None:
-    """The name of a patch that may shape a kernel whose text and constants hold these words."""
+def patch_in_reach(texts: Iterable[str]) -> str | None:
+    """The name of a patch that may shape a kernel that has these sources and constants."""
     watch()
     patches = [(space, key) for space in list(_namespaces.values()) for key in space.patched()]
+    # No kernel calls this name, which the adoption of Inductor wraps.
+    patches = [(space, key) for space, key in patches if (space.name, key) != ("triton", "compile")]
     if not patches:
         return None
-    own = set(words)
+    own = set(re.findall(r"\w+", " ".join(texts)))
     reached = _reached(own)
     for space, key in patches:
         if _AFTER_COMPILING.isdisjoint((key, space.name.rpartition(".")[2])):

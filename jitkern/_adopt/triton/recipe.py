@@ -1,7 +1,6 @@
 """What Triton is about to compile, as a row of a manifest."""
 
 import os
-import re
 import sys
 from collections import namedtuple
 from collections.abc import Callable
@@ -69,8 +68,7 @@ def _row(source: Any, target: Any, options: dict[str, Any], extraction: Extracti
         kind = _marked(source.signature[name], (index,), source.attrs)
         if kind != "constexpr":
             args[name] = kind if isinstance(kind, str) else extraction.expression(kind)
-    words = re.findall(r"\w+", " ".join([*extraction.texts(), *map(str, constants.values())]))
-    if patch := patch_in_reach(words):
+    if patch := patch_in_reach([*extraction.texts(), *map(str, constants.values())]):
         raise Unreplayable(f"the program has replaced {patch}")
     if home := foreign_home(source.make_ir):
         raise Unreplayable(f"{home} makes its IR")

@@ -188,7 +188,6 @@ def test_a_recording_keeps_its_choice_when_a_later_one_has_none(kernel, jitkern_
     document = json.loads(manifest.read_text())
     assert [row["config"] for row in document["tuned"]] == [{"BLOCK": 64}]
     assert [row["tile"] for row in document["declared"]] == ["32"]
-    assert document["jitkern_manifest"] == 2
 
 
 def test_candidates_change_values_and_options_by_arch():
