@@ -28,12 +28,17 @@ class Build:  # not a NamedTuple, since making one would slow every worker's fir
 
 
 def build_of(
-    package: Path, endings: tuple[str, ...], skip: tuple[str, ...] = (), wheel: Path | None = None
+    package: Path,
+    endings: tuple[str, ...],
+    skip: tuple[str, ...] = (),
+    wheel: Path | None = None,
+    searched: str = "",
 ) -> Build:
     """The build of the package's files that have one of `endings` and start with none of `skip`.
 
     Both apply to names such as `language/core.py`. `wheel` is its `.dist-info` folder, if known.
     A file that was removed counts as it was installed: it can fail a compile, but not change one.
+    Outside the folder `searched`, a new file is used only if another was edited to name it.
     """
     root, (_, lines, installed) = f"{package}/", next(_records(package, wheel), (None, [], None))
     written, placed = (installed.st_mtime_ns, installed.st_ctime_ns) if installed else (-1, -1)
@@ -46,10 +51,8 @@ def build_of(
         return status.st_mtime_ns > written or status.st_size < _LARGE_BYTES
 
     for line in lines:
-        if line.startswith(skip):
-            continue
         name, _, rest = line.partition(",sha256=")
-        if name.endswith(endings):
+        if name.endswith(endings) and not name.startswith(skip):
             recorded[name], _, size = rest.partition("\n")[0].rstrip().partition(",")
             folders.add(name[: name.rfind("/") + 1])
             try:
@@ -67,7 +70,8 @@ def build_of(
                 elif name.endswith(endings) and entry.is_file():
                     yield name
 
-    for folder in folders:
+    is_as_installed = recorded and hashes.items() <= recorded.items()
+    for folder in [f for f in folders if f.startswith(searched) or not is_as_installed]:
         with suppress(OSError):
             if is_touched(os.stat(root + folder)):
                 hashes.update((name, _as_recorded(root + name)) for name in added(folder))

@@ -42,7 +42,8 @@ class Triton:
         self.home, self._programs = package.parent, package / "backends/nvidia/bin"
         wheels = _wheels([str(self.home)])
         self.release = _version(package, wheels, "triton", "pytorch_triton")
-        self.build = build_of(package, _TRITON_FILES, _NOT_COMPILED_WITH, wheels.get("triton"))
+        wheel = wheels.get("triton")
+        self.build = build_of(package, _TRITON_FILES, _NOT_COMPILED_WITH, wheel, "language/extra/")
         self._hashes: dict[str, str] = {}
 
     @property

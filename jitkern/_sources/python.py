@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from jitkern._base.errors import CompileError
@@ -31,7 +32,7 @@ def snapshot_python(source: Path, include_dirs: Sequence[Path], function: str) -
 
     def follow(name: str, root: Path, text: str) -> None:
         nonlocal self_contained
-        for level, module, member in _imports(parse(name, text)):
+        for level, module, member in _imports(_with_imports(name, text)):
             package = name.split("/")[:-level] if level else []
             # `top` may be site-packages, where only the kernel's own package is the project's.
             nearest = top if tuple(module[:1]) == own_package else source.parent
@@ -84,6 +85,15 @@ def parse(name: str, text: str) -> ast.Module:
     except (SyntaxError, ValueError) as error:
         line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
         raise CompileError(f"{name}:{line}: {cause}") from None
+
+
+def _with_imports(name: str, text: str) -> ast.Module:
+    """As much of a file as holds its imports, since parsing its kernels would slow every hit."""
+    head, found, _ = text.partition("\n@")
+    with suppress(SyntaxError, ValueError):
+        if found and text.find("import", len(head)) < 0:
+            return ast.parse(head)
+    return parse(name, text)
 
 
 def _imports(tree: ast.Module) -> Iterator[tuple[int, list[str], str | None]]:

@@ -74,7 +74,7 @@ def test_the_jiterator_and_cudnn_are_counted_and_warn_a_strict_worker(tmp_path):
 
 
 TRITON_OP = """
-import torch, triton, triton.language as tl
+import jitkern, torch, triton, triton.language as tl
 
 @triton.jit
 def scale(x, out):

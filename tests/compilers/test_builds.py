@@ -46,6 +46,14 @@ def test_an_edit_that_keeps_the_size_is_seen(package, times):
     assert build.is_edited and build.digest != triton_build()
 
 
+def test_a_new_file_counts_where_triton_would_import_it(package):
+    digests = [triton_build()]
+    for files in {"language/extra/mine/__init__.py": ""}, {"__init__.py": "import triton.fix"}:
+        digests.append(Triton(write(package, files | {"fix.py": "A = 1"})).build.digest)
+    digests.append(Triton(write(package, {"fix.py": "A = 2"})).build.digest)
+    assert len(set(digests)) == 4
+
+
 def test_files_count_alike_with_and_without_a_record(tmp_path):
     package = write(tmp_path, {"p/__init__.py": "a", "p/b/c.py": "b", "p/d/e.py": "c"}) / "p"
     bare = builds.build_of(package, (".py",), skip=("d/",))

@@ -53,7 +53,7 @@ out.tolist()
 def test_a_tests_process_reports_its_own(shared_cache):
     process = start_python(STUCK_IN_A_GREEN_CONTEXT, HANG_SECONDS=30)
     try:
-        streams = next(line for line in process.stderr if "echo" in line)
+        streams = next(line for line in process.stderr if "green contexts" in line)
         process.send_signal(signal.SIGABRT)
         assert "BUSY" in streams and "line 11" in process.stderr.read()
     finally:

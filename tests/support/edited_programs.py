@@ -190,7 +190,8 @@ def rewrite(match, a, b):
             "override": (
                 "result =",
                 "library = torch.library.Library('aten', 'IMPL')\n"
-                "library.impl('mm', lambda a, b: b[None].bmm(a[None])[0], 'AutogradCPU')\nresult =",
+                "library.impl('mm', lambda a, b: b[None].bmm(a[None])[0], 'Functionalize')"
+                "\nresult =",
             ),
         },
     ),

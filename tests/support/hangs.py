@@ -10,12 +10,14 @@ import os
 import struct
 import sys
 import threading
+import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 
 SECONDS = 240  # well before `processes.finish` gives a process up
 
 _STATES = {0: "idle", 600: "BUSY"}
+_EVENT_WITHOUT_TIMING = 2
 
 
 @contextmanager
@@ -47,12 +49,29 @@ def report_streams(file):
     """Each line starts before its question, in case the driver is stuck too."""
     from jitkern._cuda import driver
 
-    for (ordinal, stream), kernels in sorted(_known_streams().items()):
+    streams = _known_streams()
+    for (ordinal, stream), kernels in sorted(streams.items()):
         print(f"cuda:{ordinal}, stream {stream:#x}: ", end="", file=file, flush=True)
         with driver.entered(driver.primary_context(ordinal)):
             status = driver.library().cuStreamQuery(ctypes.c_void_p(stream))
         last = f", after launches of {'; '.join(sorted(kernels))}" * bool(kernels)
         print(_STATES.get(status, f"CUDA error {status}") + last, file=file, flush=True)
+    for ordinal in sorted({ordinal for ordinal, _ in streams}):
+        print(f"cuda:{ordinal}, all streams and green contexts: ", end="", file=file, flush=True)
+        status = _state_of_device(driver, ordinal)
+        print(_STATES.get(status, f"CUDA error {status}"), file=file, flush=True)
+
+
+def _state_of_device(driver, ordinal):
+    """A green context's default stream has no handle, but such an event waits for it too."""
+    context, event = driver.primary_context(ordinal), ctypes.c_void_p()
+    if not hasattr(library := driver.library(), "cuCtxRecordEvent"):  # new in CUDA 12.5
+        return "no such call"
+    with driver.entered(context):
+        library.cuEventCreate(ctypes.byref(event), _EVENT_WITHOUT_TIMING)
+        status = library.cuCtxRecordEvent(ctypes.c_void_p(context), event)
+        time.sleep(0.1)
+        return status or library.cuEventQuery(event)
 
 
 def _known_streams():
