@@ -18,6 +18,10 @@ def changes(tmp_path_factory):
     [
         ("patch of a function that is not used", "same"),
         ("patch of tl.dot", "miss"),
+        *[
+            pytest.param(f"patch of {name}", "miss", marks=pytest.mark.exhaustive)
+            for name in ("the semantics", "triton.compile")
+        ],
         ("edit of a variable of the program's", "miss"),
         ("variable TRITON_LIBDEVICE_PATH", "miss"),
     ],

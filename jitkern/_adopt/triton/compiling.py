@@ -66,7 +66,7 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     # If the kernel is at fault, this raises the error that its library and the autotuner expect.
     token = _left_to_triton.set(True)
     try:
-        kernel = triton.compile(source, target, options, **rest)
+        kernel = triton.compiler.compile(source, target=target, options=options, **rest)
     finally:
         _left_to_triton.reset(token)
     name_unrecorded(source.fn, reason)

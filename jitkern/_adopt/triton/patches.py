@@ -6,6 +6,7 @@ or from the compiler, so one library's shim does not cost every other kernel its
 """
 
 import importlib
+import linecache
 import re
 import sys
 import textwrap
@@ -57,18 +58,30 @@ def _inside(value: Any) -> Any:
     return next((x for name in _INSIDE if (x := getattr(value, name, None)) is not None), None)
 
 
+def _is_swapped(owner: Any, key: str, value: Any) -> bool:
+    """Whether a class has one of its methods under another's name, and its source does not."""
+    if not (isinstance(owner, type) and isinstance(value, FunctionType)) or value.__name__ == key:
+        return False
+    if value.__qualname__ != f"{owner.__qualname__}.{value.__name__}":
+        return False
+    text = "".join(linecache.getlines(value.__code__.co_filename))
+    return f" def {key}(" in text and not re.search(rf"(?m)^    (\w+ = )*{key} = ", text)
+
+
 class _Namespace:
     """A module or a class of Triton's, and what it held at first."""
 
     def __init__(self, name: str, owner: Any) -> None:
         self.name, self.is_class = name, isinstance(owner, type)
         self.now: Mapping[str, Any] = vars(owner)
-        self._first = {key: x for key, x in self.now.copy().items() if not foreign_home(x)}
+        held = self.now.copy()
+        self._swapped = [key for key, x in held.items() if _is_swapped(owner, key, x)]
+        self._first = {key: x for key, x in held.items() if not foreign_home(x)}
         self._texts = [(k, x, x.src) for k, x in self._first.items() if isinstance(x, JITCallable)]
 
     def patched(self) -> list[str]:
         first, now = self._first, self.now
-        edited = [key for key, function, text in self._texts if function.src != text]
+        edited = self._swapped + [key for key, one, text in self._texts if one.src != text]
         if len(now) == len(first) and all(map(is_, now.values(), first.values())):
             return edited
         return edited + [
