@@ -133,6 +133,7 @@ def measure(run: Run, settings: dict[int, Callable[[], AbstractContextManager]])
 
 def main(names: list[str]) -> None:
     print_machine()
+    torch.cuda.synchronize()  # a green context needs the primary one
     total = jitkern.device_info().multiprocessors
     settings = {total: nullcontext, total - HELD: beside_a_kernel}
     for size in GREEN_SIZES:

@@ -8,6 +8,7 @@ process, and it is the result of that trace which finds Inductor's graph.
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache
@@ -101,6 +102,15 @@ def _in_graph(graph: Any, inputs: Sequence[Any], decompositions: Any) -> Iterato
                 yield f"{op} is differentiated"
 
 
+@cache
+def _is_registered_by_torch(kernel: str) -> bool:
+    from torch.library import Library
+
+    modules = (module for name, module in sys.modules.copy().items() if name.startswith("torch."))
+    values = (x for module in modules for x in list(getattr(module, "__dict__", {}).values()))
+    return any(type(value) is Library and kernel in value._op_impls for value in values)
+
+
 def _in_torch(decompositions: Any) -> Iterator[str]:
     """What the program has put in place of torch's own functions."""
     import torch
@@ -109,7 +119,8 @@ def _in_torch(decompositions: Any) -> Iterator[str]:
         if getattr(op, "namespace", "") in OWN_NAMESPACES and fingerprint(function):
             yield f"{op} has a decomposition of the program's"
     for name in list(torch.library._impls):
-        if name.startswith("aten/") and _TRACED_KEYS.match(name.rpartition("/")[2]):
+        is_traced = name.startswith("aten/") and _TRACED_KEYS.match(name.rpartition("/")[2])
+        if is_traced and not _is_registered_by_torch(name):
             yield f"{name} is overridden"
     public = torch.nn.functional, torch.functional, torch.linalg, torch.special, torch.fft
     for holder in (torch, torch.Tensor, *public):
