@@ -141,17 +141,18 @@ class Launcher:
 
         A context of this device stays current, since a green one has its own stream and SMs.
         """
-        launch_kernel, status = driver.library().cuLaunchKernelEx, None
-        if driver.current_ordinal() == self.ordinal:
-            status = launch_kernel(*call)
+        if driver.current_ordinal() != self.ordinal:
+            self.recover(call)
+        elif status := driver.library().cuLaunchKernelEx(*call):
+            self.recover(call, status)
+
+    def recover(self, call: tuple[Any, ...], status: int | None = None) -> None:
+        """Launch in the primary context, unless `status` is a failure for another reason."""
         if status is None or status in driver.WRONG_CONTEXT:
             with driver.entered(self._context):
-                status = launch_kernel(*call)
+                status = driver.library().cuLaunchKernelEx(*call)
         if status:
-            raise self.failure(status)
-
-    def failure(self, status: int) -> RuntimeError:
-        return driver.failure(status, f"cannot launch {self._label}")
+            raise driver.failure(status, f"cannot launch {self._label}")
 
 
 def _attributes(launch: Launch) -> Iterator[tuple[int, ...]]:

@@ -27,12 +27,10 @@ def launch({parameters}):
         call = None
     if call is None:
         {otherwise}
-    else:
-        get_context(current_out)
-        if current.value != context:
-            launcher.submit(call)
-        elif status := launch_kernel(*call):
-            raise launcher.failure(status)
+    elif {is_elsewhere}:
+        launcher.submit(call)
+    elif status := launch_kernel(*call):
+        launcher.recover(call, status)
     {end}
 """
 _MISTAKES = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error)
@@ -64,6 +62,10 @@ def generate(
         ]
         values = [*values, "scratch.data_ptr()"]
     pieces = {"parameters": parameters, "begin": begin, "otherwise": otherwise, "end": end}
+    # A lone device has no other's context to be in, and the driver refuses a wrong one of its own.
+    is_alone = driver.query("cuDeviceGetCount") == 1
+    asked = "get_context(current_out) or current.value != context"
+    pieces["is_elsewhere"] = "False" if is_alone else asked
     source = _TEMPLATE.format(
         prepare="\n        ".join(prepare), x=x, values=", ".join(values), **pieces
     )
@@ -96,16 +98,18 @@ def for_torch(
         "TENSORS": {torch.Tensor, torch.nn.Parameter},
         "NUMBERS": {float, int},
         "PADDING": (None, (1, 1), (1,), ()),
+        # Unbound, which saves looking each up on every tensor.
+        **{name: getattr(torch.Tensor, name) for name in ("data_ptr", "get_device", "is_neg")},
     }
     first, *others = arrays = [i for i, arg in enumerate(args) if arg.kind != "scalar"]
     # The others need only the same index: that of a CPU tensor is -1.
-    checks = [f"a{first}.is_cuda", *(f"a{i}.get_device() == device" for i in others)]
+    checks = [f"a{first}.is_cuda", *(f"get_device(a{i}) == device" for i in others)]
     types, values = [], []
     for i, arg in enumerate(args):
         if i in arrays:
             scope[f"dtype{i}"] = getattr(torch, arg.dtype)
             types.append(f"type(a{i}) in TENSORS and a{i}.dtype is dtype{i}")
-            checks.append(f"not a{i}.is_neg()")
+            checks.append(f"not is_neg(a{i})")
         elif "float" in arg.dtype:
             types.append(f"type(a{i}) in NUMBERS")
         else:
@@ -132,8 +136,8 @@ def for_torch(
             "    if not (type(x) is type(y) is type(z) is int): raise TypeError",
             f"    if not (0 < y <= {MAX_GRID[1]} and 0 < z <= {MAX_GRID[2]}): raise ValueError",
             f"if not ({' and '.join(types)}): raise TypeError",
-            f"device = a{first}.get_device()",
-            *(f"p{i} = a{i}.data_ptr()" for i in arrays),
+            f"device = get_device(a{first})",
+            *(f"p{i} = data_ptr(a{i})" for i in arrays),
             f"if not (0 < x <= {MAX_GRID[0] // launch.blocks_per_program}",
             f"    and {' and '.join(checks)}): raise ValueError",
             "launcher, stream = launchers[device], current_stream(device)",

@@ -56,19 +56,23 @@ __device__ inline void load_panel(u32 to, const jitkern::TensorMap& map, Barrier
   load_box(to, map, landed, column, row, batch, 0, 0);
 }
 
-// In the order in which the groups need them.
+// In the order in which the groups need them. A whole warp runs this, which keeps the loop in
+// uniform registers, and the issue slots free for the warps that compute.
 __device__ inline void stream_weights(const Problem& p, const TileScheduler& scheduler,
                                       const Shared& shared) {
   const auto ring = shared.ring();
+  const bool is_leader = threadIdx.x % 32 == 0;
   u32 position = 0;
 #pragma unroll 1
   for (u32 tile = blockIdx.x, round = 0; tile < p.tiles; ++round) {
-    tile = scheduler.draw();  // the next, whose latency the loads hide
+    // The next. The ring's stages hide the draw's latency.
+    tile = __reduce_or_sync(ALL_LANES, is_leader ? scheduler.draw() : 0);
 #pragma unroll 1
     for (int unit = 0; unit < HIDDEN; unit += CHUNK) {
 #pragma unroll
       for (int part = 0; part < 3; ++part, ++position) {
         ring.wait_empty(position);
+        if (!is_elected()) continue;
         const Barrier full = ring.full(position);
         const u32 stage = shared.stage(position);
         full.arrive_expecting(STAGE_BYTES);
@@ -83,7 +87,7 @@ __device__ inline void stream_weights(const Problem& p, const TileScheduler& sch
         }
       }
     }
-    shared.queue.put(round, tile);
+    if (is_leader) shared.queue.put(round, tile);
   }
 }
 
@@ -262,7 +266,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
   if (warp / 4 == GROUPS) {
     shrink_registers<LOADER_REGISTERS>();
     const TileScheduler scheduler{counter, u32(tiles), gridDim.x};
-    if (threadIdx.x % GROUP_THREADS == 0) stream_weights(problem, scheduler, shared);
+    if (warp % 4 == 0) stream_weights(problem, scheduler, shared);
   } else {
     grow_registers<GROUP_REGISTERS>();
     Group{problem, shared, warp / 4, warp % 4}.run();

@@ -45,7 +45,7 @@ green.set_context()
 out, x = torch.zeros(6, dtype=torch.float64, device="cuda"), torch.ones(1, device="cuda")
 ECHO["cuda"].variant().launch(1, out, x, True, 1, 4, 1.0, 1)
 torch.cuda._sleep(60 * 10**9)
-out.tolist()
+torch.cuda.synchronize()
 """
 
 

@@ -62,7 +62,9 @@ def test_each_device_gets_its_own_arch_context_and_stream(jitkern_cache, driver)
         ECHO.load(2)
 
 
-def test_threads_with_no_context_share_one_load_and_keep_their_own_arguments(driver):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_threads_with_no_context_share_one_load_and_keep_their_own_arguments(driver, devices):
+    driver["devices"] = devices
     driver.expect(*ECHO_CODES)
 
     def launch_many(number):
@@ -97,7 +99,7 @@ class Fake(Tensor):
 def negated():
     """Of the plain type, as torch's are."""
     view = Tensor()
-    view.is_neg = lambda: True
+    view.is_negated = True
     return view
 
 
@@ -335,8 +337,10 @@ def test_scratch_memory_is_given_for_every_block(driver):
 GREEN, OTHER = 100, 200  # the kinds of context in driver.c
 
 
+@pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(("current", "used"), [(GREEN, GREEN), (OTHER, 0)])
-def test_a_context_of_the_device_is_kept_if_it_can_run_the_kernel(driver, current, used):
+def test_a_context_of_the_device_is_kept_if_it_can_run_the_kernel(driver, devices, current, used):
+    driver["devices"] = devices
     driver.expect(*ECHO_CODES)
     driver.library.set_context(0, current)
     for _ in range(3):

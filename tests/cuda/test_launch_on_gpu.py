@@ -101,12 +101,13 @@ def test_a_side_stream_keeps_its_order(manual):
         assert manual["scale"](x.fill_(1), 2).tolist() == [2] * 100
 
 
-def test_the_first_call_may_come_from_a_new_thread(manual):
+def test_any_call_may_come_from_a_new_thread(manual):
     x = torch.ones(100, device="cuda")
     variant = manual["SCALE"].variant(x.dtype)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(variant.launch, 1, x, x, 100, 3.0).result()
-    assert x.tolist() == [3] * 100
+    for _ in range(4):  # the later ones are unrolled
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(variant.launch, 1, x, x, 100, 3.0).result()
+    assert x.tolist() == [81] * 100
 
 
 @pytest.mark.gpu(count=2)

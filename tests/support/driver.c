@@ -14,7 +14,7 @@
 
 // What a test may set.
 int capability[2] = {90, 90}, version = 13000, load_error, launch_error, parameter_sizes[64], model;
-int most_threads = 1024, fingerprint_maps, busy_stream = -1;
+int devices = 2, most_threads = 1024, fingerprint_maps, busy_stream = -1;
 // What a test may read.
 int maps, large_clusters, pdl, cooperative, spread, shared_mode, launch_shared_mode;
 int loads, unloads, launches, load_device, load_was_relaxed, dynamic_shared_limit, launch_context;
@@ -40,7 +40,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int *out) { *out = version; return CUDA_SUCCESS; }
-CUresult cuDeviceGetCount(int *out) { *out = 2; return CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *out) { *out = devices; return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *out, int ordinal) { *out = ordinal; return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char **out) { *out = "as asked"; return CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext *out) { *out = stack[depth]; return CUDA_SUCCESS; }

@@ -46,7 +46,7 @@ def report_streams_later(seconds, file):
 
 
 def report_streams(file):
-    """Each line starts before its question, in case the driver is stuck too."""
+    """Each line starts before its question, since a blocking copy holds up the driver too."""
     from jitkern._cuda import driver
 
     streams = _known_streams()

@@ -40,11 +40,17 @@ class Tensor:
     def __init__(self, address=4096, dtype="float32", device=0, shape=(8,), strides=(1,)):
         self.dtype, self.shape = getattr(torch, dtype), shape
         self.is_cuda, self.device = device >= 0, "cpu" if device < 0 else f"cuda:{device}"
-        self.data_ptr, self.get_device = lambda: address, lambda: device
+        self.address, self.ordinal, self.is_negated = address, device, False
         self.stride, self.element_size = lambda: strides, lambda: DTYPES[dtype].size
 
+    def data_ptr(self):
+        return self.address
+
+    def get_device(self):
+        return self.ordinal
+
     def is_neg(self):
-        return False
+        return self.is_negated
 
     def __len__(self):
         return self.shape[0]
