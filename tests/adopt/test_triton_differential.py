@@ -31,5 +31,6 @@ def test_a_change_gives_tritons_own_code_or_a_miss(changes, change, outcome):
 
 
 def test_a_sample_of_the_rest(changes):
-    assert sum(name.startswith(("knob", "variable")) for name in changes) > 100
+    for kind in ("knob", "variable"):  # each list was found, in any release
+        assert sum(name.startswith(kind) for name in changes) > 20
     assert {changes[name]() for name in sample(changes, 3)} & {"same", "miss"}

@@ -62,7 +62,7 @@ def make(bias):
     @triton.heuristics({"GAIN": lambda args: 9.0})
     @triton.jit
     def square(x, n, SHIFT: tl.constexpr, GAIN: tl.constexpr, POWER: tl.constexpr = 11.0):
-        at = x + (tl.arange(0, SHAPE.side)[:, None] << 6 | tl.arange(0, SHAPE.side)[None, :])
+        at = x + (tl.arange(0, SHAPE[0])[:, None] << 6 | tl.arange(0, SHAPE[0])[None, :])
         y = tl.dot(tl.load(at), tl.load(at + n), input_precision=precision())
         y = libdevice.erf(helper(y) * SCALE + BIAS) + tl.exp(y)
         tl.store(at, y * (GAIN if MODE == 2 else POWER) + (SHIFT + POWER))
