@@ -72,7 +72,9 @@ print(isinstance(vars(triton.JITFunction).get("compile"), property))
     assert run(*worker, cwd=tmp_path).split() == ["True", "False", "True"]
 
 
-@pytest.mark.parametrize("package", [from_wheel, from_git])
+@pytest.mark.parametrize(
+    "package", [from_wheel, pytest.param(from_git, marks=pytest.mark.exhaustive)]
+)
 def test_an_install_warms_every_kernel_for_the_checkout_too(shared_cache, tmp_path, package):
     checkout = copy_checkout(tmp_path / "checkout")
     command = install(package(checkout), tmp_path / "env")

@@ -64,6 +64,7 @@ def changes(workers):
     return trials(workers, ["arithmetic"])
 
 
+@pytest.mark.exhaustive
 def test_a_sample_of_the_libraries_own_knobs(changes):
     settings, variables = ([n for n in changes if n.startswith(s)] for s in ("setting", "variable"))
     assert len(settings) > 500 and len(variables) > 100

@@ -15,7 +15,10 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * ("PORTABLE" in name)) for name in KERNELS],
+)
 def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name, tmp_path):
     """One variant an arch, in turn. The install test builds every variant for sm_90."""
     kernel = KERNELS[name]
@@ -26,22 +29,16 @@ def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name,
             assert_fits(entry, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [100, 120])
-@pytest.mark.parametrize(
-    ("name", "is_fp16"),
-    [
-        pytest.param(name, is_fp16, marks=[pytest.mark.exhaustive] * is_fp16)
-        for name, kernel in KERNELS.items()
-        for is_fp16 in sorted({variant.dtype == "float16" for variant in kernel.variants(100)})
-    ],
-)
-def test_every_variant_fits_on_blackwell(shared_entry, name, is_fp16, arch, tmp_path):
+@pytest.mark.parametrize("name", [name for name in KERNELS if KERNELS[name].variants(100)])
+def test_every_variant_fits_on_blackwell(shared_entry, name, arch, tmp_path):
     """No older GPU can run this code. Tensor memory is checked as it compiles."""
     for variant in KERNELS[name].variants(arch):
-        if (variant.dtype == "float16") == is_fp16:
-            assert_fits(shared_entry(variant, arch), tmp_path)
+        assert_fits(shared_entry(variant, arch), tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [100, 120])
 @pytest.mark.parametrize("name", ["block_sparse.PORTABLE", "neighborhood.PORTABLE_RASTER"])
 def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_path):

@@ -190,6 +190,7 @@ def test_a_schedule_still_changes_under_cuda_graphs():
         assert min(errors, key=errors.get) == topk
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_give_the_result_of_one(place):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

@@ -41,6 +41,7 @@ def test_each_models_gradients_follow_the_rule(device, name):
     assert error < min(WAN_TOLERANCE, relative_error(stock, reference) / 2)
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_trains_its_gates_in_sparse_and_dense_layers(device, monkeypatch):
     monkeypatch.setattr(torch, "mm", torch._C._VariableFunctions.mm)  # which fake tensors call
     torch.compiler.reset()

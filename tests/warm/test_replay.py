@@ -89,7 +89,10 @@ def test_every_op_that_launches_a_kernel_has_a_program():
     assert [name for name in PUBLIC if name not in NAMES and not name.startswith(plain_torch)] == []
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * ("fused_" not in name)) for name in NAMES],
+)
 def test_what_one_arch_recorded_serves_on_any(assert_travels, name):
     rng = random.Random(name)
     dtype = "float16" if name.startswith(("fused_", "merge_")) else "bfloat16"
@@ -100,11 +103,13 @@ def test_what_one_arch_recorded_serves_on_any(assert_travels, name):
         assert_travels(calls, recorded, served)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("recorded", "served"), [(90, 100), (100, 90)])
 def test_8_bit_attention_serves_on_another_arch_with_fp8(assert_travels, recorded, served):
     assert_travels([("in_8_bits", "bfloat16", 128)], recorded, served)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("recorded", "served"), [(90, 120), (120, 90)])
 def test_training_serves_on_another_arch(assert_travels, recorded, served):
     manifest = assert_travels([("training", "bfloat16", 128)], recorded, served)
@@ -122,7 +127,7 @@ def test_one_grids_recording_serves_another(
     assert_served(tmp_path / "kernels.json", arch, served)
 
 
-@pytest.mark.parametrize("arch", [90, 80])
+@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.exhaustive)])
 def test_the_first_releases_manifest_still_serves_its_program(assert_served, arch):
     assert_served(RELEASED, arch, RELEASED_CALLS)
 

@@ -59,6 +59,7 @@ def test_the_hopper_kernels_logic(device):
     check_both_layouts(*make(device, 1, (23, 11, 12), heads=1), (3, 5, 5))
 
 
+@pytest.mark.exhaustive
 def test_random_grids_and_windows(device):
     rng = random.Random(0)
     cases, most_tokens = (5, 300) if device == "cpu" else (150, 6000)
