@@ -168,3 +168,23 @@ def test_no_value_of_an_unrelated_variable_is_stored(tmp_path):
     assert all(row["environment"].items() >= shaping.items() for row in rows)
     stored = [workers.manifest, *tmp_path.rglob("*.jkc")]
     assert len(stored) == 5 and not any(b"s3cret" in file.read_bytes() for file in stored)
+
+
+def test_it_does_not_matter_which_module_first_imports_torch(workers, tmp_path):
+    """As between `python serve.py` and `uvicorn serve:app`. pickle goes by that order."""
+    first = """
+import sys, types, torch
+rest, (app := types.ModuleType("serve")).torch = dict(sys.modules), torch
+sys.modules.clear(), sys.modules.update(serve=app, **rest)
+"""
+    program = """
+import torch
+x, y = torch.eye(3, requires_grad=True), torch.ones(3, 5)
+torch.compile(lambda x, y: x @ y, dynamic=True)(x, y).backward(y)
+result = x.grad.tolist()
+"""
+    recorded = workers.record(first + program)
+    workers.warm()
+    (tmp_path / "serve.py").write_text("raise SystemExit('the program runs a second time')")
+    served = workers.serve(f"import sys; sys.path.append({str(tmp_path)!r})\n{program}")
+    assert served.get("result") == recorded, served

@@ -8,7 +8,15 @@ by which Inductor finds, saves and builds graphs and kernels are wrapped instead
 import sys
 from types import ModuleType
 
-from jitkern._adopt.inductor import cpu_kernels, details, graphs, kernels, padding, tracing
+from jitkern._adopt.inductor import (
+    cpu_kernels,
+    details,
+    graphs,
+    kernels,
+    padding,
+    pickling,
+    tracing,
+)
 from jitkern._adopt.inductor.installation import (
     GENERATED_MODULES,
     check_torch_version,
@@ -36,7 +44,7 @@ def adopt(owner: str | None) -> None:
         prepare_import()
         patches.when_imported("triton", lambda _: _adopt_triton(patches, owner))
         patches.when_imported("torch._inductor.config", lambda c: _leave_out_of_keys(patches, c))
-        for module in (details, tracing, graphs, kernels, cpu_kernels, padding):
+        for module in (details, pickling, tracing, graphs, kernels, cpu_kernels, padding):
             for place, replacement in module.WRAPPED.items():
                 patches.wrap(place, replacement)
 

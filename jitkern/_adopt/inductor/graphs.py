@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from jitkern._adopt import uncached
+from jitkern._adopt.inductor import pickling
 from jitkern._adopt.inductor.keys import AUTOGRAD_GRAPH, GRAPH
 from jitkern._adopt.inductor.misses import parts_of, why_missing
 from jitkern._adopt.inductor.needs import Needs, of_graph
@@ -78,7 +79,7 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
     slot = Slot(op, key)
     for entry in slot.entries() if local else ():
         try:
-            graph = pickle.loads(entry.cubin)
+            graph = pickling.loads(entry.cubin)
         except Exception as error:  # it may name a class or an op that this program lacks
             warn_once((slot.id, "load"), f"ignoring {slot.key()}: {error!r}")
             continue
