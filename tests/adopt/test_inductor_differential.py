@@ -1,6 +1,7 @@
 """An adopted `torch.compile` computes what torch alone would, from an empty cache."""
 
 import json
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,6 +71,13 @@ def test_a_sample_of_the_libraries_own_knobs(changes):
     assert len(settings) > 500 and len(variables) > 100
     outcomes = {changes[name]() for name in sample(settings, 6) + sample(variables, 1)}
     assert "miss" in outcomes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variable", ["TORCH_COMPILE_DEBUG$", "TORCH_ENRICH_"])
+def test_the_check_sees_a_debugging_variable_that_makes_a_worker_miss(changes, variable):
+    [name] = [name for name in changes if re.search(variable, name)]
+    assert changes[name]() == "miss"
 
 
 @pytest.mark.parametrize(

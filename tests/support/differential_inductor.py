@@ -68,7 +68,7 @@ class Workers(ExitStack):
         places = {f"{n}_CACHE_DIR": own / n for n in ("JITKERN", "TORCHINDUCTOR", "TRITON")}
         start = partial(Forks, JITKERN_ADOPT=adopt, **self._env)
         if at_start:
-            with start(**at_start) as forks:
+            with start(cwd=self.folder, **at_start) as forks:  # where torch puts its reports
                 return forks(program, folder, **places | env)
         if adopt not in self._forks:
             self._forks[adopt] = self.enter_context(start(_IMPORTS))

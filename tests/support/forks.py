@@ -16,11 +16,12 @@ SECONDS = 240
 class Forks:
     """Calling it runs a program, and gives its `result`, its `miss` or its `error`."""
 
-    def __init__(self, imports="", **env):
+    def __init__(self, imports="", cwd=None, **env):
         self._lock = threading.Lock()
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, imports],
             env=environment(**env),
+            cwd=cwd,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -21,12 +21,16 @@ _TRACING = "torch._dynamo.config", "torch.compiler.config", "torch.fx.experiment
 # Those of theirs that only log, check or locate.
 HARMLESS_SETTINGS = re.compile(
     r"verbose|(^|_)(log|logs|debug|repro|c?profiler?|pgo|gc|dir)(_|$)|job_id|compile_id_prefix"
-    r"|replay_record|suppress_errors|translation_validation|fake_tensor_cache|enrich_profiler"
+    r"|replay_record|suppress_errors|translation_validation|fake_tensor_cache"
 )
+# They sound harmless too, but change torch's key.
+_KEYED_ANYWAY = "enrich_profiler_metadata", "trace.provenance_tracking_level"
 _READ_IN_CPP = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
 
 def _counts(module: Any, setting: str) -> bool:
+    if setting in _KEYED_ANYWAY:
+        return True
     if module.__name__ in _TRACING:
         return not HARMLESS_SETTINGS.search(setting)
     ignored = UNKEYED_SETTING, *getattr(module, "_cache_config_ignore_prefix", ())
