@@ -74,7 +74,7 @@ def test_a_sample_of_the_libraries_own_knobs(changes):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("variable", ["TORCH_COMPILE_DEBUG$", "TORCH_ENRICH_"])
+@pytest.mark.parametrize("variable", ["TORCH_COMPILE_DEBUG$", "TORCH_ENRICH_", "TRITON_DEBUG$"])
 def test_the_check_sees_a_debugging_variable_that_makes_a_worker_miss(changes, variable):
     [name] = [name for name in changes if re.search(variable, name)]
     assert changes[name]() in {"same", "miss"}  # by torch's version; an unseen miss raises

@@ -78,7 +78,9 @@ def variables() -> dict[str, str]:
         from triton._C.libtriton import get_cache_invalidating_env_vars
 
         names |= {*get_cache_invalidating_env_vars(), *needs.triton_variables()}
-        names.add("TRITON_INSTRUMENTATION_MODE")  # read at import, so it has no descriptor
+        # Those that are read at import have no descriptor.
+        text = Path(import_module("triton.knobs").__file__ or "").read_text()
+        names.update(re.findall(r'env_\w+\("(\w+)"[^()]*\)\.get\(\)', text))
     for module in map(import_module, _KEYED + _TRACING):
         text = Path(module.__file__ or "").read_text()
         if any(f'"{name}"' in text for name in AT_START):
