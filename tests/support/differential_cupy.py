@@ -72,10 +72,10 @@ class Workers(ExitStack):
         # CuPy reads the name of its folder as it is imported.
         start = partial(Forks, JITKERN_ADOPT=adopt, CUPY_CACHE_DIR=folder / "CUPY")
         if at_start or not adopt:
-            with start("import jitkern" if adopt else "", **at_start or {}) as forks:
+            with start(**at_start or {}) as forks:
                 return forks(program, folder, **env)
         if not self._forks:
-            self._forks = self.enter_context(start("import jitkern, cupy"))
+            self._forks = self.enter_context(start("import cupy"))
         return self._forks(program, folder, **env)
 
     def record(self, **change):

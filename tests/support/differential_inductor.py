@@ -67,12 +67,11 @@ class Workers(ExitStack):
         own = self.folder / like if like else folder
         places = {f"{n}_CACHE_DIR": own / n for n in ("JITKERN", "TORCHINDUCTOR", "TRITON")}
         start = partial(Forks, JITKERN_ADOPT=adopt, **self._env)
-        first = "import jitkern" if adopt else ""  # a checkout has no start-up hook
         if at_start:
-            with start(first, self.folder, **at_start) as forks:  # torch puts its reports there
+            with start(cwd=self.folder, **at_start) as forks:  # torch puts its reports there
                 return forks(program, folder, **places | env)
         if adopt not in self._forks:
-            self._forks[adopt] = self.enter_context(start(first + _IMPORTS))
+            self._forks[adopt] = self.enter_context(start(_IMPORTS))
         return self._forks[adopt](program, folder, **places | env)
 
     def record(self, program, **options):

@@ -70,6 +70,8 @@ def _run(folder, env):
 
 
 if __name__ == "__main__":
+    if os.environ.get("JITKERN_ADOPT"):
+        import jitkern  # noqa: F401 (a checkout has no start-up hook)
     exec(sys.argv[1])
     for line in sys.stdin:
         if (child := os.fork()) == 0:
