@@ -43,7 +43,7 @@ class Triton:
         )
         listed = "\n".join([*sys.modules, ""])  # a look at each name would slow every first hit
         is_loaded = any(f"{stem}\n" in listed for stem in stems)
-        names = [name for name in listed.split() if name.endswith(stems)] if is_loaded else []
+        names = [name for name in listed.splitlines() if name.endswith(stems)] if is_loaded else []
         files_of = (
             (m, getattr(m, "__file__", None)) for m in map(sys.modules.get, [*names, "__main__"])
         )
