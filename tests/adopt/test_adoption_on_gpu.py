@@ -40,7 +40,7 @@ for options in ({"launch_pdl": True}, {"launch_cooperative_grid": True}, {"num_c
 
 @pytest.mark.gpu
 def test_an_autotuned_kernel_is_recorded_warmed_and_served_strictly():
-    report = finish(start(REPO / "tools/prove_adoption.py", "--workloads", "example")).stdout
+    report = finish(start(REPO / "tools/proofs/adoption.py", "--workloads", "example")).stdout
     assert report.endswith("\npassed\n")
 
 

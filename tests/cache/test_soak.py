@@ -1,4 +1,4 @@
-"""The short form of tools/soak.py, which exits 1 on a wrong binary, a hang or an error."""
+"""The short form of tools/proofs/soak.py, which exits 1 on a wrong binary, a hang or an error."""
 
 import json
 
@@ -6,7 +6,7 @@ from tests.support.processes import REPO, finish, start
 
 
 def test_workers_outlast_kills_corruptions_and_prunes():
-    soak = start(REPO / "tools/soak.py", "--processes", 16, "--events", 60, "--seed", 1)
+    soak = start(REPO / "tools/proofs/soak.py", "--processes", 16, "--events", 60, "--seed", 1)
     report = json.loads(finish(soak).stdout)
     assert report.pop("failures") == []
     assert report["kill"] + report["corrupt"] + report["prune"] == 60

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitkern
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.compiled import Deployment, assert_compiled_nothing
 
 PROGRAMS = {"llama": "inductor", "wan": "inductor", "flex": "inductor", "cupy_images": "cupy"}

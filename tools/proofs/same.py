@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from jitkern._compilers.toolchain import toolchain
 from tests.support import differential_cupy, differential_inductor, differential_triton
 

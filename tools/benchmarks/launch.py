@@ -1,5 +1,6 @@
 """Host time of a launch and of an op, and time to a first result, beside the peers."""
 
+import argparse
 import ctypes
 import os
 import statistics
@@ -276,8 +277,10 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(first_call(sys.argv[1], wait_for_turn=lambda: input("ready\n"))[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("worker", nargs="?", help=argparse.SUPPRESS)
+    if worker := parser.parse_args().worker:
+        print(first_call(worker, wait_for_turn=lambda: input("ready\n"))[1])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(scratch)

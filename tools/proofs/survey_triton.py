@@ -1,6 +1,6 @@
 """Report which of a library's Triton functions jitkern cannot write into a manifest, and why.
 
-    python tools/survey_triton.py vllm sglang fla liger_kernel sageattention
+    python tools/proofs/survey_triton.py vllm sglang fla liger_kernel sageattention
 
 It needs no GPU, and none of the library's dependencies but torch and Triton. The files that hold
 kernels are imported, with the library's files that they import. All else is stubbed, as for an

@@ -1,4 +1,4 @@
-"""The workloads of prove_adoption.py. None of them knows of jitkern."""
+"""The workloads of adoption.py. None of them knows of jitkern."""
 
 import sys
 from itertools import accumulate

@@ -12,7 +12,7 @@ from timing import device_ms, print_machine, verdict
 
 import jitkern
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.ltx2 import FUSIONS, GRID, assert_same, outputs, shape_for, swiglu_module
 
 TARGETS_MS = {"qk": 0.64, "norm": 0.58, "add3": 0.71, "swiglu": 3.2}  # on an H100

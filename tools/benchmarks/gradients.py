@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-import bench_neighborhood
 import block_sparse_peers as peers
+import neighborhood
 import torch
-from bench_block_sparse import BLOCK_128, LONG, OURS, PORTABLE, WAN_480P, WAN_720P, judge, race
+from block_sparse import BLOCK_128, LONG, OURS, PORTABLE, WAN_480P, WAN_720P, judge, race
 from block_sparse_peers import CUDNN, FASTVIDEO, KPAGE, Problem, plain
 from timing import device_ms, portable, print_machine
 
@@ -130,7 +130,7 @@ def window_case(case) -> dict[str, float]:
 
 def windows(present) -> None:
     for label, target in WINDOW_TARGETS.items():
-        judge(window_case(bench_neighborhood.CASES[label]), OURS, [NATTEN], target)
+        judge(window_case(neighborhood.CASES[label]), OURS, [NATTEN], target)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each function is compiled in one process and loaded in another, where one thing 
 that torch can save is kept, which is more than it keeps by default.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -74,12 +75,15 @@ def load(folder, inputs):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("saved", nargs="?", help=argparse.SUPPRESS)
+    saved = parser.parse_args().saved
     torch._dynamo.config.enable_aot_compile = True
     os.environ["NUMBER"] = str(NUMBER)
     dist.init_process_group("fake", rank=NUMBER, world_size=4, store=FakeStore())
     inputs = Model(), torch.full((2, 2), 3.0)
     if IS_LOADING:
-        load(sys.argv[1], inputs)
+        load(saved, inputs)
     else:
         with tempfile.TemporaryDirectory() as folder:
             save(folder, inputs)

@@ -1,4 +1,4 @@
-"""Judges what the processes of prove_adoption.py found for one workload."""
+"""Judges what the processes of adoption.py found for one workload."""
 
 import re
 from collections import Counter

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
-import bench_neighborhood
+import neighborhood
 import torch
 from timing import print_machine, verdict
 from torch.cuda.green_contexts import GreenContext
@@ -39,10 +39,10 @@ def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def windows(case: bench_neighborhood.Case, tiled: bool = False) -> Run:
-    tensors = bench_neighborhood.inputs(1, case.grid, case.heads, case.dim, torch.bfloat16, "cuda")
+def windows(case: neighborhood.Case, tiled: bool = False) -> Run:
+    tensors = neighborhood.inputs(1, case.grid, case.heads, case.dim, torch.bfloat16, "cuda")
     if tiled:
-        tensors = bench_neighborhood.tile_inputs(*tensors)
+        tensors = neighborhood.tile_inputs(*tensors)
         return partial(ops.fna3d, *tensors, shape=case.grid, window=[case.window] * 3)
     return partial(getattr(ops, f"na{len(case.grid)}d"), *tensors, case.window, case.stride)
 
@@ -69,9 +69,9 @@ def swiglu(tokens: int) -> Run:
 
 
 CASES: dict[str, Callable[[], Run]] = {
-    **{name: partial(windows, case) for name, case in bench_neighborhood.CASES.items()},
-    "few-columns": partial(windows, bench_neighborhood.Case((121, 32, 32), 4, 64, 11)),
-    "fna3d": partial(windows, bench_neighborhood.CASES["ltx2"], tiled=True),
+    **{name: partial(windows, case) for name, case in neighborhood.CASES.items()},
+    "few-columns": partial(windows, neighborhood.Case((121, 32, 32), 4, 64, 11)),
+    "fna3d": partial(windows, neighborhood.CASES["ltx2"], tiled=True),
     "swiglu": partial(swiglu, 49 * 16384),
     "blocks": partial(blocks, 624, 12, even=True),
     "blocks-paced": partial(blocks, 2048, 4, even=True),

@@ -1,4 +1,4 @@
-"""One process of prove_adoption.py: `ROLE WORKLOAD FOLDER SCRATCH COUNT`. It prints JSON.
+"""One process of adoption.py: `ROLE WORKLOAD FOLDER SCRATCH COUNT`. It prints JSON.
 
 Only its environment says whether jitkern records, serves or is absent.
 """

@@ -1,5 +1,6 @@
 """How long `jitkern warm` takes. Needs no GPU."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ def warm(cache: str, *flags: str) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(len(os.sched_getaffinity(0)), "cores")
     with tempfile.TemporaryDirectory() as folder:
         warm(f"{folder}/serial", "--jobs", "1")

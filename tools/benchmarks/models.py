@@ -28,7 +28,7 @@ from jitkern.integrations.diffusers import (
     enable_wan_fusions,
 )
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support import models
 from tests.support.ltx2 import assert_same, every_fusion_applied, normal, stock
 

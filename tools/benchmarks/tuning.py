@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from unittest import mock
 
-import bench_block_sparse as block_sparse
-import bench_neighborhood as neighborhood
+import block_sparse
+import neighborhood
 import torch
 from block_sparse_peers import Problem
 from timing import device_ms, print_machine, verdict

@@ -32,7 +32,7 @@ import adoption_verdict
 from adoption_worker import LARGE, ONE_SIZE, short_hash
 from kernel_files import OFFLINE
 
-TOOLS = Path(__file__).resolve().parent
+HERE = Path(__file__).resolve().parent
 STAGES = ("record", "warm", "serve")
 WORKLOADS = (*ONE_SIZE, *LARGE)
 CHECK = """
@@ -74,7 +74,7 @@ class Proof:
 
     def run(self, role, arguments, **variables):
         """Keep the process's last line, which is JSON, or `None` if it failed."""
-        path = filter(None, [str(TOOLS.parent), os.environ.get("PYTHONPATH")])
+        path = filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")])
         environment = {
             **{n: v for n, v in os.environ.items() if not n.startswith("JITKERN_")},
             **OFFLINE,
@@ -110,7 +110,7 @@ class Proof:
 
     def worker(self, role, **variables):
         job = role, self.name, self.options.folder, self.scratch, self.options.sizes
-        self.run(role, [TOOLS / "adoption_worker.py", *job], **variables)
+        self.run(role, [HERE / "adoption_worker.py", *job], **variables)
 
     def strict(self, role):
         exact = {"JITKERN_EXACT": 1} if role == "exact" else {}

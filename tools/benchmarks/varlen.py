@@ -3,6 +3,7 @@
 Triton and CuPy are made unimportable when JITKERN_STRICT=1, so that it measures a serving worker.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -28,7 +29,7 @@ def cold_ms(grid: tuple[int, int, int]) -> float:
 
 
 def metadata() -> None:
-    command = [sys.executable, __file__, "first-metadata"]
+    command = [sys.executable, __file__, "--first-metadata"]
     firsts = [round(float(subprocess.check_output(command)), 2) for _ in range(7)]
     first = statistics.median(firsts)
     print(f"metadata, first call in each of 7 new processes: {firsts} ms")
@@ -82,7 +83,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["first-metadata"]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first-metadata", action="store_true", help=argparse.SUPPRESS)
+    if parser.parse_args().first_metadata:
         print(cold_ms(GRID))
     else:
         main()

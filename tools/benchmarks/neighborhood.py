@@ -13,7 +13,7 @@ from timing import device_ms, portable, print_machine, verdict
 
 from jitkern import ops
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.neighborhood import (
     assert_accurate,
     from_tiles,

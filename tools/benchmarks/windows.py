@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitkern import ops
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.neighborhood import assert_accurate, inputs, sample
 
 HEADS, DIMS = 16, (32, 64, 128)

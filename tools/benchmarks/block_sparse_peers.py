@@ -1,4 +1,4 @@
-"""The problems that bench_block_sparse.py times, and other libraries' ways to solve them."""
+"""The problems that block_sparse.py times, and other libraries' ways to solve them."""
 
 import math
 import sys
@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 import jitkern
 from jitkern import ops
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 from tests.support import block_sparse as plain
 
 DIM = 128

@@ -3,6 +3,7 @@
 The entries are copies of a real one under other keys, all of its op and arch: the worst layout.
 """
 
+import argparse
 import contextlib
 import itertools
 import os
@@ -166,5 +167,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))
