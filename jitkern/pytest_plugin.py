@@ -47,13 +47,19 @@ def _count(event: str) -> int:
 @pytest.fixture
 def jitkern_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[TemporaryCache]:
     """An empty kernel cache with default settings, for this test and the processes it starts."""
+    from jitkern._adopt.patching import temporary_adoptions
     from jitkern._base.memo import set_aside
     from jitkern._base.settings import VARIABLES, log
     from jitkern._declare.registry import temporary_declarations
 
     path = tmp_path_factory.mktemp("jitkern")
     level = log.level
-    with pytest.MonkeyPatch.context() as patch, set_aside(), temporary_declarations():
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        set_aside(),
+        temporary_declarations(),
+        temporary_adoptions(),
+    ):
         for name, variable in VARIABLES.items():
             if name != "log" and variable in os.environ:
                 patch.delenv(variable)

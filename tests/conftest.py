@@ -91,7 +91,7 @@ def shared_entry(jitkern_cache, _session_cache, _compiler):
     tiers = Tiers(current_settings(_session_cache))
 
     def entry(variant, arch):
-        return obtain(tiers, variant.kernel._key(variant, arch), _compiler.compile)[0]
+        return obtain(tiers, variant.key(arch), _compiler.compile)[0]
 
     return entry
 

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import os
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,6 @@ from jitkern._adopt.startup import after_import, pass_on
 from jitkern._base.errors import JitkernError
 from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
-from jitkern._declare.registry import adoptions
 
 Original = Callable[..., Any]  # what a replacement is given first
 
@@ -23,6 +23,15 @@ _active: dict[str, "Patches"] = {}
 
 class Patches(ExitStack):
     """Closing it undoes them all, as the pytest fixture does."""
+
+    owner: str | None = None  # the module whose import asked for them
+
+    def set(self, holder: object, name: str, value: object) -> None:
+        if name in vars(holder):
+            self.callback(setattr, holder, name, vars(holder)[name])
+        else:
+            self.callback(delattr, holder, name)
+        setattr(holder, name, value)
 
     def when_imported(self, module: str, action: Callable[[ModuleType], object]) -> None:
         def act(loaded: ModuleType) -> None:
@@ -58,8 +67,7 @@ class Patches(ExitStack):
                     args, options = call.args, call.kwargs
                 return replacement(original, *args, **options)
 
-            setattr(holder, name, wrapper if original is before else type(before)(wrapper))
-            self.callback(setattr, holder, name, before)
+            self.set(holder, name, wrapper if original is before else type(before)(wrapper))
 
         self.when_imported(module, replace)
 
@@ -70,8 +78,20 @@ def begin(name: str, owner: str | None) -> Patches | None:
         return None
     patches.callback(_active.pop, name)
     patches.callback(pass_on(name))
-    adoptions.append((owner, patches.close))
+    patches.owner = owner
     return patches
+
+
+@contextmanager
+def temporary_adoptions() -> Iterator[None]:
+    """Undo the adoptions made inside, unless the module that asked for them stays imported."""
+    before = list(_active.values())
+    try:
+        yield
+    finally:
+        for patches in reversed([one for one in _active.values() if one not in before]):
+            if patches.owner not in sys.modules:
+                patches.close()
 
 
 def can_write(folder: Path) -> bool:

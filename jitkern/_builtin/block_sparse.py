@@ -5,8 +5,8 @@ from typing import Any
 
 from jitkern._builtin.candidates import block_sparse_candidates
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
 
 FOLDER = SOURCES / "block_sparse"

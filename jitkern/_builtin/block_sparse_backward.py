@@ -11,8 +11,8 @@ from jitkern._builtin.block_sparse import (
     token_strides,
 )
 from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, DIMS, HOPPER_HEADERS
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 
 OP = "block_sparse_attn_backward"
 LINK_WORDS = 4

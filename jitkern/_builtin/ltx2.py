@@ -3,8 +3,8 @@
 from typing import Any
 
 from jitkern._builtin.common import HOPPER_HEADERS, RASTER_AXES, SOURCES
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
 
 _FOLDER = SOURCES / "ltx2"

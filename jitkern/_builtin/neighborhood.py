@@ -15,8 +15,8 @@ from jitkern._builtin.common import (
     SOURCES,
     ceil_div,
 )
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 from jitkern._model.signature import TensorMap
 
 _FOLDER = SOURCES / "neighborhood"

@@ -2,8 +2,8 @@
 
 from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, SOURCES
 from jitkern._builtin.neighborhood import AXIS_FIELDS, HEAD_SIZES, TILED_AXES
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 
 _FOLDER = SOURCES / "neighborhood"
 

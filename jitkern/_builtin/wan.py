@@ -3,8 +3,8 @@
 from typing import Any
 
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, SOURCES
+from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import Family, families
 
 OP = "wan_fusions"
 WIDTHS = (2048, 4096, 8192)  # for the 1.3B, 5B and 14B models

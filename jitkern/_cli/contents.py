@@ -88,9 +88,9 @@ def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = N
         {
             "op": kernel.op,
             "source": str(kernel.source),
-            "compiler": kernel._compiler,
-            "archs": kernel._arch_text(),
-            "variants": [{"tile": v.tile, **v._values()} for v in kernel.variants()],
+            "compiler": kernel.compiler,
+            "archs": kernel.arch_text(),
+            "variants": [{"tile": v.tile, **v.values()} for v in kernel.variants()],
         }
         for kernel in kernels
     ]
@@ -103,7 +103,7 @@ def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = N
         family = list(group)
         variants = [variant for kernel in family for variant in kernel.variants()]
         dtypes = [v.dtype for v in variants if v.dtype != NO_DTYPE] or [NO_DTYPE]
-        choices = dtypes, [f"{k._compiler} {k._arch_text()}" for k in family]
+        choices = dtypes, [f"{k.compiler} {k.arch_text()}" for k in family]
         table.append(
             [op, len(family), len(variants), *(", ".join(dict.fromkeys(c)) for c in choices)]
         )

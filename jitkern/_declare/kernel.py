@@ -1,41 +1,40 @@
-"""The declaration of a kernel: the one list from which warm-up, listing and launching derive."""
+"""`Kernel`: reads and checks a declaration, and gives its variants."""
 
-import hashlib
 import itertools
 import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.origins import declaring_module
 from jitkern._cuda.devices import arch_of, with_devices_read
+from jitkern._declare.declaration import (
+    MAX_VARIANTS,
+    TOO_MANY,
+    Config,
+    Declaration,
+    constant_choices,
+    listed,
+)
 from jitkern._declare.languages import language_of, needs_clusters
-from jitkern._declare.registry import BUILT_IN, declared
 from jitkern._declare.variant import Variant
-from jitkern._model.arch import OLDEST, arch_name, arch_names, parse_archs
+from jitkern._model.arch import OLDEST, parse_archs
 from jitkern._model.dtypes import parse_dtype
-from jitkern._model.key import NO_DTYPE, NO_TILE, Constant, Key, is_op_name
+from jitkern._model.key import NO_DTYPE, NO_TILE, Constant, is_op_name
 from jitkern._model.signature import Arg, TensorMap
-from jitkern._sources.files import Sources
-
-if TYPE_CHECKING:
-    from jitkern._declare.tuning.autotuner import Autotuner
-
-MAX_VARIANTS = 10_000
 
 Run = TypeVar("Run", bound=Callable[..., Any])
-Config = Mapping[str, Any]
 
-_MOST_LISTED = 10 * MAX_VARIANTS  # choices may repeat
-_TOO_MANY = f"a kernel has 1 to {MAX_VARIANTS} variants; pass sizes at run time"
 _MAX_BOX_SIDE = 256
 
+declared: list["Kernel"] = []
 
-class Kernel:
+
+class Kernel(Declaration):
     """Declares a kernel. Nothing is read, compiled or loaded until a variant is used.
 
     Args:
@@ -81,42 +80,38 @@ class Kernel:
         self.op = op
         self.source = _as_opened(folder / source)
         self._declaring_file = caller or ""
-        self._function = entry or op
-        self._options = options or {}
-        self._where = where
-        self._autotuner: Autotuner | None = None
-        self._args = dict(args)
-        self._snapshot: Memo[None, tuple[Sources, str]] = Memo()
+        self.function = entry or op
+        self.options = options or {}
+        self.where = where
+        self.args = dict(args)
+        self._snapshot = Memo()
         self._variants: dict[str, Variant] = {}
         self._by_spelling: dict[tuple[object, ...], Variant] = {}
         try:
-            self._language = language = language_of(self.source)
-            self._compiler = language.kind.name
+            self.language = language = language_of(self.source)
             self._include_dirs = [(folder / d).absolute() for d in listed(include_dirs)]
-            self._archs = _parse_range(archs)
-            if not callable(self._options):
-                self._options = language.options(self._options)
-            self._dtypes = _dtype_choices(dtypes)
-            self._tiles = _name_tiles(listed(tiles))
-            self._constants = {k: constant_choices(k, v) for k, v in (constants or {}).items()}
-            self._types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
+            self.archs = _parse_range(archs)
+            if not callable(self.options):
+                self.options = language.options(self.options)
+            self.dtypes = _dtype_choices(dtypes)
+            self.tiles = _name_tiles(listed(tiles))
+            self.constants = {k: constant_choices(k, v) for k, v in (constants or {}).items()}
+            self.types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
             self._axes = {
-                "dtype": _by_repr(self._dtypes or [NO_DTYPE]),
-                "tile": _by_repr(self._tiles),
-                **{name: _by_repr(v) for name, v in (self._constants | self._types).items()},
+                "dtype": _by_repr(self.dtypes or [NO_DTYPE]),
+                "tile": _by_repr(self.tiles),
+                **{name: _by_repr(v) for name, v in (self.constants | self.types).items()},
             }
-            self._candidates = candidates if callable(candidates) else self._configs(candidates)
+            self.candidates = (
+                candidates if callable(candidates) else self.checked_configs(candidates)
+            )
             self._check()
         except ValueError as error:
             raise ValueError(f"kernel {op}: {error}") from None
-        self._module = declaring_module(sys._getframe(1))
+        self.module = declaring_module(sys._getframe(1))
         # 1, 1.0 and True are one key of a dict, and so are 0.0 and -0.0.
-        self._has_equal_choices = any(len(set(v)) < len(v) for v in self._constants.values())
+        self._has_equal_choices = any(len(set(v)) < len(v) for v in self.constants.values())
         declared.append(self)
-
-    @property
-    def _is_built_in(self) -> bool:
-        return (self._module or "").startswith(BUILT_IN)
 
     def __repr__(self) -> str:
         return f"<jitkern.Kernel {self.op} from {self.source.name}>"
@@ -132,14 +127,14 @@ class Kernel:
         except KeyError:
             pass
         except TypeError:  # a tile given as a list or a mapping
-            return self._find(dtype, tile, choices)
-        found = self._find(dtype, tile, choices)
+            return self.find(dtype, tile, choices)
+        found = self.find(dtype, tile, choices)
         return found if self._has_equal_choices else self._by_spelling.setdefault(spelling, found)
 
     def variants(self, arch: object = None) -> list[Variant]:
         """Every declared variant, or those that run on `arch`."""
         number = None if arch is None else arch_of(arch)
-        if number is not None and number not in self._archs:
+        if number is not None and number not in self.archs:
             return []
         return list(map(self._variant, self._combinations()))
 
@@ -171,25 +166,17 @@ class Kernel:
 
         return decorate
 
-    def _configs(self, candidates: object) -> list[dict[str, Any]]:
-        if not (configs := listed(candidates)):
-            return []
-        with importing:
-            from jitkern._declare.tuning.candidates import checked_configs
-
-        return checked_configs(self, configs)
-
     def _combinations(self) -> Iterator[tuple[Any, ...]]:
         return filter(self._wanted, itertools.product(*(v.values() for v in self._axes.values())))
 
     def _values(self, chosen: Sequence[Any]) -> dict[str, Any]:
         values = dict(zip(self._axes, chosen, strict=True))
-        return {**self._tiles[values.pop("tile")], **values}
+        return {**self.tiles[values.pop("tile")], **values}
 
     def _wanted(self, chosen: Sequence[Any]) -> bool:
-        return self._where is None or self._where(self._values(chosen))
+        return self.where is None or self.where(self._values(chosen))
 
-    def _find(self, dtype: object, tile: object, choices: Mapping[str, object]) -> Variant:
+    def find(self, dtype: object, tile: object, choices: Mapping[str, object]) -> Variant:
         axes = self._axes
         if unknown := sorted(choices.keys() - axes.keys()):
             known = ", ".join(list(axes)[2:]) or "none"
@@ -200,7 +187,7 @@ class Kernel:
             value = given.get(name)
             if value is None and len(declared_choices) == 1:
                 [value] = declared_choices.values()
-            elif value not in (None, NO_DTYPE) and (name == "dtype" or name in self._types):
+            elif value not in (None, NO_DTYPE) and (name == "dtype" or name in self.types):
                 value = parse_dtype(value)
             if (spelt := repr(value)) not in declared_choices:
                 spelt = next((k for k, choice in declared_choices.items() if choice == value), "")
@@ -214,7 +201,7 @@ class Kernel:
 
     def _tile_name(self, tile: object) -> str | None:
         if isinstance(tile, Mapping):
-            return next((name for name, sizes in self._tiles.items() if sizes == tile), str(tile))
+            return next((name for name, sizes in self.tiles.items() if sizes == tile), str(tile))
         if isinstance(tile, tuple | list):
             return "x".join(map(str, tile))
         return None if tile is None else str(tile).lower()
@@ -222,96 +209,48 @@ class Kernel:
     def _variant(self, chosen: tuple[Any, ...]) -> Variant:
         if (name := repr(chosen)) not in self._variants:
             values = self._values(chosen)
-            types = {k: values[k] for k in self._types}
+            types = {k: values[k] for k in self.types}
             constants = {k: v for k, v in values.items() if k != "dtype" and k not in types}
-            if self._dtypes:
+            if self.dtypes:
                 types["T"] = values["dtype"]
             self._variants.setdefault(name, Variant(self, chosen[0], chosen[1], constants, types))
         return self._variants[name]
 
-    def _key(self, variant: Variant, arch: int, environment: Mapping[str, str] = os.environ) -> Key:
-        if arch not in self._archs:
-            raise ValueError(f"{self.op} runs on {self._arch_text()}, not on {arch_name(arch)}")
-        options = self._options
-        if callable(options) or variant._config:
-            given = options({**variant._values(), "arch": arch}) if callable(options) else options
-            changed = {k: v for k, v in variant._config.items() if k not in variant.constants}
-            kept = {k: v for k, v in {**given, **changed}.items() if changed.get(k, ()) is not None}
-            try:
-                options = self._language.options(kept)
-            except ValueError as error:
-                raise ValueError(f"kernel {self.op}: {error}") from None
-        (files, _), owner = self._snapshot.once(None, self._read)
-        self._language.refuse_changes(files, self._function)
-        if values := self._variables(environment):
-            options = {**options, "environment": values}
-        return Key(
-            op=self.op,
-            dtype=variant.dtype,
-            tile=variant.tile,
-            arch=arch,
-            compiler=self._compiler,
-            function=self._function,
-            args=variant._args,
-            constants=dict(variant.constants),
-            types=variant._types,
-            options=options,
-            files=files,
-            owner=owner,
-            module=None if self._is_built_in else self._module,
-        )
-
-    def _variables(self, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """The environment variables that the source reads, and that are set."""
-        (_, names), _ = self._snapshot.once(None, self._read)
-        return {name: environment[name] for name in names if name in environment}
-
-    def _read(self) -> tuple[Sources, str]:
-        """The sources, and a name that tells this declaration from another project's."""
-        places = f"{os.path.realpath(self.source)}\0{os.path.realpath(self._declaring_file)}"
-        owner = hashlib.sha256(os.fsencode(places)).hexdigest()[:16]
-        return self._language.snapshot(self.source, self._include_dirs, self._function), owner
-
-    def _arch_text(self) -> str:
-        if isinstance(self._archs, range):
-            return f"{arch_name(self._archs.start)}+"
-        return arch_names(self._archs)
-
     def _check(self) -> None:
-        tile_names = next(iter(self._tiles.values()))
-        names = [*self._args, *tile_names, *self._constants, *self._types]
-        for name in [*names, *self._function.split("::")]:
+        tile_names = next(iter(self.tiles.values()))
+        names = [*self.args, *tile_names, *self.constants, *self.types]
+        for name in [*names, *self.function.split("::")]:
             if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
                 raise ValueError(
                     f"{name!r:.80} cannot be the name of a function, argument or value"
                 )
-        values = names[len(self._args) :]
+        values = names[len(self.args) :]
         for name in values:
             if names.count(name) > 1 or name in ("T", "dtype", "tile", "arch"):
                 raise ValueError(f"the name {name} is reserved or is used twice")
         if not 0 < math.prod(map(len, self._axes.values())) <= MAX_VARIANTS:
-            raise ValueError(_TOO_MANY)
+            raise ValueError(TOO_MANY)
         first = next(self._combinations(), None)
         if first is None:
             raise ValueError("`where` leaves out every variant")
-        args = self._variant(first)._args
+        args = self._variant(first).args
         kinds = {arg.kind for arg in args}
         if kinds <= {"scalar"}:
             raise ValueError("at least one argument must be an array, which gives the device")
-        if "tensor_map" in kinds and min(self._archs) < 90:
+        if "tensor_map" in kinds and min(self.archs) < 90:
             raise ValueError("tensor maps need archs='sm_90+' or newer")
-        if not self._language.splits_boxes and self._largest_box_side() > _MAX_BOX_SIDE:
+        if not self.language.splits_boxes and self._largest_box_side() > _MAX_BOX_SIDE:
             for chosen in self._combinations():
-                _check_boxes(self._variant(chosen)._args)
-        if not callable(self._options) and needs_clusters(self._options):
-            self._archs = _with_clusters(self._archs)
+                _check_boxes(self._variant(chosen).args)
+        if not callable(self.options) and needs_clusters(self.options):
+            self.archs = _with_clusters(self.archs)
 
     def _largest_box_side(self) -> int:
         """The largest side of a tensor map's box, found without making every variant (slow)."""
-        sides = {side for a in self._args.values() if isinstance(a, TensorMap) for side in a.box}
+        sides = {side for a in self.args.values() if isinstance(a, TensorMap) for side in a.box}
         sizes: list[object] = [*sides]
         for name in (side for side in sides if isinstance(side, str)):
-            sizes += self._constants.get(name) or [tile.get(name) for tile in self._tiles.values()]
+            sizes += self.constants.get(name) or [tile.get(name) for tile in self.tiles.values()]
         return max((size for size in sizes if isinstance(size, int)), default=0)
 
 
@@ -337,15 +276,6 @@ def _as_opened(path: Path) -> Path:
     return plain
 
 
-def listed(value: Any) -> list[Any]:
-    """`value` as a list. A lone value counts as a list of one."""
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        return [value]
-    if len(values := list(itertools.islice(value, _MOST_LISTED + 1))) > _MOST_LISTED:
-        raise ValueError(_TOO_MANY)
-    return values
-
-
 def _by_repr(choices: Iterable[Any]) -> dict[str, Any]:
     return {repr(choice): choice for choice in choices}
 
@@ -358,16 +288,6 @@ def _parse_range(archs: object) -> Sequence[int]:
 
 def _dtype_choices(dtypes: object) -> list[str]:
     return list(dict.fromkeys(map(parse_dtype, listed(dtypes))))
-
-
-def constant_choices(name: str, choices: object) -> list[Constant]:
-    values = listed(choices)
-    for value in values:
-        whole = type(value) is int and -(2**63) < value < 2**63
-        finite = type(value) is float and math.isfinite(value)
-        if not (whole or finite or type(value) in (bool, str)):
-            raise ValueError(f"{name} must be a bool, string or finite number, not {value!r:.80}")
-    return list(_by_repr(values).values())
 
 
 def _name_tiles(tiles: Sequence[Any]) -> dict[str, dict[str, int]]:

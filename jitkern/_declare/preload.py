@@ -44,16 +44,16 @@ def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
 def _chosen_candidates(kernel: Kernel, ordinal: int) -> list[Variant]:
     """What autotuning chose on this model of GPU, in place of the declared variants."""
     device = device_info(ordinal)
-    problems = stored_problems(kernel, device.arch, current_settings())
+    problems = stored_problems(kernel.variants(device.arch), device.arch, current_settings())
     winners = (one.winner(look_up(one.entry_key)) for one in problems if one.gpu == device.name)
-    return list(dict.fromkeys(winner for winner in winners if winner and winner._config))
+    return list(dict.fromkeys(winner for winner in winners if winner and winner.config))
 
 
 def _load_cached(kernel: Kernel, arch: int, ordinal: int) -> int:
     loaded = 0
     for variant in [*kernel.variants(arch), *_chosen_candidates(kernel, ordinal)]:
         try:
-            if look_up(kernel._key(variant, arch)):
+            if look_up(variant.key(arch)):
                 variant.load(ordinal)
                 loaded += 1
         except (CompileError, DriverError, OSError) as error:

@@ -1,9 +1,11 @@
 """One variant of a kernel: the object that is compiled, loaded and launched."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jitkern._base.errors import CacheMiss, OutOfDeviceMemory
 from jitkern._base.events import count, warn_once
@@ -16,23 +18,19 @@ from jitkern._cuda.arguments import check_arguments, check_grid, in_order
 from jitkern._cuda.devices import arch_of, cuda_ordinal
 from jitkern._cuda.driver import device_facts, is_device_fault
 from jitkern._cuda.launcher import Bound, Launcher
-from jitkern._declare.registry import families
+from jitkern._declare.declaration import Declaration, families
 from jitkern._model.arch import OLDEST, arch_name
 from jitkern._model.key import Constant, Key
 from jitkern._model.signature import resolve_arg
-
-if TYPE_CHECKING:
-    from jitkern._declare.kernel import Kernel
 
 
 def record_declared(what: "Variant | Mapping[str, Any]", arch: int) -> None:
     """If this process records, add a variant, or a use of a built-in op (see `Family`)."""
     if (manifest := current_settings().record) and arch >= OLDEST:
         with importing:
-            from jitkern._declare.rows import variant_row
             from jitkern._manifest.recording import record
 
-        row = variant_row(what._default, arch, manifest) if isinstance(what, Variant) else what
+        row = what.default.row(arch, manifest) if isinstance(what, Variant) else what
         record("declared", {**row, "arch": arch_name(arch)})
 
 
@@ -41,7 +39,7 @@ class Variant:
 
     def __init__(
         self,
-        kernel: "Kernel",
+        kernel: Declaration,
         dtype: str,
         tile: str,
         constants: dict[str, Constant],
@@ -53,17 +51,17 @@ class Variant:
         self.dtype = dtype
         self.tile = tile
         self.constants: Mapping[str, Constant] = MappingProxyType(constants)
-        self._types = types
-        self._args = tuple(resolve_arg(k, x, types, constants) for k, x in kernel._args.items())
+        self.types = types
+        self.args = tuple(resolve_arg(k, x, types, constants) for k, x in kernel.args.items())
         # A candidate for autotuning has the declared variant that it changes, and the changes.
-        self._default, self._config = default or self, config or {}
+        self.default, self.config = default or self, config or {}
         self._launchers: Memo[int, Launcher] = Memo()
         self._usable: Memo[int, bool] = Memo()
         self._unrolled: dict[int, Launcher] = {}  # those that a generated `launch` serves
 
     def __repr__(self) -> str:
         values = ", ".join(
-            f"{name}={value}" for name, value in (self._values() | self._config).items()
+            f"{name}={value}" for name, value in (self.values() | self.config).items()
         )
         return f"<jitkern.Variant {self.kernel.op}: {values}>"
 
@@ -76,7 +74,7 @@ class Variant:
         if unrolled := vars(self).get("launch"):  # the caller has kept this method from earlier
             unrolled(grid, *args, **named)
         else:
-            self._checked_launch(grid, in_order(self.kernel.op, self._args, args, named))
+            self._checked_launch(grid, in_order(self.kernel.op, self.args, args, named))
 
     def compile(self, arch: object) -> bytes:
         """The cubin for `arch`, from the cache or compiled into it. Needs no GPU."""
@@ -98,14 +96,14 @@ class Variant:
             # With another setting, as on another arch, the same program would load it.
             until_configured.once(self, lambda: record_declared(self, device_facts(ordinal).arch))
             return False
-        return self._loads(ordinal)
+        return self.loads(ordinal)
 
-    def _loads(self, ordinal: int) -> bool:
+    def loads(self, ordinal: int) -> bool:
         usable = self._usable.get(ordinal)
         return self._attempt(ordinal) if usable is None else usable
 
     def _attempt(self, ordinal: int) -> bool:
-        if (arch := device_facts(ordinal).arch) not in self.kernel._archs:
+        if (arch := device_facts(ordinal).arch) not in self.kernel.archs:
             record_declared(self, arch)  # on another arch, the same program would load it
             return self._usable.setdefault(ordinal, False)
         try:
@@ -124,20 +122,53 @@ class Variant:
         self._usable[ordinal] = True
         return True
 
-    def _values(self) -> dict[str, Any]:
-        named_types = {name: dtype for name, dtype in self._types.items() if name != "T"}
+    def values(self) -> dict[str, Any]:
+        named_types = {name: dtype for name, dtype in self.types.items() if name != "T"}
         return {"dtype": self.dtype, **self.constants, **named_types}
 
-    def _is_available(self, arch: int) -> bool:
+    def key(self, arch: int, environment: Mapping[str, str] = os.environ) -> Key:
+        kernel = self.kernel
+        if arch not in kernel.archs:
+            raise ValueError(f"{kernel.op} runs on {kernel.arch_text()}, not on {arch_name(arch)}")
+        options = kernel.options
+        if callable(options) or self.config:
+            given = options({**self.values(), "arch": arch}) if callable(options) else options
+            changed = {k: v for k, v in self.config.items() if k not in self.constants}
+            kept = {k: v for k, v in {**given, **changed}.items() if changed.get(k, ()) is not None}
+            try:
+                options = kernel.language.options(kept)
+            except ValueError as error:
+                raise ValueError(f"kernel {kernel.op}: {error}") from None
+        (files, _), owner = kernel.snapshot()
+        kernel.language.refuse_changes(files, kernel.function)
+        if values := kernel.variables(environment):
+            options = {**options, "environment": values}
+        return Key(
+            op=kernel.op,
+            dtype=self.dtype,
+            tile=self.tile,
+            arch=arch,
+            compiler=kernel.compiler,
+            function=kernel.function,
+            args=self.args,
+            constants=dict(self.constants),
+            types=self.types,
+            options=options,
+            files=files,
+            owner=owner,
+            module=None if kernel.is_built_in else kernel.module,
+        )
+
+    def is_available(self, arch: int) -> bool:
         """Whether it runs on `arch`, and may be compiled or is cached. This compiles nothing."""
-        if arch not in self.kernel._archs:
+        if arch not in self.kernel.archs:
             return False
-        may_compile = installed_version(self.kernel._compiler) and not current_settings().strict
-        return bool(may_compile or look_up(self.kernel._key(self, arch)))
+        may_compile = installed_version(self.kernel.compiler) and not current_settings().strict
+        return bool(may_compile or look_up(self.key(arch)))
 
     def _used(self, arch: int) -> Key:
         """Record this variant and give its key. Recording first covers a miss or a fallback."""
-        key = self.kernel._key(self, arch)
+        key = self.key(arch)
         record_declared(self, arch)
         return key
 
@@ -148,31 +179,38 @@ class Variant:
         try:
             entry = get(key)  # under no lock of ours, since it bounds its own waits
         except CacheMiss:
-            if self.kernel._is_built_in:
+            if self.kernel.is_built_in:
                 # The op stops here, so the recording never learns of its other kernels.
                 record_declared(self._use(), key.arch)
             raise
-        return self._launchers.once(ordinal, lambda: Launcher(str(key), entry, self._args, ordinal))
+        return self._launchers.once(ordinal, lambda: Launcher(str(key), entry, self.args, ordinal))
+
+    def row(self, arch: int, manifest: Path) -> dict[str, Any]:
+        """Its row in a manifest's "declared" section."""
+        with importing:
+            from jitkern._declare.rows import variant_row
+
+        return variant_row(self.kernel, self.tile, self.values(), arch, manifest)
 
     def _use(self) -> dict[str, Any]:
         """The use of a built-in op (see `Family`) that needs this variant, as a manifest row."""
         op = self.kernel.op
-        if not self.kernel._dtypes:
+        if not self.kernel.dtypes:
             return {"op": op}
         values = {k: v for k, v in self.constants.items() if k in families[op].traits}
         return {"op": op, "dtype": self.dtype, **({"values": values} if values else {})}
 
-    def _bind(self, grid: object, args: Sequence[Any]) -> Bound:
+    def bind(self, grid: object, args: Sequence[Any]) -> Bound:
         """Check a launch and load its kernel. The result launches it any number of times."""
         blocks = check_grid(self.kernel.op, grid)
-        first, values = check_arguments(self.kernel.op, self._args, args)
+        first, values = check_arguments(self.kernel.op, self.args, args)
         if 0 in blocks:
             return lambda bases: None
         return self._launcher(first.ordinal).bind(blocks, first, values)
 
     def _checked_launch(self, grid: object, args: Sequence[Any]) -> None:
         loaded = [one for i, one in self._launchers.copy().items() if i not in self._unrolled]
-        self._bind(grid, args)([0])
+        self.bind(grid, args)([0])
         torch = sys.modules.get("torch")
         # Not at the first launch, which a worker's first result waits for.
         if loaded and torch and any(isinstance(x, torch.Tensor) for x in args):

@@ -20,10 +20,11 @@ def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked
     """The choices that workers would find for these variants, and the candidates that they name."""
     defaults = {(one.variant, one.arch): one for one in asked}
     for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in defaults):
-        for problem in stored_problems(kernel, arch, settings):
-            default = defaults.get((problem.default, arch))
-            if default and (winner := problem.winner(would_serve(problem.entry_key, settings))):
-                yield from _wanted(problem, winner, None, default.environment)
+        variants = [v for v, a in defaults if v.kernel is kernel and a == arch and not v.config]
+        for problem in stored_problems(variants, arch, settings):
+            if winner := problem.winner(would_serve(problem.entry_key, settings)):
+                environment = defaults[problem.default, arch].environment
+                yield from _wanted(problem, winner, None, environment)
 
 
 def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Finding]:
@@ -64,12 +65,12 @@ def _untuned(rows: Iterable[Row], op: str, arch: int) -> Iterator[str]:
 
 def recorded_problems(replay: Replay, row: Row, gpu: str) -> list[Problem]:
     """A row's problem, for this GPU. There is none if its variant is no longer declared."""
-    defaults = [variant for variant in replay.named(row) if variant.kernel._candidates]
+    defaults = [variant for variant in replay.named(row) if variant.kernel.candidates]
     return [Problem(default, row["key"], gpu, replay.arch) for default in defaults]
 
 
 def _wanted(
     problem: Problem, winner: Variant, manifest: Path | None, environment: Mapping[str, str]
 ) -> Iterator[Asked | Wanted]:
-    yield Wanted(problem.entry_key, manifest, {"config": json.loads(json.dumps(winner._config))})
+    yield Wanted(problem.entry_key, manifest, {"config": json.loads(json.dumps(winner.config))})
     yield Asked(winner, problem.arch, manifest, environment)

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._base.settings import forces_portable
+from jitkern._declare.declaration import families
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.loading import home_of
-from jitkern._declare.registry import families, known_kernels, load
+from jitkern._declare.registry import known_kernels, load
 from jitkern._declare.variant import Variant
 from jitkern._manifest.ecosystems import Gap, Note, Row
 from jitkern._manifest.format import Manifest
@@ -68,8 +69,8 @@ class Replay:
     def variants(self, row: Row) -> list[Variant]:
         """What the row needs. A family that an earlier row gave whole is not given again."""
         named = self._by_op.get(row["op"]) or self._by_op.get(row["op"].lower(), [])
-        theirs = [kernel for kernel in named if not kernel._is_built_in]
-        ours = [kernel for kernel in named if kernel._is_built_in]
+        theirs = [kernel for kernel in named if not kernel.is_built_in]
+        ours = [kernel for kernel in named if kernel.is_built_in]
         if ours and "module" not in row and not _matches(theirs, row)[0]:
             return self._of_built_in(ours, row)
         return self._of_users(theirs, row)
@@ -78,8 +79,8 @@ class Replay:
         """The very variant that the row names, if it is still declared and runs on this arch."""
         kernels = self._by_op.get(row["op"], [])
         home = self._homes.get(row.get("module", ""))
-        exact = _matches([k for k in kernels if k._module == home] or kernels, row)[0]
-        return [variant for variant in exact if self.arch in variant.kernel._archs]
+        exact = _matches([k for k in kernels if k.module == home] or kernels, row)[0]
+        return [variant for variant in exact if self.arch in variant.kernel.archs]
 
     def absence(self, row: Row) -> str:
         """Why `named` may have found nothing."""
@@ -93,7 +94,7 @@ class Replay:
             others = [k for k in kernels if self._is_elsewhere(row) and k is not exact[0].kernel]
         else:
             others, exact = list(kernels), []
-        wanted = [variant for variant in exact if self.arch in variant.kernel._archs]
+        wanted = [variant for variant in exact if self.arch in variant.kernel.archs]
         wanted, any_agree = self._agreeing(others, row, family.traits, wanted)
         if not exact and not any_agree:
             raise ValueError(cause or f"{row['op']} has no such kernel for {arch_name(self.arch)}")
@@ -104,8 +105,8 @@ class Replay:
     def _of_users(self, kernels: Sequence[Kernel], row: Row) -> list[Variant]:
         home = self._homes.get(row.get("module", ""))
         # A declaration may have moved, but not into a module whose own rows name its kernels.
-        free = [k for k in kernels if home is None or k._module not in self._homes.values()]
-        exact, cause = _matches([k for k in kernels if home and k._module == home], row)
+        free = [k for k in kernels if home is None or k.module not in self._homes.values()]
+        exact, cause = _matches([k for k in kernels if home and k.module == home], row)
         if not exact and not cause:
             exact, cause = _matches(free, row)
         if not exact:
@@ -113,19 +114,19 @@ class Replay:
             known = ", ".join(sorted(self._by_op))
             absent = f"no {row['op']}{source} is declared, only {known}; add --module"
             raise ValueError(cause or self._failures.get(row.get("module", "")) or absent)
-        wanted = [variant for variant in exact if self.arch in variant.kernel._archs]
+        wanted = [variant for variant in exact if self.arch in variant.kernel.archs]
         recorded = exact[0].kernel
-        if "arch" in row and parse_arch(row["arch"]) not in recorded._archs and not wanted:
+        if "arch" in row and parse_arch(row["arch"]) not in recorded.archs and not wanted:
             return []  # `try_load` was false there, and is here
         if wanted and not self._is_elsewhere(row):
             return wanted
         # Their constants may mean anything, so only the dtype narrows them.
         others = [k for k in kernels if k not in {variant.kernel for variant in exact}]
         for kernel in others:
-            use = {"dtype": exact[0].dtype} if exact[0].dtype in kernel._dtypes else {}
+            use = {"dtype": exact[0].dtype} if exact[0].dtype in kernel.dtypes else {}
             wanted = self._agreeing([kernel], use | {"of": row.get("environment")}, (), wanted)[0]
-        if not wanted and not any(self.arch in kernel._archs for kernel in others):
-            needs = recorded._arch_text()
+        if not wanted and not any(self.arch in kernel.archs for kernel in others):
+            needs = recorded.arch_text()
             raise ValueError(f"{recorded.op} runs on {needs}, not on {arch_name(self.arch)}")
         return wanted
 
@@ -161,7 +162,7 @@ def _matches(kernels: Sequence[Kernel], row: Row) -> tuple[list[Variant], str]:
         if row.get("source") in (None, kernel.source.name):
             try:
                 values = row.get("values", {})
-                variants.append(kernel._find(row.get("dtype"), row.get("tile"), values))
+                variants.append(kernel.find(row.get("dtype"), row.get("tile"), values))
             except ValueError as error:
                 cause = str(error)
     return variants, cause

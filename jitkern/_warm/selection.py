@@ -13,8 +13,9 @@ from jitkern._base.settings import Settings, current_settings
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
+from jitkern._declare.declaration import families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import discover, families
+from jitkern._declare.registry import discover
 from jitkern._manifest.artifacts import is_trusted
 from jitkern._manifest.ecosystems import (
     Finding,
@@ -115,7 +116,7 @@ def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str
         kernels = [kernel for kernel in kernels if kernel.op in chosen]
     items: list[_Item] = [Asked(v, a) for a in archs for k in kernels for v in k.variants(a)]
     if not items:
-        declared = "; ".join(f"{kernel.op} needs {kernel._arch_text()}" for kernel in kernels)
+        declared = "; ".join(f"{kernel.op} needs {kernel.arch_text()}" for kernel in kernels)
         raise ValueError(f"no chosen kernel runs on {arch_names(archs)}: {declared}")
     return items
 
@@ -148,7 +149,7 @@ def _unadopted(name: str, manifest: Manifest) -> Iterator[str | Note]:
 
 def _is_backward(item: _Item) -> bool:
     kernel = item.variant.kernel if isinstance(item, Asked) else None
-    return bool(kernel and kernel._is_built_in and families[kernel.op].is_backward)
+    return bool(kernel and kernel.is_built_in and families[kernel.op].is_backward)
 
 
 def _op_and_dtype(item: _Item) -> tuple[str, str]:
@@ -181,10 +182,10 @@ def _with_keys(items: Sequence[_Item]) -> Selection:
 def _keys(asked: Asked) -> list[Key]:
     """The variant's key in the recorded environment, and in this one if that sets any too."""
     variant, arch, manifest, environment = asked
-    here = variant.kernel._key(variant, arch)
+    here = variant.key(arch)
     if not (environment or (manifest and "environment" in here.options)):
         return [here]
-    then = variant.kernel._key(variant, arch, environment)
+    then = variant.key(arch, environment)
     return [then, here] if "environment" in here.options else [then]
 
 

@@ -34,11 +34,11 @@ def _of_the_code(recipe: Mapping[str, Any], path: Path) -> str:
 def _keys(kernel: Kernel, arch: int, kind: str) -> Iterator[Key]:
     """Those of the kernel's binaries, candidates included, or of its choices."""
     for variant in kernel.variants(arch):
-        if kind == kernel._language.choice_kind.name:
+        if kind == kernel.language.choice_kind.name:
             yield Problem(variant, None, "", arch).entry_key
-        elif kind == kernel._compiler:
-            candidates = candidates_of(variant, arch) if kernel._candidates else [variant]
-            yield from (kernel._key(one, arch, environment={}) for one in candidates)
+        elif kind == kernel.compiler:
+            candidates = candidates_of(variant, arch) if kernel.candidates else [variant]
+            yield from (one.key(arch, environment={}) for one in candidates)
 
 
 def staleness(
@@ -54,7 +54,7 @@ def staleness(
             keys = [
                 key
                 for kernel in kernels
-                if (kernel.op, kernel._function) == (op, function)
+                if (kernel.op, kernel.function) == (op, function)
                 for key in _keys(kernel, parse_arch(arch), compiler)
             ]
         except Exception as error:  # an unreadable source, or the user's `options` function
@@ -87,8 +87,8 @@ def staleness(
 
     def holds_an_unread_variable(recipe: Mapping[str, Any]) -> bool:
         stored = recipe["options"].get("environment", {})
-        ours = (k for k in kernels if (k.op, k._function) == (recipe["op"], recipe["entry"]))
-        return bool(stored) and all(kernel._variables(stored) != stored for kernel in ours)
+        ours = (k for k in kernels if (k.op, k.function) == (recipe["op"], recipe["entry"]))
+        return bool(stored) and all(kernel.variables(stored) != stored for kernel in ours)
 
     def is_superseded(entry: Entry) -> bool:
         # Until the installed compiler's entry exists, this one serves strict workers.

@@ -9,8 +9,10 @@ from jitkern._base.errors import JitkernError
 from jitkern._base.settings import Settings
 from jitkern._cache.lookup import get, look_up
 from jitkern._cuda.driver import DeviceInfo, is_device_fault
+from jitkern._declare.declaration import Declaration
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import discover
+from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.tuning.benchmark import build, unbuilt
 from jitkern._declare.tuning.problem import Problem
 from jitkern._manifest.format import read_manifest
@@ -53,7 +55,7 @@ def select_problems(
                 raise ValueError(f'{manifest.path}: "tuned", row {number}: {error}') from None
             problems += found
     for kernel in [] if manifests else kernels:
-        if tuner := kernel._autotuner:
+        if tuner := autotuners.get(kernel):
             for default in kernel.variants(device.arch):
                 keys = tuner.typical_keys(default, device.arch)
                 problems += (Problem(default, key, device.name, device.arch) for key in keys)
@@ -76,14 +78,14 @@ def _op_and_dtype(problem: Problem) -> tuple[str, str]:
 
 
 def _dtype_rank(problem: Problem) -> int:
-    dtypes = problem.default.kernel._dtypes
+    dtypes = problem.default.kernel.dtypes
     return dtypes.index(problem.default.dtype) if dtypes else 0
 
 
-def _is_idle(kernel: Kernel, known: Sequence[Kernel], device: DeviceInfo) -> bool:
+def _is_idle(kernel: Declaration, known: Sequence[Kernel], device: DeviceInfo) -> bool:
     """Whether a built-in kernel's calls go to a CUDA C++ one for this very arch."""
-    rivals = [k for k in known if k.op == kernel.op and k._compiler != kernel._compiler]
-    return kernel._is_built_in and any(k.variants()[0]._is_available(device.arch) for k in rivals)
+    rivals = [k for k in known if k.op == kernel.op and k.compiler != kernel.compiler]
+    return kernel.is_built_in and any(k.variants()[0].is_available(device.arch) for k in rivals)
 
 
 def solve(
@@ -113,12 +115,12 @@ def solve(
 def _solved(problem: Problem, ordinal: int, status: str) -> Result:
     kernel = problem.default.kernel
     try:
-        if kernel._autotuner is None:
+        if kernel not in autotuners:
             raise JitkernError(f"cannot tune {problem}: add the --module that autotunes it")
-        entry = kernel._autotuner.tune(problem, ordinal)
+        entry = autotuners[kernel].tune(problem, ordinal)
         problem.record(winner := problem.winner(entry))
         if winner:
-            get(kernel._key(winner, problem.arch))  # it may have been evicted since
+            get(winner.key(problem.arch))  # it may have been evicted since
     except JitkernError as error:
         return Result(problem, "failed", error=str(error))
     except Exception as error:  # the author's own functions may raise anything

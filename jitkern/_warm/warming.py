@@ -14,7 +14,7 @@ from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
 from jitkern._cuda.driver import can_load, gpu_names
-from jitkern._declare.kernel import listed
+from jitkern._declare.declaration import listed
 from jitkern._manifest import artifacts
 from jitkern._manifest.ecosystems import Note, Row, Spare, Wanted
 from jitkern._model.arch import arch_name

@@ -197,10 +197,10 @@ def test_a_late_call_adopts_and_the_fixtures_undoing_restores_torch():
     code = """
     import os, torch, torch._inductor.compile_fx as module, jitkern
     from jitkern._adopt.inductor.adoption import adopt
-    from jitkern._declare.registry import temporary_declarations
+    from jitkern._adopt.patching import temporary_adoptions
 
     before = module.fx_codegen_and_compile
-    with temporary_declarations():
+    with temporary_adoptions():
         adopt(None), jitkern.adopt_inductor()
         assert module.fx_codegen_and_compile.__wrapped__ is before
         assert os.environ["JITKERN_ADOPT"] == "inductor,triton" and not torch.cuda.is_initialized()

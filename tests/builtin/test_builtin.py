@@ -45,7 +45,7 @@ def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_p
     def buffered_keys(candidate):
         values = candidate.constants
         keys = values.get("KEYS") or values["BOX_T"] * values["BOX_H"] * values["BOX_W"]
-        return keys * candidate._config["num_stages"], values["QUERIES"]
+        return keys * candidate.config["num_stages"], values["QUERIES"]
 
     default = KERNELS[name].variants()[-1]
     assert default.constants["DIM"] == 128

@@ -31,7 +31,7 @@ def test_threads_behind_a_frozen_compile_take_over_and_compile_once(project):
     variant = project.variant()
     with ThreadPoolExecutor(5) as pool:
         frozen = project.hold(lambda: pool.submit(variant.compile, 90))
-        assert look_up(variant.kernel._key(variant, 90)) is None
+        assert look_up(variant.key(90)) is None
         cubins = set(pool.map(variant.compile, [90] * 4))
         assert not frozen.done() and len(project.compilers()) < 5
         project.release()

@@ -15,7 +15,7 @@ from tests.support.stock import stock
 
 def plant(cache, variant, arch=90, version=None):
     """Explaining compares recipes, so the binary does not matter."""
-    key = variant.kernel._key(variant, arch)
+    key = variant.key(arch)
     version = version or installed_version(key.compiler)
     launch = Launch("fill", [32, 1, 1], 0, [1, 1, 1])
     Store(cache.path).publish(Entry(key.recipe(), version, "12.8", launch, b"binary"))
@@ -93,7 +93,7 @@ def test_explain_goes_through_the_variants(jitkern_cache, project):
 
 def test_a_repeated_miss_reads_only_what_is_new(jitkern_cache, project, monkeypatch):
     variant, reads, read = project.variant(), [], Store.read
-    recipe = json.loads(json.dumps(variant.kernel._key(variant, 90).recipe()))
+    recipe = json.loads(json.dumps(variant.key(90).recipe()))
     del recipe["tile"]
     stock(jitkern_cache.path, range(20), **recipe | {"arch": "sm_80"})
     monkeypatch.setattr(Store, "read", lambda *args: reads.append(args) or read(*args))

@@ -36,7 +36,7 @@ def build(compiler, tmp_path):
         kernel = Kernel(
             "k", source=source, **{"args": {"out": "*i32"}, "options": options, **changes}
         )
-        return compiler.compile(kernel._key(kernel.variant(), arch))
+        return compiler.compile(kernel.variant().key(arch))
 
     return build
 
@@ -45,7 +45,7 @@ def build(compiler, tmp_path):
 def test_the_manuals_examples_compile_for_every_arch(compiler, tmp_path, arch):
     module = runpy.run_path(str(write_examples(tmp_path) / "my_kernels.py"))
     for kernel in (module["SCALE"], module["ADD"]):
-        entry = compiler.compile(kernel._key(kernel.variants()[0], arch))
+        entry = compiler.compile(kernel.variants()[0].key(arch))
         assert f"code for sm_{arch}" in disassemble(entry.cubin, tmp_path)
 
 

@@ -131,5 +131,5 @@ def test_two_compiles_of_internal_names_give_the_same_bytes(tmp_path):
     )
     kernel = Kernel("k", source=source, args={"x": "*i32"}, options={"threads": 1})
     with CompilerProcess() as one, CompilerProcess() as another:
-        key = kernel._key(kernel.variant(), 90)
+        key = kernel.variant().key(90)
         assert one.compile(key) == another.compile(key)

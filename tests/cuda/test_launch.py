@@ -173,7 +173,7 @@ def test_the_fast_path_accepts_only_what_the_checks_accept(driver, checked, plac
             ECHO.launch(grid, *args)
         if not checked:
             assert 0 not in check_grid("echo", grid)
-            check_arguments("echo", ECHO._args, args)
+            check_arguments("echo", ECHO.args, args)
 
     compare()
 
@@ -247,7 +247,7 @@ def test_devices_whose_binaries_differ_each_get_their_own_cluster(driver):
 def test_a_bound_launch_follows_its_base_addresses(driver):
     driver.expect("128s", "Q", "i")
     source = Array(sys.modules["torch"], 0, 32, "bfloat16", (20, 64), (256, 2), base=2)
-    bound = declared.BOX_COPY["cuda"].variant()._bind(1, [source, source._replace(base=1), 5])
+    bound = declared.BOX_COPY["cuda"].variant().bind(1, [source, source._replace(base=1), 5])
     for base in (0x1000, 0x2000):
         bound([0, 0x9000, base])
         assert driver.last_map()["address"] == base + 32
@@ -277,7 +277,7 @@ def test_sm_107_has_oversized_shared_memory(driver, shared_entry, size, modes):
     entry = entry._replace(launch=entry.launch._replace(shared_bytes=size))
     driver["capability"] = [107, 100]
     driver.expect("Q")
-    Launcher("swap", entry, variant._args, 0).send(2, 1, 1, 0, [64])
+    Launcher("swap", entry, variant.args, 0).send(2, 1, 1, 0, [64])
     assert (driver["shared_mode"], driver["launch_shared_mode"]) == modes
     assert (driver.last_launch()["shared"], driver["spread"]) == (size, modes[1])
     assert [jitkern.device_info(i).max_shared_bytes for i in (0, 1)] == [320_000, 232_448]

@@ -35,7 +35,7 @@ def key_of(folder, source, arch=90, **changes):
         "options": {"threads": 32} if source.endswith(".cu") else {},
     }
     kernel = Kernel("op", **{**fields, **changes})
-    return digest(kernel._key(kernel.variant(), arch).recipe())
+    return digest(kernel.variant().key(arch).recipe())
 
 
 @pytest.mark.parametrize(

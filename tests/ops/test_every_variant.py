@@ -8,7 +8,7 @@ import torch
 from jitkern import Variant, ops
 from jitkern._builtin import block_sparse, neighborhood
 from jitkern._declare.registry import known_kernels
-from jitkern._declare.tuning.autotuner import Autotuner
+from jitkern._declare.tuning.autotuner import Autotuner, autotuners
 from jitkern._declare.tuning.candidates import candidates_of
 from jitkern._declare.tuning.problem import Problem
 from jitkern.ops._shared import plan
@@ -155,7 +155,7 @@ SWEEPS += merge_attentions_backward, varlen_backward
 
 def swept_by(sweep):
     """A sweep is named as its op is, or with a last underscore as its ops begin."""
-    name, ours = sweep.__name__, [k for k in known_kernels() if k._is_built_in]
+    name, ours = sweep.__name__, [k for k in known_kernels() if k.is_built_in]
     return [k for k in ours if k.op == name or (name.endswith("_") and k.op.startswith(name))]
 
 
@@ -171,7 +171,7 @@ def test_every_variant_of_an_older_arch(device, monkeypatch, request, sweep):
 
 def test_the_sweeps_cover_every_op():
     swept = {kernel for sweep in SWEEPS for kernel in swept_by(sweep)}
-    assert swept == {kernel for kernel in known_kernels() if kernel._is_built_in}
+    assert swept == {kernel for kernel in known_kernels() if kernel.is_built_in}
 
 
 CALLS = {
@@ -211,13 +211,13 @@ def test_every_candidate_fits_and_is_accurate(device, monkeypatch, call):
 @pytest.mark.parametrize("device", ["interpreter"], indirect=True)
 def test_each_example_has_the_key_that_it_stands_for(device, monkeypatch, kernel):
     """Or `jitkern tune` would choose for one problem by measuring another."""
-    tuner, asked = kernel._autotuner, []
+    tuner, asked = autotuners[kernel], []
     for module in ("_block_sparse", "_neighborhood"):
         generator = f"jitkern.ops.{module}.tuning.example_generator"
         monkeypatch.setattr(generator, torch.Generator)
     monkeypatch.setattr(torch, "randn", lambda *shape, dtype, **_: torch.empty(shape, dtype=dtype))
     monkeypatch.setattr(torch, "rand", lambda *shape, **_: torch.empty(shape))
-    monkeypatch.setattr(Variant, "_bind", lambda *_: lambda bases: None)
+    monkeypatch.setattr(Variant, "bind", lambda *_: lambda bases: None)
     monkeypatch.setattr(
         plan.Plan, "choose", lambda _, *problem: asked.append(problem) or problem[0]
     )

@@ -56,7 +56,7 @@ def compiler():
 def key_of(source, **changes):
     options = {"threads": 1} if source.suffix == ".cu" else {}
     kernel = Kernel("k", source=source, args={"out": "*i32"}, options=options, **changes)
-    return kernel._key(kernel.variant(), 80)
+    return kernel.variant().key(80)
 
 
 @pytest.fixture
@@ -280,7 +280,7 @@ def test_choices_that_compare_equal_stay_apart(tmp_path, choices):
     kernel = jitkern.Kernel("k", source=source, args={"out": "*i32"}, constants={"C": choices})
     variants = [kernel.variant(C=choice) for choice in choices * 2]
     assert [repr(variant.constants["C"]) for variant in variants] == [*map(repr, choices * 2)]
-    assert len({digest(kernel._key(v, 80).recipe()) for v in variants}) == len(choices)
+    assert len({digest(v.key(80).recipe()) for v in variants}) == len(choices)
 
 
 def test_flags_may_be_any_iterable(tmp_path):
@@ -291,4 +291,4 @@ def test_flags_may_be_any_iterable(tmp_path):
         lambda values: {"threads": 1, "flags": iter(flags)},
     ):
         kernel = Kernel("k", source=source, args={"out": "*i32"}, options=options)
-        assert [kernel._key(kernel.variant(), a).options["flags"] for a in (80, 90)] == [flags] * 2
+        assert [kernel.variant().key(a).options["flags"] for a in (80, 90)] == [flags] * 2

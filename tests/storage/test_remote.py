@@ -95,7 +95,7 @@ def test_a_tier_that_hangs_is_waited_for_once_and_asked_again_later(
     monkeypatch.setattr(LocalFileSystem, "_open", hang)
     jitkern.configure(remote=warmed, remote_timeout=0.2)
     variant = built.variant()
-    key = variant.kernel._key(variant, 90)
+    key = variant.key(90)
     assert [look_up(key) for _ in range(3)] == [None] * 3
     [warning] = caplog.messages
     assert "no answer in 0.2 s" in warning

@@ -81,7 +81,7 @@ def _translate(statement):
 @functools.cache
 def _load(variant):
     """Built once for all of a run's workers, beside the cache that they share."""
-    key = variant.kernel._key(variant, 90)
+    key = variant.key(90)
     library = Path(os.environ["JITKERN_CACHE_DIR"]).with_name(f"{digest(key.recipe())}.so")
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
@@ -129,10 +129,9 @@ def _encode(arg, value):
 def launch(variant, grid, *args):
     if variant.kernel.source.suffix == ".py":
         return interpreter.launch(variant, grid, *args)
-    interpreter.check_arguments(variant._args, args)
+    interpreter.check_arguments(variant.args, args)
     values = [
-        ctypes.create_string_buffer(_encode(*pair))
-        for pair in zip(variant._args, args, strict=True)
+        ctypes.create_string_buffer(_encode(*pair)) for pair in zip(variant.args, args, strict=True)
     ]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     run = _load(variant).run

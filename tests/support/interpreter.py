@@ -65,7 +65,7 @@ def module_of(files):
 
 
 def launch(variant, grid, *args):
-    key = variant.kernel._key(variant, 80 if 80 in variant.kernel._archs else 90)
+    key = variant.key(80 if 80 in variant.kernel.archs else 90)
     check_arguments(key.args, args)
     grid = grid if isinstance(grid, tuple) else (grid,)
     if 0 not in grid:

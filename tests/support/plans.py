@@ -30,18 +30,18 @@ def _tensor_at(array, bases):
 
 
 def expose_launches(monkeypatch):
-    bind = Variant._bind
+    bind = Variant.bind
 
     def bind_to_launch(variant, grid, args):
         if not any(isinstance(x, Array) for x in args):  # not a plan's
             return bind(variant, grid, args)
         check_grid(variant.kernel.op, grid)
-        check_arguments(variant.kernel.op, variant._args, args)
+        check_arguments(variant.kernel.op, variant.args, args)
         return lambda bases: Variant.launch(
             variant, grid, *(_tensor_at(x, bases) if isinstance(x, Array) else x for x in args)
         )
 
-    monkeypatch.setattr(Variant, "_bind", bind_to_launch)
+    monkeypatch.setattr(Variant, "bind", bind_to_launch)
     monkeypatch.setattr(Variant, "_unroll", lambda *args: None)  # its function hides the method
 
 

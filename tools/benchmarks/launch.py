@@ -193,11 +193,11 @@ def attention_calls() -> dict[str, Launch]:
 def adopted_us(names: list[str], rounds: int = 7) -> dict[str, float]:
     """Host times of Triton's contenders with and without adoption, in turn."""
     from jitkern import adopt_triton
-    from jitkern._declare.registry import temporary_declarations
+    from jitkern._adopt.patching import temporary_adoptions
 
     times: dict[str, list[float]] = {}
     for adopts in (False, True) * rounds:
-        with temporary_declarations():  # which ends the adoption
+        with temporary_adoptions():  # which ends the adoption
             if adopts:
                 adopt_triton()
             calls = {name: first_call(name)[0] for name in names}

@@ -104,9 +104,9 @@ def warming(folder: Path, rows: int) -> list[str]:
 def publish_variants(cache: Path, arch: int) -> int:
     """One real binary under every variant's key. Returns their size."""
     kernel, store = runpy.run_path(str(cache.parent / "many.py"))["MANY"], Store(cache)
-    entry = compile_key(kernel._key(kernel.variant(N=0), arch))
+    entry = compile_key(kernel.variant(N=0).key(arch))
     for variant in kernel.variants():
-        store.publish(entry._replace(recipe=kernel._key(variant, arch).recipe()))
+        store.publish(entry._replace(recipe=variant.key(arch).recipe()))
     return sum(entry.size for entry in usage(store))
 
 

@@ -79,7 +79,7 @@ def times_of(run, variants, **options):
 
 
 def key_of(variant):
-    return variant.kernel._key(variant, jitkern.device_info().arch)
+    return variant.key(jitkern.device_info().arch)
 
 
 def fits(variant):
@@ -105,12 +105,12 @@ def measure(title, run, shown) -> None:
     gain, behind = times[default] / times[stored], times[stored] / times[best]
     print(
         f"{title}: default {times[default]:.3f} ms, stored {times[stored]:.3f} ms "
-        f"({describe_config(stored._config)}), gain {gain:.2f} ({verdict(gain * NOISE >= 1)})\n"
-        f"  best of {len(heats)}: {times[best]:.3f} ms ({describe_config(best._config)}), "
+        f"({describe_config(stored.config)}), gain {gain:.2f} ({verdict(gain * NOISE >= 1)})\n"
+        f"  best of {len(heats)}: {times[best]:.3f} ms ({describe_config(best.config)}), "
         f"stored / best {behind:.3f} (target {MOST_BEHIND}, {verdict(behind <= MOST_BEHIND)})"
     )
     for variant in ranked[:shown]:
-        print(f"    {heats[variant]:8.3f} {describe_config(variant._config)}")
+        print(f"    {heats[variant]:8.3f} {describe_config(variant.config)}")
 
 
 def cases():

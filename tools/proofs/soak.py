@@ -85,7 +85,7 @@ class Soak:
         )
         self.variants = kernel.variants()
         with CompilerProcess() as compiler:
-            self.entries = [compiler.compile(kernel._key(v, 90)) for v in self.variants]
+            self.entries = [compiler.compile(v.key(90)) for v in self.variants]
         assert len({entry.cubin for entry in self.entries}) == options.keys
         self.restock()
         self.sound_files = [entry.encode() for entry in self.entries]

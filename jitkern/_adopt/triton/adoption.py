@@ -10,11 +10,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from jitkern._adopt.startup import after_import, pass_on
+from jitkern._adopt.patching import begin
 from jitkern._base.locking import importing
 from jitkern._base.memo import on_forget
 from jitkern._base.origins import declaring_module
-from jitkern._declare.registry import adoptions
 
 # Their modules stay loaded, since a captured graph may hold them.
 _compiled_before: list[object] = []
@@ -36,21 +35,28 @@ def adopt(owner: str | None) -> None:
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
-    with importing:
-        from jitkern._adopt.triton import compiling, dispatch, driver, patches, torch_bmm, tuning
+    def forget() -> None:
+        _start_again(list(compiling.functions.values()), list(tuning.tuners.values()))
 
-        if isinstance(vars(JITFunction).get("compile"), property):
+    with importing:
+        from jitkern._adopt.triton import compiling, dispatch, driver, torch_bmm, tuning
+        from jitkern._adopt.triton.patches import watch
+
+        if (patches := begin("triton", owner)) is None:
             return
-        patches.watch()
-        stop_passing_on = pass_on("triton")
-        check_disk_cache = Autotuner.check_disk_cache
-        JITFunction.compile = _fixed("compile", compiling.compile_cached)
-        Autotuner.cache_results = _fixed("cache_results", not triton.knobs.runtime.interpret)
-        Autotuner.check_disk_cache = tuning.choose
-        restore_runs = dispatch.install()
-        listener = compiling.listen()
+        watch()
+        keeps_choices = not triton.knobs.runtime.interpret
+        patches.set(JITFunction, "compile", _fixed("compile", compiling.compile_cached))
+        patches.set(Autotuner, "cache_results", _fixed("cache_results", keeps_choices))
+        patches.set(Autotuner, "check_disk_cache", tuning.choose)
+        patches.set(triton.knobs.compilation, "listener", compiling.listener())
+        dispatch.install(patches)
         driver.register()
-        after_import(torch_bmm.MODULE, torch_bmm.patch)
+        patches.callback(driver.unregister)
+        patches.when_imported(torch_bmm.MODULE, torch_bmm.patch)
+        on_forget.append(forget)
+        patches.callback(on_forget.remove, forget)
+        patches.callback(forget)
         if triton.runtime.driver._active is not None:
             # What has already run would otherwise be missing from the manifest, with no word said.
             everything = gc.get_objects()
@@ -58,22 +64,6 @@ def adopt(owner: str | None) -> None:
                 [thing for thing in everything if issubclass(type(thing), JITFunction)],
                 [thing for thing in everything if issubclass(type(thing), Autotuner)],
             )
-
-    def forget() -> None:
-        _start_again(list(compiling.functions.values()), list(tuning.tuners.values()))
-
-    def undo() -> None:
-        forget()
-        on_forget.remove(forget)
-        del JITFunction.compile, Autotuner.cache_results
-        Autotuner.check_disk_cache = check_disk_cache
-        restore_runs()
-        stop_passing_on()
-        triton.knobs.compilation.listener = listener
-        driver.unregister()
-
-    on_forget.append(forget)
-    adoptions.append((owner, undo))
 
 
 def _fixed(name: str, value: object) -> property:

@@ -165,14 +165,11 @@ def _full_name(function: Any) -> str:
     return f"{function.__module__}.{function.__name__}"
 
 
-def listen() -> Callable[..., None] | None:
-    """Name the kernels that reach Triton's compiler by another way than a launch.
-
-    Returns the listener that was there.
-    """
+def listener() -> Callable[..., None]:
+    """Names the kernels that reach Triton's compiler by another way than a launch."""
     earlier: Callable[..., None] | None = triton.knobs.compilation.listener
 
-    def listener(*, src: Any, **facts: Any) -> None:
+    def listen(*, src: Any, **facts: Any) -> None:
         is_unseen = not _left_to_triton.get() and hasattr(src, "fn")
         if is_unseen and not _full_name(src.fn).startswith(tuple(covered_modules)):
             advice = "for torch.compile's kernels, add inductor to JITKERN_ADOPT"
@@ -180,5 +177,4 @@ def listen() -> Callable[..., None] | None:
         if earlier:
             earlier(src=src, **facts)
 
-    triton.knobs.compilation.listener = listener
-    return earlier
+    return listen

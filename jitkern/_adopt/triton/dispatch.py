@@ -19,6 +19,7 @@ from triton.backends.compiler import BaseBackend
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from jitkern._adopt.patching import Patches
 from jitkern._adopt.triton import tuning
 from jitkern._adopt.triton.kernel import CachedKernel
 from jitkern._adopt.triton.problem import Call
@@ -90,21 +91,12 @@ def launch(function, grid, /, {values}**options):
 _DTYPE, _NONE = repeat("dtype"), repeat(None)
 
 
-def install() -> Callable[[], None]:
-    """Replace each `run` that is known to do nothing else. Returns the way to undo that."""
-    originals = JITFunction.run, Autotuner.run
-    if _is_known(JITFunction.run):
-        JITFunction.run, JITFunction.__getitem__ = _for_functions(JITFunction.run)
-    if _is_known(Autotuner.run) and not knobs.runtime.interpret:
-        Autotuner.run, Autotuner.__getitem__ = _for_tuners(Autotuner.run)
-
-    def undo() -> None:
-        JITFunction.run, Autotuner.run = originals
-        for kind in (JITFunction, Autotuner):
-            if "__getitem__" in vars(kind):
-                del kind.__getitem__
-
-    return undo
+def install(patches: Patches) -> None:
+    """Replace each `run` that is known to do nothing else."""
+    for kind, replacements in (JITFunction, _for_functions), (Autotuner, _for_tuners):
+        if _is_known(kind.run) and not (kind is Autotuner and knobs.runtime.interpret):
+            for name, function in zip(("run", "__getitem__"), replacements(kind.run), strict=True):
+                patches.set(kind, name, function)
 
 
 def _is_known(run: Run) -> bool:

@@ -13,7 +13,7 @@ from jitkern._compilers.toolchain import installed_version
 from jitkern._cuda.arguments import describe_array
 from jitkern._cuda.devices import cuda_ordinal
 from jitkern._cuda.driver import device_facts, gpu_names
-from jitkern._declare.kernel import Kernel, listed
+from jitkern._declare.declaration import Declaration, listed
 from jitkern._declare.tuning.problem import Problem
 from jitkern._declare.variant import Variant
 from jitkern._model.entry import Entry, unlaunched
@@ -21,13 +21,15 @@ from jitkern._model.key import Key
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]  # by position, and by name
 
+autotuners: dict[Declaration, "Autotuner"] = {}
+
 
 class Autotuner:
     """What `Kernel.autotune` was given. Making one gives it to the kernel, which has only one."""
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Declaration,
         run: Callable[..., Any],
         example: Callable[[Variant, Any], Sequence[Any]] | None,
         typical: Iterable[Hashable] | Callable[[dict[str, Any]], Iterable[Hashable]],
@@ -35,20 +37,20 @@ class Autotuner:
     ) -> None:
         self.kernel, self.run, self.example, self.tolerance = kernel, run, example, tolerance
         self._typical = typical if callable(typical) else listed(typical)
-        if not kernel._candidates:
+        if not kernel.candidates:
             raise ValueError(f"kernel {kernel.op}: autotune needs its declaration's `candidates`")
         if self._typical and example is None:
             raise ValueError(f"kernel {kernel.op}: `typical` needs an `example` to run on")
         if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
             raise ValueError(f"kernel {kernel.op}: tolerance must be 0 or more: {tolerance!r:.80}")
         # One of the same name is the function's new text, from a reload or a notebook.
-        if (earlier := kernel._autotuner) and _name(earlier.run) != _name(run):
+        if (earlier := autotuners.get(kernel)) and _name(earlier.run) != _name(run):
             raise ValueError(f"kernel {kernel.op} is already autotuned by {_name(earlier.run)}")
-        kernel._autotuner = self
+        autotuners[kernel] = self
 
     def typical_keys(self, default: Variant, arch: int) -> list[Hashable]:
         keys = self._typical
-        return listed(keys({**default._values(), "arch": arch})) if callable(keys) else keys
+        return listed(keys({**default.values(), "arch": arch})) if callable(keys) else keys
 
     def wrap(self, key_of: Callable[..., Hashable]) -> Callable[..., Any]:
         with importing:
@@ -72,7 +74,7 @@ class Autotuner:
         if not isinstance(default, Variant) or default.kernel is not self.kernel:
             what = f"a variant of {self.kernel.op} as its first argument, not {default!r:.80}"
             raise TypeError(f"{_name(self.run)} takes {what}")
-        if default._config:  # already a candidate, in a call that the function makes of itself
+        if default.config:  # already a candidate, in a call that the function makes of itself
             return default
         device, may_tune = device_facts(ordinal), current_settings().tune
         problem = Problem(default, key, device.name, device.arch)
@@ -98,10 +100,12 @@ class Autotuner:
         """The problem's choice. If no tier has it, one process benchmarks and stores it."""
 
         def make(key: Key) -> Entry:
+            if call is None and self.example is None:
+                raise Untunable(f"{problem} has no `example`; run your program with JITKERN_TUNE=1")
             with importing:
                 from jitkern._declare.tuning.benchmark import benchmark
 
-            outcome = benchmark(self, problem, ordinal, call)
+            outcome = benchmark(problem, self.run, call or self.example, self.tolerance, ordinal)
             return unlaunched(key, str(installed_version(key.compiler)), outcome)
 
         return get(problem.entry_key, make)
@@ -109,10 +113,10 @@ class Autotuner:
 
 def _is_ready(winner: Variant, problem: Problem, ordinal: int) -> bool:
     """Load a stored choice, unless a request would have to wait for it to compile."""
-    if not winner._config:
+    if not winner.config:
         return True
     cause: object = "its binary is not cached, and `jitkern warm` builds it"
-    if look_up(winner.kernel._key(winner, problem.arch)):
+    if look_up(winner.key(problem.arch)):
         try:
             winner.load(ordinal)
             return True

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -15,7 +15,6 @@ from jitkern._base.settings import Settings, current_settings, log
 from jitkern._cache.limits import default_jobs
 from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
-from jitkern._declare.tuning.autotuner import Arguments, Autotuner
 from jitkern._declare.tuning.candidates import describe_config
 from jitkern._declare.tuning.problem import Problem
 from jitkern._declare.tuning.trial import Trial, on_device
@@ -37,7 +36,7 @@ Times = dict[Variant, float]  # in microseconds
 
 def unbuilt(problem: Problem, settings: Settings) -> dict[str, Key]:
     """The keys of the candidates that still need a compiler, by their digests."""
-    keys = (one.kernel._key(one, problem.arch) for one in problem.candidates)
+    keys = (one.key(problem.arch) for one in problem.candidates)
     named, tiers = {digest(key.recipe()): key for key in keys}, Tiers(settings)
     return {n: key for n, key in named.items() if n not in _refusals and not tiers.find_local(key)}
 
@@ -52,37 +51,36 @@ def build(keys: Sequence[Key], settings: Settings, jobs: int | None = None) -> I
 
 
 def benchmark(
-    tuner: Autotuner, problem: Problem, ordinal: int, call: Arguments | None
+    problem: Problem, run: Callable[..., Any], call: Any, tolerance: float | None, ordinal: int
 ) -> dict[str, Any]:
-    """The outcome as an entry holds it: the winner's `config`, `timings`, and the `rejected`."""
+    """The outcome as an entry holds it: the winner's `config`, `timings`, and the `rejected`.
+
+    `call` has the arguments by position and by name, or is the function that makes an example.
+    """
     default, *others = problem.candidates
-    if call is None and tuner.example is None:
-        raise Untunable(f"{problem} has no `example`; run your program with JITKERN_TUNE=1")
     list(build(list(unbuilt(problem, settings := current_settings()).values()), settings))
     with _measuring.lock(ordinal), on_device(ordinal):
-        if call is None:
-            assert tuner.example
-            call = tuner.example(default, problem.key), {}
+        args, named = (call(default, problem.key), {}) if callable(call) else call
         try:
-            trial = Trial(tuner.run, default, *call, tuner.tolerance, ordinal)
+            trial = Trial(run, default, args, named, tolerance, ordinal)
         except Untunable as obstacle:
             raise Untunable(f"cannot tune {problem}: {obstacle}") from None
         with trial.on_stream():
             flaws = {one: _flaw(trial, one, problem.arch) for one in others}
             winner, times = _race(trial, default, [one for one in others if not flaws[one]])
-    rejected = [(one._config, flaw) for one, flaw in flaws.items() if flaw]
+    rejected = [(one.config, flaw) for one, flaw in flaws.items() if flaw]
     for config, flaw in rejected:
         log.info("%s cannot take %s: %s", problem, describe_config(config), flaw)
     return {
-        "config": winner._config,
-        "timings": [[one._config, round(time, 2)] for one, time in times.items()],
+        "config": winner.config,
+        "timings": [[one.config, round(time, 2)] for one, time in times.items()],
         "rejected": rejected,
     }
 
 
 def _flaw(trial: Trial, candidate: Variant, arch: int) -> str | None:
     """Why a candidate may not win."""
-    flaw = _refusals.get(digest(candidate.kernel._key(candidate, arch).recipe()))
+    flaw = _refusals.get(digest(candidate.key(arch).recipe()))
     with _blamed_on(candidate):
         try:
             flaw = flaw or trial.disagreement(candidate)

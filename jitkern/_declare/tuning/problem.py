@@ -11,7 +11,6 @@ from jitkern._base.errors import DamagedEntry
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.settings import Settings, current_settings
-from jitkern._declare.kernel import Kernel
 from jitkern._declare.tuning.candidates import candidates_of, recipe_digest, with_config
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
@@ -59,7 +58,7 @@ class Problem:
     @cached_property
     def entry_key(self) -> Key:
         kernel, variant = self.default.kernel, describe_variant(self.default)
-        binary, kind = kernel._key(self.default, self.arch), kernel._language.choice_kind.name
+        binary, kind = self.default.key(self.arch), kernel.language.choice_kind.name
         problem = {"gpu": self.gpu, "key": json.dumps(self.key), "variant": variant}
         key = choice_key(kind, kernel.op, self.arch, problem, self.candidates_digest, binary.files)
         return key._replace(
@@ -77,28 +76,27 @@ class Problem:
         if (manifest := current_settings().record) is None:
             return
         with importing:
-            from jitkern._declare.rows import variant_row
             from jitkern._manifest.recording import record, recorded_choice
 
-        row = variant_row(self.default, self.arch, manifest)
+        row = self.default.row(self.arch, manifest)
         record("declared", row)  # which a GPU with no choice runs
         row = row | {"gpu": self.gpu, "key": self.key}
         if winner:
-            record("tuned", row | {"candidates": self.candidates_digest, "config": winner._config})
+            record("tuned", row | {"candidates": self.candidates_digest, "config": winner.config})
         elif (recorded_choice("tuned", row) or {}).get("candidates") != self.candidates_digest:
             record("tuned", row)
 
 
 def describe_variant(variant: Variant) -> str:
-    values = variant._values()
+    values = variant.values()
     return " ".join([values.pop("dtype"), *(f"{name}={value}" for name, value in values.items())])
 
 
-def stored_problems(kernel: Kernel, arch: int, settings: Settings) -> list[Problem]:
-    """Those of the kernel's problems that the cache or a layer may hold a choice for."""
-    if not kernel._candidates:
+def stored_problems(variants: Sequence[Variant], arch: int, settings: Settings) -> list[Problem]:
+    """The problems of one kernel's variants that the cache or a layer may hold a choice for."""
+    if not (variants and (kernel := variants[0].kernel).candidates):
         return []
-    defaults = {describe_variant(variant): variant for variant in kernel.variants(arch)}
+    defaults = {describe_variant(variant): variant for variant in variants}
     problems = []
     for store in local_stores(settings):
         for path in (store.directory / ROOT / arch_name(arch) / kernel.op).glob(_CHOICE_FILES):

@@ -17,6 +17,7 @@ from torch import Tensor
 from jitkern._base.memo import Memo
 from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
+from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.variant import Variant
 
 MAX_PLANS = 256  # of each op
@@ -107,7 +108,7 @@ class Plan:
 
     def choose(self, default: Variant, key: Hashable) -> Variant:
         """What autotuning chose in place of a portable variant, or that variant."""
-        tuner, ordinal = default.kernel._autotuner, self._ordinal
+        tuner, ordinal = autotuners.get(default.kernel), self._ordinal
         assert tuner
         return self._forced or self._ask(lambda: tuner.choose(default, key, ordinal))
 
@@ -121,15 +122,15 @@ class Plan:
 
     def launch(self, variant: Variant, grid: int, /, **named: Any) -> None:
         """Add a launch, with every argument named. A pointer that goes unused may be None."""
-        args = list(in_order(variant.kernel.op, variant._args, (), named))
-        for i, (arg, x) in enumerate(zip(variant._args, args, strict=True)):
+        args = list(in_order(variant.kernel.op, variant.args, (), named))
+        for i, (arg, x) in enumerate(zip(variant.args, args, strict=True)):
             if x is None:
                 args[i] = Array(torch, self._ordinal, 0, arg.dtype, (0,), (0,))
             elif isinstance(x, Tensor):
                 args[i] = self.array(x, x.shape, x.stride())
             elif isinstance(x, Array):
                 self._last_use[x.base] = len(self._steps)
-        self._steps.append((0, variant._bind(grid, args), []))
+        self._steps.append((0, variant.bind(grid, args), []))
 
     def array(self, x: Tensor, shape: Sizes, steps: Sizes, box: tuple[int, ...] = ()) -> Array:
         """An argument that starts where `x` does. A tensor map's may have a `box` of its own."""

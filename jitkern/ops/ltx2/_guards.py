@@ -87,7 +87,7 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
             _record_once(device, kernel, arch)
         raise Declined("the device is not sm_90, sm_100 or sm_103")
     # These kernels are portable already, so the `portable` setting leaves them on.
-    loads = kernel.variant()._loads(tensors[0].get_device())
+    loads = kernel.variant().loads(tensors[0].get_device())
     require(loads, "its kernel cannot be built or loaded")
 
 

@@ -67,7 +67,7 @@ def _resolve(device: torch.device) -> LTX2VAEOperatorSet | None:
             record_declared(use, arch)
     if arch not in _guards.FUSION_ARCHS:
         return None
-    if not all(kernel.variant()._is_available(arch) for kernel in _FUSION_KERNELS):
+    if not all(kernel.variant().is_available(arch) for kernel in _FUSION_KERNELS):
         _warn_missing("the LTX-2 fusions", device)
         return None
     return LTX2VAEOperatorSet(
@@ -84,7 +84,7 @@ def _has_fna(device: torch.device, arch: int) -> bool:
     for kernel in (neighborhood.HOPPER_TILED, neighborhood.PORTABLE_TILED):
         for variant in kernel.variants(arch):
             suits = variant.dtype == "bfloat16" and variant.constants["DIM"] == ltx2.HEAD_SIZE
-            if suits and variant._is_available(arch):
+            if suits and variant.is_available(arch):
                 return True
     _warn_missing("fna3d", device)
     return False

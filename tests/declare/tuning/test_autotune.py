@@ -96,7 +96,7 @@ def test_a_flawed_candidate_never_wins(prepared, jitkern_cache, results):
     original = x.clone()
     out = tuned(triple, kernel.variant(), x, None if results == "returned" else out)
     assert torch.equal(x, original) and torch.equal(out, 3 * x)
-    assert chosen[-1]._config == {"BLOCK": 64}
+    assert chosen[-1].config == {"BLOCK": 64}
     [outcome] = outcomes(jitkern_cache)
     reasons = {config["FLAW"]: reason for config, reason in outcome["rejected"]}
     assert list(reasons) == [config["FLAW"] for config in flawed]
@@ -199,7 +199,7 @@ def test_candidates_change_values_and_options_by_arch():
         ],
         where=lambda values: values["BLOCK"] != 256,
     )
-    keys = [kernel._key(one, 80) for one in candidates_of(kernel.variant(), 80)]
+    keys = [one.key(80) for one in candidates_of(kernel.variant(), 80)]
     assert [(key.tile, key.options) for key in keys] == [
         ("32", {"num_warps": 1, "maxnreg": 64}),
         ("64", {"num_warps": 2, "maxnreg": 64}),

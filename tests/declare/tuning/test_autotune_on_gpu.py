@@ -28,7 +28,7 @@ def test_the_fastest_sound_triton_candidate_wins(jitkern_cache):
     original = x.clone()
     out.copy_(3 * x)
     jitkern.configure(tune=True)
-    assert autotuned(kernel)(kernel.variant(), x, out)._config == {"BLOCK": 1024}
+    assert autotuned(kernel)(kernel.variant(), x, out).config == {"BLOCK": 1024}
     assert torch.equal(x, original) and torch.equal(out, 3 * x)
     assert [config["FLAW"] for config, _ in outcome(jitkern_cache)["rejected"]] == FLAWS
 
@@ -90,7 +90,7 @@ def test_record_tune_warm_and_serve_a_built_in_op(jitkern_cache, tmp_path):
     jitkern.configure(portable=True, strict=True)
     neighborhood.assert_accurate(ops.na2d(q, k, v, 9), neighborhood.reference(q, k, v, 9)[0])
     chosen = jitkern._base.settings.until_configured.values()
-    assert next(x for x in chosen if isinstance(x, jitkern.Variant))._config == config
+    assert next(x for x in chosen if isinstance(x, jitkern.Variant)).config == config
 
 
 def test_the_manuals_example(jitkern_cache, tmp_path):

@@ -40,7 +40,7 @@ def test_each_keys_queries_are_those_that_see_it(device):
     from jitkern._builtin.neighborhood_backward import PORTABLE
     from jitkern._compilers.modules import imported
 
-    with imported(PORTABLE._key(PORTABLE.variants()[0], 90).files) as module:
+    with imported(PORTABLE.variants()[0].key(90).files) as module:
         globals().update(tl=tl, met=module.met)
 
         @triton.jit

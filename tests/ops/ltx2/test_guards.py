@@ -28,7 +28,7 @@ def spoil_launches(monkeypatch, name, only=None):
     def spoiled(variant, grid, *args):
         launch(variant, grid, *args)
         if only in (None, variant.kernel):
-            out = args[list(variant.kernel._args).index(name)]
+            out = args[list(variant.kernel.args).index(name)]
             out.view(-1)[out.numel() // 2 + 5].view(torch.int16).bitwise_xor_(1)
 
     monkeypatch.setattr(Variant, "launch", spoiled)

@@ -125,11 +125,11 @@ def test_missing_kernels_are_warned_of_once(machine, monkeypatch, warned):
 def test_triton_alone_is_enough(machine, monkeypatch):
     uninstall(monkeypatch, "nvrtc")
     assert eligibility() == (True, True)
-    assert not kernels.HOPPER_SWIGLU.variant()._is_available(90)
+    assert not kernels.HOPPER_SWIGLU.variant().is_available(90)
 
 
 def test_a_variant_is_not_available_outside_its_archs():
-    assert not kernels.HOPPER_SWIGLU.variant()._is_available(100)
+    assert not kernels.HOPPER_SWIGLU.variant().is_available(100)
 
 
 @pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
