@@ -126,9 +126,10 @@ def measure_merge(shape=(1, 65536, 24, 128)) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*CASES, "merge"], default=[*CASES, "merge"])
+    options = parser.parse_args()
     torch.manual_seed(0)
     print_machine()
-    for label in parser.parse_args().only:
+    for label in options.only:
         if label == "merge":
             measure_merge()
         else:

@@ -8,7 +8,6 @@ import torch
 from matplotlib import cbook
 from PIL import Image
 from timing import portable, print_machine
-from transformers import AutoModel
 
 from jitkern import ops
 
@@ -36,6 +35,8 @@ def cudnn_fp8(q, k, v):
 
 def activations(name):
     """Each layer's Q, K and V for the patches of Matplotlib's sample photograph."""
+    from transformers import AutoModel
+
     model = AutoModel.from_pretrained(name, attn_implementation="sdpa").float().cuda()
     side = PATCHES * model.config.patch_size
     with cbook.get_sample_data("grace_hopper.jpg") as file:
