@@ -12,7 +12,6 @@ from jitkern.integrations.diffusers import (
     _wan_fusions,
     enable_sparse_attention,
     enable_wan_fusions,
-    enable_wan_sparse_attention,
 )
 from tests.support import models, video_models
 from tests.support.models import WAN_TOLERANCE, relative_error
@@ -29,7 +28,7 @@ def test_sparsity_zero_matches_stock_and_sparsity_changes_the_output(device):
     inputs = models.wan_inputs(model, *((1, (2, 6, 10)) if on_cpu else (2, (9, 22, 26))))
     expected, errors = models.denoise(model, inputs), []
     for sparsity in (0, 0.8):
-        with enable_wan_sparse_attention(model, sparsity=sparsity):
+        with enable_sparse_attention(model, sparsity=sparsity):
             errors.append(models.relative_error(models.denoise(model, inputs), expected))
     print(f"relative error {errors[0]:.4f} at sparsity 0, and {errors[1]:.4f} at 0.8")
     assert errors[0] < min(models.WAN_TOLERANCE, errors[1] / 2)
@@ -215,7 +214,7 @@ def test_the_op_gets_the_stock_operands_on_their_grid(monkeypatch, fused):
     monkeypatch.setattr(ops, "joint_video_sparse_attn", sparse)
     models.denoise(model, inputs)
     gates = [model.blocks[0].attn1.to_v]
-    with enable_wan_sparse_attention(model, sparsity=0.5, tile_size=[2, 8, 4], gates=gates):
+    with enable_sparse_attention(model, sparsity=0.5, tile_size=[2, 8, 4], gates=gates):
         models.denoise(model, inputs)
     [(operands, settings)] = sparse.call_args_list
     for ours, theirs in zip(operands, dense.call_args_list[0].args, strict=True):
@@ -240,12 +239,12 @@ def test_bad_settings_are_refused_and_change_nothing():
         ({"sparsity": 0.5, "tile_size": (3, 3, 3)}, "tile volume 27"),
     ]:
         with pytest.raises(ValueError, match=message):
-            enable_wan_sparse_attention(model, **settings)
-    with pytest.raises(TypeError, match="WanTransformer3DModel, not str"):
-        enable_wan_sparse_attention("Wan2.1", sparsity=0.5)
-    with enable_wan_sparse_attention(model, sparsity=0.5):
+            enable_sparse_attention(model, **settings)
+    with pytest.raises(TypeError, match=r"WanTransformer3DModel, .*, not str"):
+        enable_sparse_attention("Wan2.1", sparsity=0.5)
+    with enable_sparse_attention(model, sparsity=0.5):
         with pytest.raises(ValueError, match="already has"):
-            enable_wan_sparse_attention(model, sparsity=0.8)
+            enable_sparse_attention(model, sparsity=0.8)
         with pytest.raises(ValueError, match="one CUDA device"):
             models.denoise(model, models.wan_inputs(model, 1, (1, 2, 2)))
     assert model.attn_processors == processors

@@ -107,12 +107,12 @@ def llama():
 
 
 def wan():
-    from jitkern.integrations.diffusers import enable_wan_sparse_attention
+    from jitkern.integrations.diffusers import enable_sparse_attention
     from tests.support import models
 
     torch, device = _torch()
     model = models.wan(device, **models.WAN_1_3B | {"num_layers": 2})
-    enable_wan_sparse_attention(model, sparsity=0.8)
+    enable_sparse_attention(model, sparsity=0.8)
     inputs = models.wan_inputs(model, 1, (8, 32, 48))
     return [partial(models.denoise, torch.compile(model), inputs)] * 2
 

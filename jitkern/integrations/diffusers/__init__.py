@@ -13,8 +13,6 @@ except ImportError as error:
 
 from jitkern.integrations.diffusers._patch import Patch, remove_patches
 
-enable_wan_sparse_attention = enable_sparse_attention  # its name in release 0.1.0
-
 __all__ = [
     "Patch",
     "SparsePatch",
@@ -22,6 +20,5 @@ __all__ = [
     "enable_ltx2_fusions",
     "enable_sparse_attention",
     "enable_wan_fusions",
-    "enable_wan_sparse_attention",
     "remove_patches",
 ]

@@ -26,7 +26,7 @@ from jitkern.integrations.diffusers._wan import Wan
 from jitkern.ops._block_sparse.tiles import tile_volume
 from jitkern.ops._shared.checks import needs_gradient, triple
 
-_ADAPTERS = {kind: one for one in (MiniMaxH3(), HunyuanVideo(), Wan()) for kind in one.models[::-1]}
+_ADAPTERS = {kind: one for one in (Wan(), HunyuanVideo(), MiniMaxH3()) for kind in one.models}
 for _kind in _ADAPTERS:
     note_checkpoints(_kind)
 
