@@ -129,6 +129,20 @@ def test_a_patched_block_compiles_to_one_graph(block, monkeypatch):
     assert "ltx2_norm_rope" in code and "ltx2_mlp" in code, "compiled, these two are far slower"
 
 
+def test_the_compiled_fusions_change_no_bit(interpreted, block):
+    block, _ = block
+    x = normal(1, 2, 2, 3, 256, device="cpu")
+
+    def run():
+        return *block.attn.project_qkv(x), block.mlp(x)
+
+    expected = run()
+    with enable_ltx2_fusions(block), every_fusion_applied() as calls:
+        actual = torch.compile(run, backend="aot_eager", fullgraph=True)()
+    assert all(map(torch.equal, actual, expected))
+    assert calls == {"qk": 1, "swiglu": 1}
+
+
 def test_patches_come_off_in_any_order_and_go_on_once():
     with torch.device("meta"):
         model = models.LTX2VideoDiffusionDecoderModel()

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 from unittest import mock
 
 import pytest
@@ -123,15 +124,20 @@ def state(model):
     ], [type(x) for x in model.attn_processors.values()]
 
 
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 @pytest.mark.parametrize("how", ["remove_patches", "patched anew"])
-def test_a_copy_is_unpatched_by_itself(monkeypatch, how):
+def test_a_copy_is_unpatched_by_itself(monkeypatch, how, duplicate):
     monkeypatch.setattr(ops, "joint_video_sparse_attn", lambda q, k, v, topk, **_: v * topk)
     case = video_models.wan("cpu")
     stock, before = case.run(), state(case.model)
     enable_wan_fusions(case.model)
     enable_sparse_attention(case.model, topk=1, gates=video_models.random_gates(case))
     sparse, patched = case.run(), state(case.model)
-    twin = case._replace(model=copy.deepcopy(case.model))
+    twin = case._replace(model=duplicate(case.model))
     assert torch.equal(twin.run(), sparse) and not torch.equal(sparse, stock)
     if how == "remove_patches":
         remove_patches(twin.model)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from jitkern import ops
 from jitkern.integrations.diffusers._checkpoints import GATE
-from jitkern.integrations.diffusers._opaque import opaque, opaque_with_gradients
+from jitkern.integrations.diffusers._custom_op import NO_CUDA_GRAPH, op_if_compiled
 from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
 from jitkern.ops._block_sparse.tiles import Layout
@@ -57,7 +56,7 @@ class SparseProcessor:
         handle = self.schedule.fixed_handle if is_training else self.schedule.handle
         backend = getattr(self._attention_backend, "value", self._attention_backend)
         args = q, k, v, gates[0] if gates else None, handle, self.layer, *tokens, backend
-        return scatter((_train if is_training else _infer)(*args)).flatten(2)
+        return scatter(_scheduled_attention(*args, is_training)).flatten(2)
 
 
 def _like_queries(gate: Tensor, query: Tensor) -> Tensor:
@@ -106,17 +105,29 @@ def _exchanges(config: Any, query: Tensor) -> tuple[Exchange, Exchange]:
     )
 
 
-def _attend(is_training: bool, *args: Any) -> Tensor:
-    tensors, (handle, layer, grid, segments, text_lengths, backend) = args[:4], args[4:]
-    schedule = schedule_of(handle)
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    handle: Tensor,
+    layer: Tensor,
+    grid: Tensor,
+    segments: Tensor | None,
+    text_lengths: Tensor | None,
+    backend: str | None,
+    is_training: bool,
+) -> Tensor:
+    tensors, schedule = (q, k, v, gate), schedule_of(handle)
     setting = schedule.setting(int(layer), is_training)
-    layout = Layout(tuple(grid.shape[1:]), schedule.tile)
+    _, frames, height, width = grid.shape
+    layout = Layout((frames, height, width), schedule.tile)
     if segments is not None:
         count, *lengths = segments.tolist()
         layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))
     if text_lengths is None:
         return _with_setting(tensors, layout, setting, backend)
-    out = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device=tensors[0].device)
+    out = like_first(q)
     for i, length in enumerate(text_lengths.tolist()):
         end = math.prod(layout.grid) + length
         sample = [None if x is None else x[i : i + 1, :end] for x in tensors]
@@ -138,11 +149,36 @@ def _with_setting(
     return out.contiguous() if gate is None else gated_coarse_term(*tensors, *layout).add_(out)
 
 
-_PARAMETERS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor handle, Tensor layer, Tensor grid, "
-    "Tensor? segments, Tensor? text_lengths, str? backend"
-)
-_infer = opaque(f"scheduled_attention({_PARAMETERS}) -> Tensor", like_first, is_fixed=False)(
-    partial(_attend, False)
-)
-_train = opaque_with_gradients("trained_attention", _PARAMETERS, 4, partial(_attend, True))
+_OP = "jitkern_diffusers::scheduled_attention"
+_scheduled_attention = op_if_compiled(_OP, like_first, tags=NO_CUDA_GRAPH)(_attend)
+_excluding: Any = torch._C._SetExcludeDispatchKeyGuard
+
+
+def _trained(inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """Q, K, V and the gate, if there is one."""
+    return [x for x in inputs[:4] if x is not None]
+
+
+@torch.library.custom_op(f"{_OP}_backward", mutates_args=(), tags=NO_CUDA_GRAPH)
+def _gradients(d_out: Tensor, inputs: list[Tensor | None], backend: str | None) -> list[Tensor]:
+    """Attends again, since a graph cannot save tensors that depend on the step's setting."""
+    # Inside an op, the dispatcher has turned autograd off.
+    keys = torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView
+    with torch.enable_grad(), _excluding(keys[0], False), _excluding(keys[1], False):
+        args: list[Any] = [None if x is None else x.detach().requires_grad_() for x in inputs[:4]]
+        args += *inputs[4:], backend, True
+        return [x.contiguous() for x in torch.autograd.grad(_attend(*args), _trained(args), d_out)]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    *tensors, ctx.backend, _ = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    found = _gradients(d_out, list(ctx.saved_tensors), ctx.backend)
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+
+_gradients.register_fake(lambda d_out, inputs, backend: list(map(like_first, _trained(inputs))))
+torch.library.register_autograd(_OP, _backward, setup_context=_save)

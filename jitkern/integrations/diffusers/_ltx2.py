@@ -4,7 +4,7 @@
 
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from diffusers.models.autoencoders.ltx2_diffusion_decoder import (
 )
 from torch import Tensor, nn
 
-from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._custom_op import op_if_compiled
 from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
 from jitkern.ops import ltx2, neighborhood_attention_3d
 from jitkern.ops._shared.registration import like_first
@@ -57,13 +57,17 @@ def _two_like(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 # The code that torch.compile would make of these two is several times slower than the fusions.
 
 
-@opaque(
-    "ltx2_norm_rope(Tensor query, Tensor key, Tensor query_weight, Tensor key_weight, float eps, "
-    "float scale, int[] split, float base) -> (Tensor, Tensor)",
-    _two_like,
-)
-def _norm_rope(*args: Any) -> Any:
-    query, key, query_weight, key_weight, eps, scale, split, base = args
+@op_if_compiled("jitkern_diffusers::ltx2_norm_rope", _two_like)
+def _norm_rope(
+    query: Tensor,
+    key: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    scale: float,
+    split: list[int],
+    base: float,
+) -> tuple[Tensor, Tensor]:
     tensors, settings = (query, key, query_weight, key_weight), (eps, scale, tuple(split), base)
     if fused := ltx2.try_qk_rms_norm_scale_rope_3d_exact(*tensors, *settings):
         return fused
@@ -73,16 +77,17 @@ def _norm_rope(*args: Any) -> Any:
     return rope(query), rope(F.rms_norm(key, size, key_weight, eps))
 
 
-@opaque("ltx2_mlp(Tensor x, Tensor gate, Tensor up, Tensor down) -> Tensor", like_first)
-def _mlp(x: Tensor, *weights: Tensor) -> Any:
-    if (out := ltx2.try_swiglu_tiled_exact(x, *weights)) is not None:
+@op_if_compiled("jitkern_diffusers::ltx2_mlp", like_first)
+def _mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    if (out := ltx2.try_swiglu_tiled_exact(x, gate, up, down)) is not None:
         return out
-    gate, up, down = (partial(F.linear, weight=weight) for weight in weights)
-    return LTX2VideoVaeSwiGLU.forward(SimpleNamespace(w_gate=gate, w_up=up, w_down=down), x)
+    w_gate, w_up, w_down = (partial(F.linear, weight=weight) for weight in (gate, up, down))
+    layers = SimpleNamespace(w_gate=w_gate, w_up=w_up, w_down=w_down)
+    return cast(Tensor, LTX2VideoVaeSwiGLU.forward(layers, x))
 
 
 def _may_hide() -> bool:
-    """An opaque op has no gradient, and its dtypes cannot follow autocast."""
+    """These ops have no gradient, and their dtypes cannot follow autocast."""
     return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
 
 

@@ -1,6 +1,7 @@
 """Changes to a model that can be taken back."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any, Self
 
@@ -9,30 +10,33 @@ from torch import nn
 _CHANGES = "_jitkern_changes"  # on a module: its `_Changes` by the kind of patch
 
 
-class _Changes:
-    """What one patch did to one module. The module holds it, so a copy can be unpatched too.
-
-    So `undo` takes no closures, which `deepcopy` would leave pointing at the original.
-    """
+class _Changes(ExitStack):
+    """What one patch did to one module. The module holds it, so a copy can be unpatched too."""
 
     is_copy = False
 
     def __init__(self, module: nn.Module, kind: str) -> None:
-        self.module, self.kind = module, kind
-        self.undo: list[Callable[[], object]] = []
+        super().__init__()
+        self.kind = kind
         vars(module).setdefault(_CHANGES, {})[kind] = self
+        self.add(_forget, module, kind)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, is_copy=True)
 
-    def revert(self) -> None:
-        while self.undo:
-            self.undo.pop()()
-        held = vars(self.module).get(_CHANGES, {})
-        if held.get(self.kind) is self:
-            del held[self.kind]
-            if not held:
-                del vars(self.module)[_CHANGES]
+    def add(self, undo: Callable[..., object], *args: object) -> None:
+        # `callback` makes a closure, which `deepcopy` would leave pointing at the original.
+        self.push(partial(_undo, undo, args))
+
+
+def _undo(undo: Callable[..., object], args: tuple[object, ...], *exception: object) -> None:
+    undo(*args)
+
+
+def _forget(module: nn.Module, kind: str) -> None:
+    del vars(module)[_CHANGES][kind]
+    if not vars(module)[_CHANGES]:
+        del vars(module)[_CHANGES]
 
 
 def _changes_in(model: nn.Module) -> Iterator[_Changes]:
@@ -45,7 +49,7 @@ def remove_patches(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     for changes in _changes_in(model):
-        changes.revert()
+        changes.close()
 
 
 class Patch:
@@ -59,13 +63,13 @@ class Patch:
                 f"this model already has {kind}; call remove() on the earlier patch first"
             )
         for changes in earlier:
-            changes.revert()
+            changes.close()
         self._kind = kind
         self._changes: dict[nn.Module, _Changes] = {}
 
     def remove(self) -> None:
         while self._changes:
-            self._changes.popitem()[1].revert()
+            self._changes.popitem()[1].close()
 
     def __enter__(self) -> Self:
         return self
@@ -76,7 +80,7 @@ class Patch:
     def _on_removal(self, module: nn.Module, undo: Callable[..., object], *args: object) -> None:
         if module not in self._changes:
             self._changes[module] = _Changes(module, self._kind)
-        self._changes[module].undo.append(partial(undo, *args))
+        self._changes[module].add(undo, *args)
 
     def _set(self, module: nn.Module, name: str, value: object) -> None:
         if name in vars(module):

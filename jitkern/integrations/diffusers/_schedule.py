@@ -1,7 +1,7 @@
 """How sparse each layer is at each step.
 
 A compiled block must not see the answer, or it would be compiled again for each. So it passes on a
-schedule's `handle`, a tensor on the host, and an opaque op looks the schedule up as it runs.
+schedule's `handle`, a tensor on the host, and a custom op looks the schedule up as it runs.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from jitkern._cuda import torch_state
-from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._custom_op import NO_CUDA_GRAPH, op_if_compiled
 from jitkern.integrations.diffusers._steps import Loop, current_step, is_in_backward, note_call
 from jitkern.ops._block_sparse.keys import parse_precision
 from jitkern.ops._block_sparse.video import sparsity_or_topk
@@ -105,10 +105,8 @@ def schedule_of(handle: Tensor) -> Schedule:
 
 
 # It claims to change the handle, so that a compiled graph keeps it ahead of the layers.
-@opaque(
-    "note_timestep(Tensor(a!) handle, Tensor timestep, int direction, bool is_training) -> ()",
-    lambda *_: None,
-    is_fixed=False,
+@op_if_compiled(
+    "jitkern_diffusers::note_timestep", lambda *_: None, mutates_args=["handle"], tags=NO_CUDA_GRAPH
 )
 def note_timestep(handle: Tensor, timestep: Tensor, direction: int, is_training: bool) -> None:
     schedule_of(handle).note(timestep, direction, is_training)

@@ -19,7 +19,7 @@ from diffusers.models.transformers.transformer_wan import (
 from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
-from jitkern.integrations.diffusers._opaque import opaque
+from jitkern.integrations.diffusers._custom_op import op_if_compiled
 from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
 from jitkern.integrations.diffusers._wan import Wan, rotated_qkv
 from jitkern.ops._shared.registration import like_first
@@ -121,10 +121,7 @@ def _feed_forward(ffn: Any, x: Tensor) -> Any:
     return ffn(x).to(x.dtype)
 
 
-@opaque(
-    "gelu_mlp(Tensor x, Tensor up, Tensor up_bias, Tensor down, Tensor down_bias) -> Tensor",
-    like_first,
-)
+@op_if_compiled("jitkern_diffusers::gelu_mlp", like_first)
 def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
     """cuBLAS applies GELU, in Wan's tanh form, as it writes the first product."""
     out = like_first(x)
