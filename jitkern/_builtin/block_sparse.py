@@ -19,7 +19,7 @@ STATISTICS = 4  # rows of them for each head, as block_quantise.py lists
 OLDEST_WITH_FP8 = 89
 TOKEN_AXES = ("batch", "head", "token")
 
-families[OP] = Family(traits=["DIM"], revision=2)
+families[OP] = Family(traits=["DIM"], revision=3)
 
 HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the queue
 _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
@@ -81,13 +81,13 @@ PORTABLE = _portable(16, dict.fromkeys("kv", "*T:16"), "sm_80+")
 PORTABLE_8BIT = _portable(8, _BYTES, _WITH_FP8)
 
 
-JOBS = {
-    **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes"), "*i32"),
+SCHEDULE = {
+    **dict.fromkeys(("chosen", "order", "split_votes", "pace_votes"), "*i32"),
     **ints("choices_batch", "choices_head", "has_order"),
     "sizes": "*i32",
     **ints("key_blocks", "batch_size"),
-    **dict.fromkeys(("counters", "visits"), "*i32"),
-    "berths": "*f32:16",
+    **dict.fromkeys(("counters", "semaphores"), "*i32"),
+    "partials": "*f32:16",
     "band": "i32",
 }
 
@@ -107,7 +107,7 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         entry="block_sparse::block_sparse_attention",
         args={
             **_ATTENTION,
-            **JOBS,
+            **SCHEDULE,
             **keys,
         },
         dtypes=ATTENTION_DTYPES,
@@ -119,17 +119,17 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
     )
 
 
-HOPPER = _hopper("block_sparse.cu", piece_maps("k", "v"))
-HOPPER_8BIT = _hopper("block_sparse_8bit.cu", _BYTES | _SCALES)
+HOPPER = _hopper("block_sparse_sm90.cu", piece_maps("k", "v"))
+HOPPER_8BIT = _hopper("block_sparse_8bit_sm90.cu", _BYTES | _SCALES)
 
 SURVEY = Kernel(
     OP,
-    source=FOLDER / "block_survey.py",
+    source=FOLDER / "block_survey_sm90.py",
     entry="survey_choices",
     args={
-        **dict.fromkeys(("chosen", "order", "part_votes", "pace_votes", "sizes"), "*i32"),
+        **dict.fromkeys(("chosen", "order", "split_votes", "pace_votes", "sizes"), "*i32"),
         **ints("sizes_step", "has_order", "query_blocks", "key_blocks", "block_size"),
-        **ints("whole_keys", "paced_keys", "part_keys", "least_keys", "most_parts"),
+        **ints("whole_keys", "paced_keys", "split_keys", "least_keys", "most_splits"),
     },
     tiles=[{"ROWS": SURVEY_ROWS}],
     archs="sm_90",

@@ -5,7 +5,7 @@ from typing import Any
 from jitkern._builtin.block_sparse import (
     FOLDER,
     HOPPER_SHARED_BYTES,
-    JOBS,
+    SCHEDULE,
     ints,
     piece_maps,
     token_strides,
@@ -16,9 +16,9 @@ from jitkern._declare.kernel import Kernel
 
 OP = "block_sparse_attn_backward"
 LINK_WORDS = 4
-BUNDLE_ROWS = 128
+PACK_ROWS = 128
 
-families[OP] = Family(traits=["DIM"], is_backward=True)
+families[OP] = Family(traits=["DIM"], revision=2, is_backward=True)
 
 
 def _with_heads(entry: str, args: dict[str, str], **more: Any) -> Kernel:
@@ -86,15 +86,15 @@ LIST_LINKS = Kernel(
     tiles=[{"WORDS": 8}],
     options={"num_warps": 1},
 )
-BUNDLE = Kernel(
+PACK_SLICES = Kernel(
     OP,
-    source=FOLDER / "block_bundles.py",
-    entry="bundle_slices",
+    source=FOLDER / "block_packing_sm90.py",
+    entry="pack_slices",
     args={
-        **dict.fromkeys(("bundles", "joint_links", "links", "sizes"), "*i32"),
+        **dict.fromkeys(("quarters", "joint_links", "links", "sizes"), "*i32"),
         **ints("sizes_step", "slices", "words", "per_block"),
     },
-    tiles=[{"ROWS": BUNDLE_ROWS}],
+    tiles=[{"ROWS": PACK_ROWS}],
     archs="sm_90",
     options={"num_warps": 8},
 )
@@ -126,9 +126,9 @@ PORTABLE = _with_heads(
 
 HOPPER = Kernel(
     OP,
-    source=FOLDER / "block_sparse_backward.cu",
+    source=FOLDER / "block_sparse_backward_sm90.cu",
     entry="block_sparse::block_sparse_backward",
-    args={**_OWN, **JOBS, "bundles": "*i32", "links": "*i32", **piece_maps("qk", "ov")},
+    args={**_OWN, **SCHEDULE, "quarters": "*i32", "links": "*i32", **piece_maps("qk", "ov")},
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES,

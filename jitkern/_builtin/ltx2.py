@@ -24,7 +24,7 @@ RESOLVER_USES: list[dict[str, Any]] = [
     *({"op": op, "dtype": "bfloat16"} for op in FUSIONS),
     {"op": "fna3d", "dtype": "bfloat16", "values": {"DIM": HEAD_SIZE}},
 ]
-families.update(dict.fromkeys(FUSIONS, Family(revision=2, once_unrecorded=RESOLVER_USES)))
+families.update(dict.fromkeys(FUSIONS, Family(revision=3, once_unrecorded=RESOLVER_USES)))
 
 _BF16 = ["bfloat16"]
 _PANELS = TensorMap("T", (1, 1, 1, 64, 64), swizzle=128)
@@ -37,7 +37,7 @@ QK_NORM_ROPE = Kernel(
     entry="qk_norm_rope",
     args={
         **dict.fromkeys(("q", "k", "q_weight", "k_weight"), "*T:16"),
-        "turns": "*f32:16",
+        "cos_sin": "*f32:16",
         **dict.fromkeys(("q_out", "k_out"), "*T:16"),
         **dict.fromkeys(("eps", "query_scale"), "f32"),
         **dict.fromkeys(("frames", "height", "width", "heads", "h_channel", "w_channel"), "i32"),
@@ -92,7 +92,7 @@ SILU_MULTIPLY = Kernel(
 
 HOPPER_SWIGLU = Kernel(
     "ltx2_swiglu",
-    source=_FOLDER / "ltx2_swiglu.cu",
+    source=_FOLDER / "ltx2_swiglu_sm90.cu",
     entry="swiglu::swiglu",
     args={
         **dict.fromkeys(("x", "gate", "up", "down"), _PANELS),

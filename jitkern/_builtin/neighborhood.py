@@ -23,7 +23,7 @@ _FOLDER = SOURCES / "neighborhood"
 
 HEAD_SIZES = (32, *DIMS)
 PORTABLE_ROWS, HOPPER_KEYS = 64, 128  # the most queries in a tile, or keys in a box
-HOPPER_FEWER_KEYS = 112  # a box of at most so many takes a shorter slab
+HOPPER_FEWER_KEYS = 112  # a box of at most so many takes a shorter KV tile
 TILED_BOXES = ((1, 8, 8), (2, 2, 16))
 PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
 MERGE_PARTS, MERGE_CHUNKS = 4, 256
@@ -31,7 +31,7 @@ MERGE_PARTS, MERGE_CHUNKS = 4, 256
 HOPPER_BLOCK_QUERIES, HOPPER_TILES = 128, {32: 64, 64: 64, 128: 128}
 
 
-class Slab(NamedTuple):
+class KvTile(NamedTuple):
     """The box of keys that the column kernel takes in one step."""
 
     height: int
@@ -40,48 +40,49 @@ class Slab(NamedTuple):
 
 
 # A frame's patch is 8x8 keys at window 5, 10x10 at window 7, and 14x14 at window 11.
-_ANY = Slab(8, 8, square=False)
-COLUMN_SLABS = {
-    64: (Slab(8, 8, square=True), Slab(10, 10, square=True), Slab(7, 14, square=True), _ANY),
+_ANY = KvTile(8, 8, square=False)
+COLUMN_KV_TILES = {
+    64: (KvTile(8, 8, square=True), KvTile(10, 10, square=True), KvTile(7, 14, square=True), _ANY),
     128: (_ANY,),
 }
 
 _HOPPER_SHARED_BYTES = 227 * 1024
-_LABEL_BYTES = 2944  # what the general kernel keeps beside its buffers
-_QUEUE_BYTES = 256  # the column kernel's queue of jobs
+_METADATA_BYTES = 2944  # what the general kernel keeps beside its buffers
+_QUEUE_BYTES = 256  # the column kernel's queue of work tiles
 
 
 class Block(NamedTuple):
     """How a block of the column kernel spends its threads and shared memory."""
 
-    groups: int  # warpgroups that compute, beside the one that loads
-    stages: int  # slabs in the ring
-    slab_rows: int  # of K and V together, each padded as its matmul needs
+    consumers: int  # warpgroups, beside the producer
+    stages: int  # KV tiles in the ring
+    kv_rows: int  # of K and V together, each padded as its matmul needs
     shared_bytes: int
 
 
-def column_block(slab: Slab, dim: int) -> Block:
-    groups = 4 if dim == 64 else 3  # as many as the registers hold
-    keys = slab.height * slab.width
-    slab_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
-    fixed_bytes, stage_bytes = groups * 64 * dim * 2 + _QUEUE_BYTES, slab_rows * dim * 2 + 16
+def column_block(kv_tile: KvTile, dim: int) -> Block:
+    consumers = 4 if dim == 64 else 3  # as many as the registers hold
+    keys = kv_tile.height * kv_tile.width
+    kv_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
+    fixed_bytes, stage_bytes = consumers * 64 * dim * 2 + _QUEUE_BYTES, kv_rows * dim * 2 + 16
     stages = (_HOPPER_SHARED_BYTES - fixed_bytes) // stage_bytes
-    return Block(groups, stages, slab_rows, fixed_bytes + stages * stage_bytes)
+    return Block(consumers, stages, kv_rows, fixed_bytes + stages * stage_bytes)
 
 
-def _slab(values: dict[str, Any]) -> Slab:
-    return Slab(values["BOX_H"], values["BOX_W"], values["SQUARE_PATCH"])
+def _kv_tile(values: dict[str, Any]) -> KvTile:
+    return KvTile(values["BOX_H"], values["BOX_W"], values["SQUARE_PATCH"])
 
 
 def _column_options(values: dict[str, Any]) -> dict[str, Any]:
-    block = column_block(_slab(values), values["DIM"])
-    return {"threads": 128 * (block.groups + 1), "shared_bytes": block.shared_bytes}
+    block = column_block(_kv_tile(values), values["DIM"])
+    return {"threads": 128 * (block.consumers + 1), "shared_bytes": block.shared_bytes}
 
 
 def _general_options(values: dict[str, Any]) -> dict[str, Any]:
-    # Each team has a buffer for Q, and three each for K and V.
-    teams, buffer_bytes = HOPPER_BLOCK_QUERIES // values["QUERIES"], 2 * HOPPER_KEYS * values["DIM"]
-    return {"threads": 384, "shared_bytes": 7 * teams * buffer_bytes + _LABEL_BYTES}
+    # Each pipeline has a buffer for Q, and three each for K and V.
+    pipelines = HOPPER_BLOCK_QUERIES // values["QUERIES"]
+    buffer_bytes = 2 * HOPPER_KEYS * values["DIM"]
+    return {"threads": 384, "shared_bytes": 7 * pipelines * buffer_bytes + _METADATA_BYTES}
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +94,7 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
 
 
 _TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
-_SCHEDULER = {"jobs": "i32", "counter": "*i32"}
+_SCHEDULER = {"work_tiles": "i32", "counter": "*i32"}
 TILED_AXES = ("batch", "row", "head")
 SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
 AXIS_FIELDS = ("length", "window", "stride", "dilation", "causal", "tile", "tiles")
@@ -138,7 +139,7 @@ def _column(
 ) -> Kernel:
     return Kernel(
         op,
-        source=_FOLDER / f"neighborhood_{layout}.cu",
+        source=_FOLDER / f"neighborhood_{layout}_sm90.cu",
         entry=f"neighborhood::neighborhood_{layout}",
         args={
             **_TENSORS,
@@ -149,9 +150,9 @@ def _column(
             **args,
         },
         dtypes=ATTENTION_DTYPES,
-        tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_SLABS[64]],
+        tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_KV_TILES[64]],
         constants=constants,
-        where=lambda values: _slab(values) in COLUMN_SLABS[values["DIM"]],
+        where=lambda values: _kv_tile(values) in COLUMN_KV_TILES[values["DIM"]],
         archs="sm_90",
         include_dirs=[HOPPER_HEADERS],
         options=_column_options,
@@ -159,16 +160,16 @@ def _column(
 
 
 _OP = "neighborhood_attention_3d"  # also of na1d, na2d and na3d
-families[_OP] = Family(traits=["DIM"], revision=2)
-families["fna3d"] = Family(traits=["DIM"])
-families["merge_attentions"] = Family()
+families[_OP] = Family(traits=["DIM"], revision=3)
+families["fna3d"] = Family(traits=["DIM"], revision=2)
+families["merge_attentions"] = Family(revision=2)
 
 PORTABLE_RASTER = _portable(_OP, tiled=False)
 PORTABLE_TILED = _portable("fna3d", tiled=True)
 
 HOPPER_GENERAL = Kernel(
     _OP,
-    source=_FOLDER / "neighborhood_general.cu",
+    source=_FOLDER / "neighborhood_general_sm90.cu",
     entry="neighborhood::neighborhood_general",
     args={
         # A plan gives each map its own box.

@@ -10,8 +10,8 @@ _FOLDER = SOURCES / "neighborhood"
 BOX_TOKENS = 32
 MERGE_ROWS = 32
 
-families["neighborhood_attention_backward"] = Family(traits=["DIM"], is_backward=True)
-families["merge_attentions_backward"] = Family(is_backward=True)
+families["neighborhood_attention_backward"] = Family(traits=["DIM"], revision=2, is_backward=True)
+families["merge_attentions_backward"] = Family(revision=2, is_backward=True)
 
 _SOURCES = ("own_qk", "own_ov", "qk", "ov", "more_k", "more_v")
 

@@ -21,7 +21,7 @@ def usable_lse(lse):
 
 
 @triton.jit
-def add_rows(
+def backward_step(
     own_qk, own_ov, qk, ov, lse, delta, visible, scale, d_qk, d_v, FOR_KEYS: tl.constexpr
 ):  # fmt: skip
     """`lse`, in base 2, and `delta` belong to the queries. `d_qk` still lacks the scale."""
@@ -29,7 +29,7 @@ def add_rows(
     logits = tl.dot(own_qk, tl.trans(qk)) * (scale * LOG2_E) - lse
     # No weight passes 1, however the lse was rounded.
     weights = tl.where(visible, tl.exp2(tl.minimum(logits, 0.0, tl.PropagateNan.ALL)), 0.0)
-    slopes = weights * (tl.dot(own_ov, tl.trans(ov)) - delta)
+    ds = weights * (tl.dot(own_ov, tl.trans(ov)) - delta)
     if FOR_KEYS:
         d_v = tl.dot(weights.to(ov.dtype), ov, d_v)
-    return tl.dot(slopes.to(qk.dtype), qk, d_qk), d_v
+    return tl.dot(ds.to(qk.dtype), qk, d_qk), d_v

@@ -6,7 +6,7 @@ those that the caller owns, or none if that is negative.
 
 import triton
 import triton.language as tl
-from attention_backward import LOG2_E, add_rows, usable_lse
+from attention_backward import LOG2_E, backward_step, usable_lse
 from block_links import rows_in_slices
 
 
@@ -120,7 +120,7 @@ def block_sparse_backward(
     if not FOR_KEYS:
         lses, deltas = tl.load(lse + rows, rows < end, 0.0), tl.load(delta + rows, rows < end, 0.0)
 
-    sums, v_sums = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
+    acc, acc_v = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
     STEPS: tl.constexpr = 64 // STEP  # to a slice
     listed = count * has_links
     upcoming = tl.load(entries, listed > 0, 0)
@@ -135,23 +135,23 @@ def block_sparse_backward(
         exists, wide = others <= last, others.to(tl.int64)[:, None]
         if FOR_KEYS:
             lses, deltas = tl.load(lse + others, exists, 0.0), tl.load(delta + others, exists, 0.0)
-        sums, v_sums = add_rows(
+        acc, acc_v = backward_step(
             kept_qk, kept_ov,
             tl.load(qk + wide * qk_token, exists[:, None], 0.0),
             tl.load(ov + wide * ov_token, exists[:, None], 0.0),
-            lses, deltas, exists[None, :], scale, sums, v_sums, FOR_KEYS,
+            lses, deltas, exists[None, :], scale, acc, acc_v, FOR_KEYS,
         )  # fmt: skip
 
-    sums *= scale
+    acc *= scale
     if has_means:
         size = tl.minimum(tl.load(block_sizes + 64 * index // block_size), block_size)
         share, mean = block_size / tl.maximum(size, 1), program * 64 // block_size * DIM + channels
-        sums += share * tl.load(d_qk_means + mean).to(tl.float32)
+        acc += share * tl.load(d_qk_means + mean).to(tl.float32)
         if FOR_KEYS:
-            v_sums += share * tl.load(d_v_means + mean).to(tl.float32)
+            acc_v += share * tl.load(d_v_means + mean).to(tl.float32)
     token = (tl.load(tokens + rows) if has_tokens else rows).to(tl.int64)[:, None]
     places = batch * d_batch + head * d_head + token * d_token + channels
     is_written = (token >= 0) & (wide_rows < own_rows)
-    tl.store(d_qk + places, tl.where(real, sums, 0.0), is_written)
+    tl.store(d_qk + places, tl.where(real, acc, 0.0), is_written)
     if FOR_KEYS:
-        tl.store(d_v + places, tl.where(real, v_sums, 0.0), is_written)
+        tl.store(d_v + places, tl.where(real, acc_v, 0.0), is_written)

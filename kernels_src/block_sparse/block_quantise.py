@@ -130,25 +130,25 @@ def has_raised_scales(statistics, DIM: tl.constexpr):
 
 
 @triton.jit
-def add_slots(queries, scale, k, v, key_scales, slots, real, most, total, mixed):
-    """One step of an online softmax, on four slots. `most` is a score, before its row's `scale`.
+def softmax_step_8bit(queries, scale, k, v, key_scales, slots, real, row_max, row_sum, acc):
+    """One step of an online softmax, on four slots. `row_max` is a score, before its row's `scale`.
 
     Weights are taken relative to the step's largest, and their product starts from zero, for the
-    reasons that block_sparse_8bit.cu gives.
+    reasons that block_sparse_8bit_sm90.cu gives.
     """
     dots = tl.dot(queries, tl.trans(tl.load(k + key_places(slots, queries.shape[1]))))
     scores = dots.to(tl.float32) * tl.load(key_scales + slots + tl.arange(0, 64) % 16)[None, :]
     if real is not None:
         scores = tl.where(real[None, :], scores, float("-inf"))
-    top = tl.max(scores, 1)
-    raised = tl.maximum(most, top)
-    shrink, worth = (
-        tl.exp2((most - raised) * scale),
-        tl.exp2((top - raised) * scale - TOP_WEIGHT_LOG),
+    tile_max = tl.max(scores, 1)
+    new_max = tl.maximum(row_max, tile_max)
+    rescale, weight_scale = (
+        tl.exp2((row_max - new_max) * scale),
+        tl.exp2((tile_max - new_max) * scale - TOP_WEIGHT_LOG),
     )
     # The subtraction fuses with the unrounded product, so a larger factor would ruin the weights.
-    factor = tl.minimum(scale, LARGE_LOGIT / (tl.abs(top) + 1e-30), tl.PropagateNan.ALL)
-    weights = tl.exp2((scores - top[:, None]) * factor[:, None] + TOP_WEIGHT_LOG)
-    product = tl.dot(weights.to(tl.float8e4nv), tl.load(v + value_places(slots, queries.shape[1])))
-    total = total * shrink + tl.sum(weights, 1) * worth
-    return raised, total, mixed * shrink[:, None] + product * worth[:, None]
+    factor = tl.minimum(scale, LARGE_LOGIT / (tl.abs(tile_max) + 1e-30), tl.PropagateNan.ALL)
+    weights = tl.exp2((scores - tile_max[:, None]) * factor[:, None] + TOP_WEIGHT_LOG)
+    tile_o = tl.dot(weights.to(tl.float8e4nv), tl.load(v + value_places(slots, queries.shape[1])))
+    row_sum = row_sum * rescale + tl.sum(weights, 1) * weight_scale
+    return new_max, row_sum, acc * rescale[:, None] + tile_o * weight_scale[:, None]

@@ -11,7 +11,14 @@ coarse term.
 
 import triton
 import triton.language as tl
-from block_quantise import KEY_CENTRE, STATISTICS, VALUE_CENTRE, VALUE_SCALE, add_slots, to_int8
+from block_quantise import (
+    KEY_CENTRE,
+    STATISTICS,
+    VALUE_CENTRE,
+    VALUE_SCALE,
+    softmax_step_8bit,
+    to_int8,
+)
 
 # Past this logit, rounding the maximum moves it by enough to ruin the weights. Such a row is scaled
 # by a power of two instead, which rounds nothing. That stretches the gaps between its logits, which
@@ -26,21 +33,21 @@ def next_power_of_two(scale):
 
 
 @triton.jit
-def add_keys(scores, values, scale, most, total, mixed):
-    """One step of an online softmax in base 2. `most` starts finite, so hidden keys give no NaN."""
-    top = tl.max(scores, 1)
-    factor = tl.where(tl.abs(top * scale) > HUGE_LOGIT, next_power_of_two(scale), scale)
-    raised = tl.maximum(most, top * factor)
-    shrink = tl.exp2(most - raised)
-    weights = tl.exp2(scores * factor[:, None] - raised[:, None])
-    total = total * shrink + tl.sum(weights, 1)
-    return raised, total, tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None])
+def softmax_step(scores, values, scale, row_max, row_sum, acc):
+    """Of an online softmax in base 2. `row_max` starts finite, so masked keys give no NaN."""
+    tile_max = tl.max(scores, 1)
+    factor = tl.where(tl.abs(tile_max * scale) > HUGE_LOGIT, next_power_of_two(scale), scale)
+    new_max = tl.maximum(row_max, tile_max * factor)
+    rescale = tl.exp2(row_max - new_max)
+    weights = tl.exp2(scores * factor[:, None] - new_max[:, None])
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    return new_max, row_sum, tl.dot(weights.to(values.dtype), values, acc * rescale[:, None])
 
 
 @triton.jit
-def top_logit(most, scale):
-    """What `add_keys` left in `most`, with a huge one's stretch undone."""
-    return most * tl.where(tl.abs(most) > HUGE_LOGIT, scale / next_power_of_two(scale), 1.0)
+def max_logit(row_max, scale):
+    """What `softmax_step` left in `row_max`, with a huge one's stretch undone."""
+    return row_max * tl.where(tl.abs(row_max) > HUGE_LOGIT, scale / next_power_of_two(scale), 1.0)
 
 
 @triton.jit
@@ -60,7 +67,7 @@ def block_sparse_attention(
     rows = first_row + tl.arange(0, QUERIES)
     token = (tl.load(tokens + rows) if has_tokens else rows).to(tl.int64)[:, None]
     queries = tl.load(q + batch * q_batch + head * q_head + token * q_token + channels, token >= 0)
-    # Hidden keys score -inf, which only a positive scale preserves.
+    # Masked keys score -inf, which only a positive scale preserves.
     queries = (queries * tl.where(scale < 0, -1.0, 1.0)).to(queries.dtype)
     scale = tl.maximum(tl.abs(scale), 1e-37)
 
@@ -79,9 +86,9 @@ def block_sparse_attention(
         # Integers would hide a NaN in Q, so it travels in the scale.
         row_scale = tl.maximum(peak * scale / 127, 1e-37) + 0 * centre_score
 
-    most = tl.full([QUERIES], -1e38, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, DIM], tl.float32)
+    row_max = tl.full([QUERIES], -1e38, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc = tl.zeros([QUERIES, DIM], tl.float32)
     talls = tl.load(piece_counts + 2 * choice)
     upcoming = tl.load(pieces, talls > 0)
     STEPS: tl.constexpr = 64 // KEYS  # to a piece
@@ -92,14 +99,16 @@ def block_sparse_attention(
         upcoming = tl.load(pieces + piece + (part + 1) // STEPS, step + 1 < talls * STEPS)
         if BITS == 8:
             slots = start + keys // 16 * 16
-            most, total, mixed = add_slots(
-                queries, row_scale, k, v, key_scales, slots, None, most, total, mixed
+            row_max, row_sum, acc = softmax_step_8bit(
+                queries, row_scale, k, v, key_scales, slots, None, row_max, row_sum, acc
             )
         else:
             at_keys = k + start * k_token + (tl.arange(0, KEYS)[:, None] * k_token + channels)
             at_values = v + start * v_token + (tl.arange(0, KEYS)[:, None] * v_token + channels)
             scores = tl.dot(queries, tl.trans(tl.load(at_keys)))
-            most, total, mixed = add_keys(scores, tl.load(at_values), scale, most, total, mixed)
+            row_max, row_sum, acc = softmax_step(
+                scores, tl.load(at_values), scale, row_max, row_sum, acc
+            )
 
     shorts = tl.load(piece_counts + 2 * choice + 1)
     # Pipelined, this loop would take the shared memory that fewer KEYS are meant to save.
@@ -110,28 +119,30 @@ def block_sparse_attention(
         real = keys % 32 < (short & 63)
         if BITS == 8:
             slots = ((short >> 6) * 32 + keys // 16 % 2 * 16).to(tl.int64)
-            most, total, mixed = add_slots(
-                queries, row_scale, k, v, key_scales, slots, real, most, total, mixed
+            row_max, row_sum, acc = softmax_step_8bit(
+                queries, row_scale, k, v, key_scales, slots, real, row_max, row_sum, acc
             )
         else:
             key_rows = ((short >> 6) * 32 + keys % 32).to(tl.int64)[:, None]
             loaded = tl.load(k + key_rows * k_token + channels, real[:, None], 0.0)
             scores = tl.where(real[None, :], tl.dot(queries, tl.trans(loaded)), float("-inf"))
             values = tl.load(v + key_rows * v_token + channels, real[:, None], 0.0)
-            most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
+            row_max, row_sum, acc = softmax_step(scores, values, scale, row_max, row_sum, acc)
 
     # Logits below the softmax's range leave no weights, and must not pass for a row with no keys.
-    total = tl.where((total == 0) & (talls + shorts > 0), float("nan"), total)
-    result = mixed / tl.where(total == 0, 1.0, total)[:, None]
+    row_sum = tl.where((row_sum == 0) & (talls + shorts > 0), float("nan"), row_sum)
+    result = acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     if BITS == 8:
         result *= tl.load(statistics + VALUE_SCALE * DIM)
         result += tl.load(statistics + VALUE_CENTRE * DIM)
-        result = tl.where(total[:, None] == 0, 0.0, result)
-        most = most * row_scale + centre_score * scale
+        result = tl.where(row_sum[:, None] == 0, 0.0, result)
+        row_max = row_max * row_scale + centre_score * scale
     else:
-        most = top_logit(most, scale)
+        row_max = max_logit(row_max, scale)
     if has_lse:
-        tl.store(lse + sequence * query_rows + rows, (most + tl.log2(total)) * 0.6931471805599453)
+        tl.store(
+            lse + sequence * query_rows + rows, (row_max + tl.log2(row_sum)) * 0.6931471805599453
+        )
     places = batch * out_batch + head * out_head + token * out_token + channels
     if has_coarse:
         if has_fine:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from block_choices import append
 from block_quantise import STATISTICS, has_raised_scales, store_keys, store_values
-from block_sparse import add_keys, top_logit
+from block_sparse import max_logit, softmax_step
 
 
 @triton.jit
@@ -70,9 +70,9 @@ def coarse_attention(
     channels = tl.arange(0, DIM)[None, :]
     queries = tl.load(q + rows * DIM + channels, real_rows, 0.0)
 
-    most = tl.full([QUERIES], -1e38, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, DIM], tl.float32)
+    row_max = tl.full([QUERIES], -1e38, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc = tl.zeros([QUERIES, DIM], tl.float32)
     for first in range(0, key_blocks, KEYS):
         blocks = first + tl.arange(0, KEYS)
         real = blocks < key_blocks
@@ -84,9 +84,9 @@ def coarse_attention(
         tl.store(places, rank, real_rows & (blocks[None, :] < rank_stride))
         scores = tl.where(real[None, :], scores, float("-inf"))
         values = tl.load(v + at, real[:, None], 0.0)
-        most, total, mixed = add_keys(scores, values, scale, most, total, mixed)
-    tl.store(coarse + rows * DIM + channels, mixed / total[:, None], real_rows)
-    tl.store(lse + rows, (top_logit(most, scale) + tl.log2(total))[:, None], real_rows)
+        row_max, row_sum, acc = softmax_step(scores, values, scale, row_max, row_sum, acc)
+    tl.store(coarse + rows * DIM + channels, acc / row_sum[:, None], real_rows)
+    tl.store(lse + rows, (max_logit(row_max, scale) + tl.log2(row_sum))[:, None], real_rows)
 
 
 @triton.jit

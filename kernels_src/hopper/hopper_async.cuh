@@ -24,7 +24,7 @@ template <int RowBytes = ROW_BYTES> __device__ inline u32 swizzled(int row, int 
 __device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 // True in one lane. Behind this test, the compiler issues a copy with no loop over the lanes.
-__device__ inline bool is_elected() {
+__device__ inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }"
                : "=r"(elected));
@@ -108,7 +108,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's `copy_16_bytes` calls so far have landed.
+  // Arrives once this thread's `cp_async_16` calls so far have landed.
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
@@ -151,7 +151,7 @@ template <int Stages> struct Ring {
 };
 
 // Coordinates come innermost first. What lies outside the tensor reads as zero.
-__device__ inline void load_box(u32 to, const jitkern::TensorMap& map, Barrier landed, int x0,
+__device__ inline void tma_load(u32 to, const jitkern::TensorMap& map, Barrier landed, int x0,
                                 int x1, int x2, int x3, int x4) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -160,7 +160,7 @@ __device__ inline void load_box(u32 to, const jitkern::TensorMap& map, Barrier l
       : "memory");
 }
 
-__device__ inline void load_bytes(u32 to, const void* from, int bytes, Barrier landed) {
+__device__ inline void tma_load_bytes(u32 to, const void* from, int bytes, Barrier landed) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),
@@ -168,11 +168,11 @@ __device__ inline void load_bytes(u32 to, const void* from, int bytes, Barrier l
       : "memory");
 }
 
-__device__ inline void copy_16_bytes(u32 to, const void* from) {
+__device__ inline void cp_async_16(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline uint4 load_shared(u32 from) {
   uint4 v;
@@ -194,14 +194,14 @@ __device__ inline void zero_16_bytes(u32 at) {
 }
 
 // A warp loads or stores a 16x16 fragment. Lane l gives the address of row l % 16, chunk l / 16.
-__device__ inline void load_fragment(u32* fragment, u32 from) {
+__device__ inline void ldmatrix(u32* fragment, u32 from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(from)
                : "memory");
 }
 
-__device__ inline void store_fragment(u32 to, const u32* fragment) {
+__device__ inline void stmatrix(u32 to, const u32* fragment) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                : "memory");

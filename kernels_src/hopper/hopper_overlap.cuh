@@ -1,9 +1,9 @@
-// One warpgroup's 16-bit attention for 64 queries that it holds in registers. It works out a slab's
-// softmax while the tensor cores add the values of the slab before.
+// One warpgroup's 16-bit attention for 64 queries that it holds in registers. It works out a KV
+// tile's softmax while the tensor cores multiply P V for the one before.
 //
-// Most slabs are not searched for their largest score. They are weighed against the reference as it
-// stands, and their sums show afterwards whether it has to rise. In the rare case that fp32 could
-// not hold those weights, the slab is scored again.
+// Most KV tiles are not searched for their largest score. Their weights are taken against the row
+// max as it stands, and their sums show afterwards whether it has to rise. In the rare case that
+// fp32 could not hold those weights, the KV tile is scored again.
 #pragma once
 
 #include "hopper_softmax.cuh"
@@ -17,120 +17,121 @@ template <int Dim, int Rows> struct Panels {
   static constexpr int BYTES = COUNT * PANEL_BYTES;
 };
 
-// A slab is the first `Keys` of a buffer's `Rows`. With `Blind`, a row may go through slabs before
-// it meets its first key.
-template <class Element, int Dim, int Keys, int Rows = Keys, bool Blind = false>
+// A KV tile is the first `Keys` of a buffer's `Rows`. With `LateKeys`, a row may go through KV
+// tiles before it meets its first key.
+template <class Element, int Dim, int Keys, int Rows = Keys, bool LateKeys = false>
 struct Overlap : Softmax<Dim> {
   using Base = Softmax<Dim>;
-  using Base::out, Base::reference, Base::sum, Base::row_of;
+  using Base::acc_o, Base::row_max, Base::row_sum, Base::row_of;
   using PerRow = typename Base::PerRow;
   using Layout = Panels<Dim, Rows>;
 
-  // Bounds on the sum of a thread's weights in one slab: what fp16 holds, and what can be rescaled.
+  // Bounds on the sum of a thread's weights in one KV tile: what fp16 holds, and what can be
+  // rescaled.
   static constexpr float NARROW_SUM = 0x1p15f, WIDE_SUM = 0x1p100f;
 
   u32 q[Dim / 4], weights[Keys / 4];
   float scores[Keys / 2], scale;
-  PerRow added;
+  PerRow tile_sum;
 
-  __device__ void start_scores(u32 keys) {
-    const auto k = Swizzled<Layout::WIDTH>::at(keys);
-    begin_products();
-    multiply<Element, Keys, true, false>(scores, q, k);
+  __device__ void start_qk(u32 keys) {
+    const auto k = SwizzledDescriptor<Layout::WIDTH>::at(keys);
+    wgmma_fence();
+    wgmma_rs<Element, Keys, true, false>(scores, q, k);
 #pragma unroll
     for (int step = 1; step < Dim / 16; ++step) {
-      multiply<Element, Keys, true>(scores, q + 4 * step,
+      wgmma_rs<Element, Keys, true>(scores, q + 4 * step,
                                     k.plus(step / 4 * Layout::PANEL_BYTES + step % 4 * 32));
     }
-    commit_products();
+    wgmma_commit();
   }
 
-  __device__ void start_values(u32 values) {
-    const auto v = Swizzled<Layout::WIDTH>::at(values, Layout::PANEL_BYTES);
-    begin_products();
+  __device__ void start_pv(u32 values) {
+    const auto v = SwizzledDescriptor<Layout::WIDTH>::at(values, Layout::PANEL_BYTES);
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Keys / 16; ++step) {
-      multiply<Element, Dim>(out, weights + 4 * step, v.plus(step * 16 * Layout::WIDTH));
+      wgmma_rs<Element, Dim>(acc_o, weights + 4 * step, v.plus(step * 16 * Layout::WIDTH));
     }
-    commit_products();
+    wgmma_commit();
   }
 
-  __device__ void finish_values() {
-    wait_for_products();
-    pin(out);
-    pin(weights);
+  __device__ void finish_pv() {
+    wgmma_wait();
+    fence_operand(acc_o);
+    fence_operand(weights);
   }
 
-  // Weighs the scores against their largest. No values may be under way.
-  __device__ void weigh_exactly() {
-    PerRow top, shrink;
+  // The softmax that searches the scores for their largest. No P V may be under way.
+  __device__ void softmax_exact() {
+    PerRow tile_max, rescale;
     float factor = scale;
-    if (this->outgrown(scores, scale, top)) {
-      this->raise_reference(top, shrink);
-      this->shrink_out(shrink);
-      factor = this->scale_if_huge(scores, scale, top);
+    if (this->needs_rescale(scores, scale, tile_max)) {
+      this->update_row_max(tile_max, rescale);
+      this->rescale_o(rescale);
+      factor = this->scale_if_huge(scores, scale, tile_max);
     }
     exponentiate(factor);
     keep_weights();
   }
 
   __device__ bool has_first_keys(const u32 (&masks)[2]) const {
-    return __any_sync(ALL_LANES, (is_blind(0) && masks[0]) | (is_blind(1) && masks[1]));
+    return __any_sync(ALL_LANES, (has_no_max(0) && masks[0]) | (has_no_max(1) && masks[1]));
   }
 
-  // Gives a reference to the rows that meet their first keys. They have no sums yet to rescale.
-  __device__ void open_eyes() {
-    PerRow top;
-    Base::find_tops(scores, top);
+  // Gives a row max to the rows that meet their first keys. They have no sums yet to rescale.
+  __device__ void init_row_max() {
+    PerRow tile_max;
+    Base::find_tile_max(scores, tile_max);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float found = max_in_quad(fmaxf(reference[row], top[row] * scale));
-      if (is_blind(row)) reference[row] = found;
+      const float found = max_in_quad(fmaxf(row_max[row], tile_max[row] * scale));
+      if (has_no_max(row)) row_max[row] = found;
     }
   }
 
   __device__ void exponentiate(float factor) {
 #pragma unroll
     for (int i = 0; i < Keys / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], factor, -reference[row_of(i)]));
+      scores[i] = fast_exp2(fmaf(scores[i], factor, -row_max[row_of(i)]));
     }
-    Base::add_rows(scores, added);
-    pin(scores);
+    Base::sum_rows(scores, tile_sum);
+    fence_operand(scores);
   }
 
-  // After `exponentiate`: waits for the values under way, and keeps the new weights. False if their
-  // slab has to be scored again.
-  __device__ bool settle(int group) {
+  // After `exponentiate`: waits for the P V under way, and keeps the new weights. False if their
+  // KV tile has to be scored again.
+  __device__ bool finish_softmax(int group) {
     // The vote also keeps ptxas from moving the wait in front of the exponentials.
     const bool has_grown = any_row_passes(group, NARROW_SUM);
-    finish_values();
+    finish_pv();
     if (has_grown) {
       if (any_row_passes(group, WIDE_SUM)) return false;
-      PerRow shrink;
-      this->raise_reference({reference[0] + __log2f(added[0]), reference[1] + __log2f(added[1])},
-                            shrink);
-      this->shrink_out(shrink);
+      PerRow rescale;
+      this->update_row_max({row_max[0] + __log2f(tile_sum[0]), row_max[1] + __log2f(tile_sum[1])},
+                           rescale);
+      this->rescale_o(rescale);
 #pragma unroll
-      for (int i = 0; i < Keys / 2; ++i) scores[i] *= shrink[row_of(i)];
-      added[0] *= shrink[0], added[1] *= shrink[1];
+      for (int i = 0; i < Keys / 2; ++i) scores[i] *= rescale[row_of(i)];
+      tile_sum[0] *= rescale[0], tile_sum[1] *= rescale[1];
     }
     keep_weights();
     return true;
   }
 
  private:
-  __device__ bool is_blind(int row) const { return Blind && reference[row] == Base::NO_REFERENCE; }
+  __device__ bool has_no_max(int row) const { return LateKeys && row_max[row] == Base::NO_MAX; }
 
   // A NaN passes no bound, since a second try would not mend it.
   __device__ bool any_row_passes(int group, float bound) const {
     const auto passes = [&](int r) {
-      return added[r] > (fabsf(reference[r]) > Base::HUGE_LOGIT && !is_blind(r) ? -1 : bound);
+      return tile_sum[r] > (fabsf(row_max[r]) > Base::HUGE_LOGIT && !has_no_max(r) ? -1 : bound);
     };
     return any_in_group(group, passes(0) | passes(1));
   }
 
   __device__ void keep_weights() {
-    sum[0] += added[0], sum[1] += added[1];
+    row_sum[0] += tile_sum[0], row_sum[1] += tile_sum[1];
     pack_all<Element>(scores, weights);
   }
 };

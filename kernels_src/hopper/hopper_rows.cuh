@@ -57,19 +57,19 @@ __device__ inline void store_rows(const u32 (&fragments)[N], Element* base, long
   }
 }
 
-// A group's fp32 sums, set aside as they lie in its registers. `place` is this thread's first.
-template <int N> __device__ inline void load_sums(float (&sums)[N], const float4* place) {
+// A split's fp32 accumulator, set aside as it lies in registers. `place` is this thread's first.
+template <int N> __device__ inline void load_partial(float (&acc)[N], const float4* place) {
 #pragma unroll
   for (int i = 0; i < N; i += 4) {
     const float4 four = __ldcs(place + i / 4 * GROUP_THREADS);
-    sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
+    acc[i] = four.x, acc[i + 1] = four.y, acc[i + 2] = four.z, acc[i + 3] = four.w;
   }
 }
 
-template <int N> __device__ inline void store_sums(const float (&sums)[N], float4* place) {
+template <int N> __device__ inline void store_partial(const float (&acc)[N], float4* place) {
 #pragma unroll
   for (int i = 0; i < N; i += 4) {
-    __stcs(place + i / 4 * GROUP_THREADS, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    __stcs(place + i / 4 * GROUP_THREADS, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
   }
 }
 

@@ -58,36 +58,36 @@ __device__ inline u32 pack_bytes(float a, float b, float c, float d) {
 
 // Describes swizzled rows of 128 or 64 bytes in shared memory. Where a product's columns run along
 // the rows, each further row's worth of them lies `panel_bytes` on.
-template <u32 RowBytes> struct Swizzled {
+template <u32 RowBytes> struct SwizzledDescriptor {
   u32 low;
 
-  __device__ static Swizzled at(u32 address, u32 panel_bytes = 1024) {
+  __device__ static SwizzledDescriptor at(u32 address, u32 panel_bytes = 1024) {
     return {(address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16};
   }
-  __device__ Swizzled plus(u32 bytes) const { return {low + (bytes >> 4)}; }
+  __device__ SwizzledDescriptor plus(u32 bytes) const { return {low + (bytes >> 4)}; }
   __device__ u64 bits() const { return u64(128 / RowBytes << 30 | 8 * RowBytes >> 4) << 32 | low; }
 };
 
-using Operand = Swizzled<ROW_BYTES>;
+using Descriptor = SwizzledDescriptor<ROW_BYTES>;
 
 // Describes rows with no swizzle, in cores of 8 rows by 16 bytes. The next core along the rows lies
 // `Along` bytes on, and that of the next 8 rows `Down` bytes on.
-template <u32 Along, u32 Down> struct Cores {
+template <u32 Along, u32 Down> struct CoreDescriptor {
   u32 low;
 
-  __device__ static Cores at(u32 address) { return {Operand::at(address, Along).low}; }
+  __device__ static CoreDescriptor at(u32 address) { return {Descriptor::at(address, Along).low}; }
   __device__ u64 bits(int along, int down) const {
     return u64(Down >> 4) << 32 | low + (along * Along + down * Down >> 4);
   }
 };
 
 // Keeps the compiler from moving reads or writes of these registers across a product's ends.
-template <int N> __device__ inline void pin(float (&d)[N]) {
+template <int N> __device__ inline void fence_operand(float (&d)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-template <int N> __device__ inline void pin(u32 (&a)[N]) {
+template <int N> __device__ inline void fence_operand(u32 (&a)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(a[i])::"memory");
 }
@@ -107,17 +107,17 @@ template <class Element, int N>
 __device__ inline void pack_all(const float (&wide)[2 * N], u32 (&pairs)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pairs[i] = pack<Element>(wide[2 * i], wide[2 * i + 1]);
-  pin(pairs);
+  fence_operand(pairs);
 }
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void commit_products() {
+__device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all but the latest `Pending` commits.
-template <int Pending = 0> __device__ inline void wait_for_products() {
+template <int Pending = 0> __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -151,7 +151,7 @@ template <int Pending = 0> __device__ inline void wait_for_products() {
 
 // d = a b^T, or d += a b^T, over 16 elements of each row of a and b.
 template <class Element, bool Add, int N>
-__device__ inline void multiply_transposed(float (&d)[N], Operand a, Operand b) {
+__device__ inline void wgmma_ss(float (&d)[N], Descriptor a, Descriptor b) {
 #define OPERANDS "l"(a.bits()), "l"(b.bits()), "n"(int(Add))
   if constexpr (N == 32) {
     WGMMA(64, "{" SLOTS_32 "}, %32, %33, %34, 1, 1, 0, 0;" : BIND_32 : OPERANDS)
@@ -166,7 +166,7 @@ __device__ inline void multiply_transposed(float (&d)[N], Operand a, Operand b) 
 
 // The same for a 16-column fragment a in registers: with 16 rows of b, or with b^T.
 template <class Element, int Columns = 64, bool Transposed = false, bool Add = true, u32 RowBytes>
-__device__ inline void multiply(float* d, const u32* a, Swizzled<RowBytes> b) {
+__device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBytes> b) {
 #define OPERANDS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(Add)), "n"(int(!Transposed))
   if constexpr (Columns == 32) {
@@ -188,19 +188,19 @@ __device__ inline void multiply(float* d, const u32* a, Swizzled<RowBytes> b) {
 // d = a b^T, or d += a b^T, over 32 bytes of each row. Lane l holds bytes 4(l % 4) to 4(l % 4) + 3
 // of each 16 of a: in a[0] and a[2] for row l / 4, and in a[1] and a[3] for 8 rows down.
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Add))
-template <bool Add> __device__ inline void multiply_e4m3(float (&d)[32], const u32* a, u64 b) {
+template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[32], const u32* a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
                "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1;" : BIND_32 : OPERANDS);
 }
 
-template <bool Add> __device__ inline void multiply_e4m3(float (&d)[4], const u32* a, u64 b) {
+template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[4], const u32* a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, %9, 1, 1;" : BIND_4(0) : OPERANDS);
 }
 
 #undef BIND
 #define BIND(i) "+r"(d[i])
-template <bool Add> __device__ inline void multiply_int8(u32 (&d)[64], const u32* a, u64 b) {
+template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], const u32* a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
                "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69;" : BIND_64 : OPERANDS);
 }

@@ -1,7 +1,7 @@
 """RMS norm, query scale and 3D RoPE of Q and K, on [B, T, H, W, heads, 64] tensors.
 
 A program takes ROWS heads of Q and of K along one line of W, so that it has one t and one h. Row p
-of `turns` holds the cosine and the sine of each pair of channels at position p of that pair's axis.
+of `cos_sin` holds the cosine and sine of each pair of channels at position p of that pair's axis.
 The outputs are contiguous.
 """
 
@@ -16,15 +16,15 @@ def _pairs(x):
 
 
 @triton.jit
-def _rotate(x, turn):
+def _rotate(x, table):
     even, odd = _pairs(x)
-    cos, sin = _pairs(turn)
+    cos, sin = _pairs(table)
     return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), x.shape)
 
 
 @triton.jit
 def qk_norm_rope(
-    q, k, q_weight, k_weight, turns, q_out, k_out, eps, query_scale,
+    q, k, q_weight, k_weight, cos_sin, q_out, k_out, eps, query_scale,
     frames, height, width, heads, h_channel, w_channel,
     q_batch, q_t, q_h, q_w, q_head, k_batch, k_t, k_h, k_w, k_head,
     ROWS: tl.constexpr,
@@ -43,13 +43,13 @@ def qk_norm_rope(
     query, key = tl.load(q, mask=real), tl.load(k, mask=real)
     tl.debug_barrier()  # or ptxas, to save registers, starts K's loads only when Q's have landed
 
-    turn_t = tl.load(turns + t.to(tl.int64) * 64 + channel)
-    turn_h = tl.load(turns + h.to(tl.int64) * 64 + channel)
-    turn_w = tl.load(turns + w.to(tl.int64) * 64 + channel, mask=real)
-    turn = tl.where(channel < w_channel, tl.where(channel < h_channel, turn_t, turn_h), turn_w)
+    table_t = tl.load(cos_sin + t.to(tl.int64) * 64 + channel)
+    table_h = tl.load(cos_sin + h.to(tl.int64) * 64 + channel)
+    table_w = tl.load(cos_sin + w.to(tl.int64) * 64 + channel, mask=real)
+    table = tl.where(channel < w_channel, tl.where(channel < h_channel, table_t, table_h), table_w)
 
     query = rms_norm(query.to(tl.float32), tl.load(q_weight + channel).to(tl.float32), eps)
     key = rms_norm(key.to(tl.float32), tl.load(k_weight + channel).to(tl.float32), eps)
     place = (line.to(tl.int64) * line_rows + row) * 64 + channel
-    tl.store(q_out + place, _rotate(rounded(query * query_scale), turn), mask=real)
-    tl.store(k_out + place, _rotate(key, turn), mask=real)
+    tl.store(q_out + place, _rotate(rounded(query * query_scale), table), mask=real)
+    tl.store(k_out + place, _rotate(key, table), mask=real)

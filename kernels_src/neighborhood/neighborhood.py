@@ -36,7 +36,7 @@ def seen(query, leader, length, window, causal):
 
 
 @triton.jit
-def survey(start, side, queries, length, window, stride, causal):
+def halo(start, side, queries, length, window, stride, causal):
     """On one line: what `seen` gives for a tile's queries, and the first and end of its halo."""
     last = tl.minimum(start + side, length) - 1
     start, queries = tl.minimum(start, last), tl.minimum(queries, last)
@@ -77,16 +77,16 @@ def next_box(t, h, w, first_h, first_w, end_h, end_w, box_t, box_h, box_w):
 
 
 @triton.jit
-def attend(queries, keys, values, exists, visible, scale, most, total, mixed):
+def softmax_step(queries, keys, values, exists, visible, scale, row_max, row_sum, acc):
     """One step of the online softmax, on pointers to keys and values."""
     scores = tl.dot(queries, tl.trans(tl.load(keys, exists[:, None], 0.0))) * scale
     scores = tl.where(visible, scores, float("-inf"))
-    raised = tl.maximum(most, tl.max(scores, 1))
-    shrink = tl.exp2(most - raised)
-    weights = tl.exp2(scores - raised[:, None])
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    rescale = tl.exp2(row_max - new_max)
+    weights = tl.exp2(scores - new_max[:, None])
     rows = tl.load(values, exists[:, None], 0.0)
-    mixed = tl.dot(weights.to(rows.dtype), rows, mixed * shrink[:, None])
-    return raised, total * shrink + tl.sum(weights, 1), mixed
+    acc = tl.dot(weights.to(rows.dtype), rows, acc * rescale[:, None])
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
@@ -132,9 +132,9 @@ def neighborhood_attention(
     t, h = row * per_frame >> 16, row * per_row >> 16
     t, h, w = t0 + t, h0 + h - t * tile_h, w0 + row - h * tile_w
     real = (t < tl.minimum(t0 + tile_t, count_t)) & (h < count_h) & (w < count_w)
-    from_t, size_t, first_t, end_t = survey(t0, tile_t, t, count_t, window_t, stride_t, causal_t)
-    from_h, size_h, first_h, end_h = survey(h0, tile_h, h, count_h, window_h, stride_h, causal_h)
-    from_w, size_w, first_w, end_w = survey(w0, tile_w, w, count_w, window_w, stride_w, causal_w)
+    from_t, size_t, first_t, end_t = halo(t0, tile_t, t, count_t, window_t, stride_t, causal_t)
+    from_h, size_h, first_h, end_h = halo(h0, tile_h, h, count_h, window_h, stride_h, causal_h)
+    from_w, size_w, first_w, end_w = halo(w0, tile_w, w, count_w, window_w, stride_w, causal_w)
     t, h, w = line_t + t * dilation_t, line_h + h * dilation_h, line_w + w * dilation_w
     q += batch * q_batch + head.to(tl.int64) * q_head + channels
     at_queries = offsets(t, h, w, q_t, q_h, q_w, tiles_t, tiles_h, Q_TILE)
@@ -148,9 +148,9 @@ def neighborhood_attention(
     boxes = tl.cdiv(end_t - first_t, BOX_T) * tl.cdiv(end_h - first_h, BOX_H)
 
     # The maximum starts finite, so that a box with no visible key gives zeros rather than NaN.
-    most = tl.full([QUERIES], -1e38, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, DIM], tl.float32)
+    row_max = tl.full([QUERIES], -1e38, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc = tl.zeros([QUERIES, DIM], tl.float32)
     at_t, at_h, at_w = first_t, first_h, first_w
     # One flat loop, so that loads are pipelined across all three axes.
     for _ in range(boxes * tl.cdiv(end_w - first_w, BOX_W)):
@@ -161,8 +161,8 @@ def neighborhood_attention(
         values = v + offsets(key_t, key_h, key_w, v_t, v_h, v_w, tiles_t, tiles_h, KV_TILE)[:, None]
         visible = in_window(key_t, from_t, size_t) & in_window(key_h, from_h, size_h)
         visible &= in_window(key_w, from_w, size_w)
-        most, total, mixed = attend(
-            queries, keys, values, exists, visible, scale, most, total, mixed
+        row_max, row_sum, acc = softmax_step(
+            queries, keys, values, exists, visible, scale, row_max, row_sum, acc
         )
         at_t, at_h, at_w = next_box(
             at_t, at_h, at_w, first_h, first_w, end_h, end_w, BOX_T, BOX_H, BOX_W
@@ -173,14 +173,14 @@ def neighborhood_attention(
         more_v += batch * more_v_batch + key_head * more_v_head + channels
         for first in tl.range(0, additional, KEYS, num_stages=1):
             is_key, wide = first + slot < additional, (first + slot).to(tl.int64)[:, None]
-            most, total, mixed = attend(
+            row_max, row_sum, acc = softmax_step(
                 queries, more_k + wide * more_k_row, more_v + wide * more_v_row,
-                is_key, is_key[None, :], scale, most, total, mixed,
+                is_key, is_key[None, :], scale, row_max, row_sum, acc,
             )  # fmt: skip
 
     real = token >= 0
     rows = (batch * tokens + tl.where(real, token, ~token)) * heads + head
-    result = tl.where(real[:, None], mixed / total[:, None], 0.0)
+    result = tl.where(real[:, None], acc / row_sum[:, None], 0.0)
     tl.store(out + rows[:, None] * DIM + channels, result, real[:, None] | TILED)
     if has_lse:
-        tl.store(lse + rows, (most + tl.log2(total)) * 0.69314718, real)
+        tl.store(lse + rows, (row_max + tl.log2(row_sum)) * 0.69314718, real)

@@ -10,7 +10,7 @@ contiguous, and have the queries' heads.
 
 import triton
 import triton.language as tl
-from attention_backward import LOG2_E, add_rows, usable_lse
+from attention_backward import LOG2_E, backward_step, usable_lse
 from neighborhood import lead, next_box, seen, take
 
 
@@ -30,7 +30,7 @@ def met(position, length, window, stride, causal, FOR_KEYS: tl.constexpr):
 
 
 @triton.jit
-def survey(start, side, own, length, window, stride, causal, FOR_KEYS: tl.constexpr):
+def halo(start, side, own, length, window, stride, causal, FOR_KEYS: tl.constexpr):
     """What `met` gives for a tile's tokens, and the first and end of its halo."""
     last = tl.minimum(start + side, length) - 1
     firsts, ends = met(tl.minimum(own, last), length, window, stride, causal, FOR_KEYS)
@@ -97,13 +97,13 @@ def neighborhood_backward(
     t, h, w = t0 + t, h0 + h - t * tile_h, w0 + row - h * tile_w
     real = (t < tl.minimum(t0 + tile_t, count_t)) & (h < count_h)
     real &= w < tl.cdiv(own_length - line_w, dilation_w)
-    from_t, to_t, first_t, end_t = survey(
+    from_t, to_t, first_t, end_t = halo(
         t0, tile_t, t, count_t, window_t, stride_t, causal_t, FOR_KEYS
     )
-    from_h, to_h, first_h, end_h = survey(
+    from_h, to_h, first_h, end_h = halo(
         h0, tile_h, h, count_h, window_h, stride_h, causal_h, FOR_KEYS
     )
-    from_w, to_w, first_w, end_w = survey(
+    from_w, to_w, first_w, end_w = halo(
         w0, tile_w, w, count_w, window_w, stride_w, causal_w, FOR_KEYS
     )
     origin = (line_t * length_h + line_h) * length_w + line_w
@@ -129,7 +129,7 @@ def neighborhood_backward(
     in_tokens = origin + in_t * step_t + in_h * step_h + in_w * dilation_w
     box = log_t, log_h, log_w, row_starts, frame_starts
 
-    sums, v_sums = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
+    acc, acc_v = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
     boxes = tl.cdiv(end_t - first_t, box_t) * tl.cdiv(end_h - first_h, box_h)
     at_t, at_h, at_w = first_t, first_h, first_w
     # One flat loop, so that loads are pipelined across all three axes.
@@ -142,11 +142,11 @@ def neighborhood_backward(
         slots = in_box(
             from_t - at_t, from_h - at_h, from_w - at_w, to_t - at_t, to_h - at_h, to_w - at_w, *box
         )
-        sums, v_sums = add_rows(
+        acc, acc_v = backward_step(
             kept_qk, kept_ov,
             tl.load(qk + others[:, None] * qk_row, exists[:, None], 0.0),
             tl.load(ov + others[:, None] * ov_row, exists[:, None], 0.0),
-            lses, deltas, has_bit(slots[:, None], slot[None, :]), scale, sums, v_sums, FOR_KEYS,
+            lses, deltas, has_bit(slots[:, None], slot[None, :]), scale, acc, acc_v, FOR_KEYS,
         )  # fmt: skip
         at_t, at_h, at_w = next_box(
             at_t, at_h, at_w, first_h, first_w, end_h, end_w, box_t, box_h, box_w
@@ -157,14 +157,14 @@ def neighborhood_backward(
         more_v += batch * more_v_batch + other_head * more_v_head + channels
         for first in tl.range(0, additional, 32, num_stages=1):
             is_key, keys = first + slot < additional, (first + slot)[:, None]
-            sums, v_sums = add_rows(
+            acc, acc_v = backward_step(
                 kept_qk, kept_ov,
                 tl.load(more_k + keys * more_k_row, is_key[:, None], 0.0),
                 tl.load(more_v + keys * more_v_row, is_key[:, None], 0.0),
-                lses, deltas, is_key[None, :], scale, sums, v_sums, FOR_KEYS,
+                lses, deltas, is_key[None, :], scale, acc, acc_v, FOR_KEYS,
             )  # fmt: skip
 
     rows = (batch * length_t * length_h * own_length + token[:, None]) * heads + head
-    tl.store(d_qk + rows * DIM + channels, sums * scale, token[:, None] >= 0)
+    tl.store(d_qk + rows * DIM + channels, acc * scale, token[:, None] >= 0)
     if FOR_KEYS:
-        tl.store(d_v + rows * DIM + channels, v_sums, token[:, None] >= 0)
+        tl.store(d_v + rows * DIM + channels, acc_v, token[:, None] >= 0)

@@ -79,8 +79,10 @@ def asked_for(manifest, arch):
 def test_the_format_is_the_released_one(tmp_path):
     variant = neighborhood.HOPPER_TILED.variant("bf16", (8, 8), DIM=128, SQUARE_PATCH=False)
     record_misses(tmp_path / "kernels.json", [variant])
-    assert (tmp_path / "kernels.json").read_text() == REWRITTEN
-    assert asked_for(read_manifest(RELEASED), 90) == [variant]
+    revised = REWRITTEN.replace('tiled.cu"', 'tiled_sm90.cu", "revision": 2')
+    assert (tmp_path / "kernels.json").read_text() == revised
+    assert asked_for(read_manifest(tmp_path / "kernels.json"), 90) == [variant]
+    assert variant in asked_for(read_manifest(RELEASED), 90)
 
 
 def test_another_arch_gets_the_kernels_that_the_op_would_choose_there(tmp_path):

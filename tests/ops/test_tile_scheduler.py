@@ -1,4 +1,4 @@
-"""Persistent kernels are right whichever blocks run their jobs, and clear their counter."""
+"""Persistent kernels are right whichever blocks run their work tiles, and clear their counter."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from jitkern import ops
 from jitkern.ops import ltx2
 from jitkern.ops._neighborhood import launch
-from jitkern.ops._shared.tile_scheduler import job_counter
+from jitkern.ops._shared.tile_scheduler import work_counter
 from tests.support.devices import half
 from tests.support.neighborhood import (
     assert_accurate,
@@ -27,7 +27,7 @@ def counter(monkeypatch):
     """It counts the launches that ask for it."""
     counter = torch.zeros(1, dtype=torch.int32)
     counter.uses = []
-    monkeypatch.setattr(launch, "job_counter", lambda _: counter.uses.append(1) or counter)
+    monkeypatch.setattr(launch, "work_counter", lambda _: counter.uses.append(1) or counter)
     return counter
 
 
@@ -40,7 +40,7 @@ def test_the_general_kernel_with_one_block_running(device, counter):
 
 
 @emulated
-def test_runs_of_one_slab_wrap_the_queue_and_leave_groups_idle(device, counter):
+def test_runs_of_one_kv_tile_wrap_the_queue_and_leave_groups_idle(device, counter):
     grid, window = (1, 4, 83), (1, 3, 3)
     tensors = inputs(1, grid, 1, 64, half(device), device)
     out = ops.fna3d(*tile_inputs(*tensors), shape=grid, window=window)
@@ -49,7 +49,7 @@ def test_runs_of_one_slab_wrap_the_queue_and_leave_groups_idle(device, counter):
 
 
 def persistent_calls():
-    """Each has several jobs for every multiprocessor."""
+    """Each has several work tiles for every multiprocessor."""
     normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     grid, window = (16, 64, 64), (3, 5, 5)
     video = inputs(1, grid, 4, 64, torch.bfloat16, "cuda")
@@ -90,7 +90,7 @@ def test_streams_and_graphs_at_once_do_not_share_a_counter(shared_cache):
         assert all(torch.equal(result, expected) for result in results)
     for stream in streams:
         with torch.cuda.stream(stream):
-            assert job_counter(expected.device).item() == 0
+            assert work_counter(expected.device).item() == 0
 
 
 @pytest.mark.gpu(arch=90)

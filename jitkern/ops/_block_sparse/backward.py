@@ -15,8 +15,8 @@ from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import ceil_div
 from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import Bits
-from jitkern.ops._block_sparse.jobs import SLICE, deal_jobs, sizes_step
-from jitkern.ops._block_sparse.links import bundle_slices, link_slices, list_links
+from jitkern.ops._block_sparse.links import link_slices, list_links, pack_slices
+from jitkern.ops._block_sparse.scheduler import SLICE, schedule, sizes_step
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 _SHORT_PIECE = 16  # rows; the Hopper kernel loads their lse and delta in one copy
@@ -149,12 +149,12 @@ def _hopper(
     sequences, slices = links.shape[:2].numel(), links.shape[2]
     sums = other.qk.shape[3] // 2 * (1 + int(variant.constants["FOR_KEYS"]))
     reuse = _REUSE * args["block_size"] / SLICE
-    bundles, joint_links = bundle_slices(plan, links, args["own_sizes"], args["block_size"])
-    jobs = deal_jobs(plan, joint_links, other.qk, sizes, sequences, sums, reuse)
-    jobs |= {"bundles": bundles, "links": links.words}
+    quarters, joint_links = pack_slices(plan, links, args["own_sizes"], args["block_size"])
+    work = schedule(plan, joint_links, other.qk, sizes, sequences, sums, reuse)
+    work |= {"quarters": quarters, "links": links.words}
     qk, ov = (x.unflatten(2, (-1, SLICE)) for x in (other.qk, other.ov))
     blocks = min(sequences * ceil_div(slices, 2), plan.multiprocessors)
-    plan.launch(variant, blocks, qk_tall=qk, qk_short=qk, ov_tall=ov, ov_short=ov, **jobs, **args)
+    plan.launch(variant, blocks, qk_tall=qk, qk_short=qk, ov_tall=ov, ov_short=ov, **work, **args)
 
 
 def _portable(plan: Plan, own: Side, other: Side, for_keys: bool, args: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern.ops._block_sparse.choices import Choices
-from jitkern.ops._block_sparse.jobs import JOB_ROWS, SLICE, deal_jobs
+from jitkern.ops._block_sparse.scheduler import SLICE, WORK_ROWS, schedule
 from jitkern.ops._shared.checks import (
     HALF_DTYPES,
     INTEGERS,
@@ -129,16 +129,16 @@ def attend(
     hopper = (kernels.HOPPER_8BIT if is_8bit else kernels.HOPPER).variant(q.dtype, DIM=dim)
     # That kernel scales after masking with -inf, which only a positive scale preserves.
     if scale > 1 / MAX_SCALE and plan.can_use(hopper):
-        blocks = min(batch * heads * ceil_div(rows, JOB_ROWS), plan.multiprocessors)
-        # A thread has DIM / 2 sums, and a reference and a total for each of two rows.
+        blocks = min(batch * heads * ceil_div(rows, WORK_ROWS), plan.multiprocessors)
+        # A thread has DIM / 2 of the accumulator, and a max and a sum for each of two rows.
         sums, reuse = dim // 2 + 4, block / SLICE  # larger blocks share their loads
-        jobs = deal_jobs(plan, choices, keys.k, keys.sizes, batch * heads, sums, reuse)
+        work = schedule(plan, choices, keys.k, keys.sizes, batch * heads, sums, reuse)
         sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
-        plan.launch(hopper, blocks, **common, **jobs, **sources)
+        plan.launch(hopper, blocks, **common, **work, **sources)
     else:
         kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
         all_rows = batch * heads * rows
-        default = kernel.variant(q.dtype, min(block, JOB_ROWS), DIM=dim)
+        default = kernel.variant(q.dtype, min(block, WORK_ROWS), DIM=dim)
         portable = plan.choose(default, tuning_key(block, keys.k.shape[2], all_rows))
         programs = all_rows // int(portable.constants["QUERIES"])
         plan.launch(portable, programs, **common, **_pieces(plan, keys, choices))

@@ -6,7 +6,7 @@ from torch import Tensor
 from jitkern._builtin import block_sparse_backward as kernels
 from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.choices import Bits
-from jitkern.ops._block_sparse.jobs import SLICE, sizes_step
+from jitkern.ops._block_sparse.scheduler import SLICE, sizes_step
 from jitkern.ops._shared.plan import Plan, strides
 
 
@@ -58,15 +58,15 @@ def list_links(plan: Plan, links: Tensor, sizes: Tensor, most: int) -> dict[str,
     return lists
 
 
-def bundle_slices(plan: Plan, links: Bits, sizes: Tensor, block: int) -> tuple[Tensor, Bits]:
-    """For the Hopper kernel, each bundle's quarters and its links: see block_bundles.py."""
+def pack_slices(plan: Plan, links: Bits, sizes: Tensor, block: int) -> tuple[Tensor, Bits]:
+    """Each packed slice's quarters and its links: see block_packing_sm90.py."""
     batch, heads, slices, words = links.words.shape
-    bundles = plan.empty((batch, heads, slices, 4), torch.int32)
+    quarters = plan.empty((batch, heads, slices, 4), torch.int32)
     joint_links = plan.empty(links.words.shape, torch.int32)
     plan.launch(
-        kernels.BUNDLE.variant(),
-        batch * heads * ceil_div(slices, kernels.BUNDLE_ROWS),
-        bundles=bundles,
+        kernels.PACK_SLICES.variant(),
+        batch * heads * ceil_div(slices, kernels.PACK_ROWS),
+        quarters=quarters,
         joint_links=joint_links,
         links=links.words,
         sizes=sizes,
@@ -75,4 +75,4 @@ def bundle_slices(plan: Plan, links: Bits, sizes: Tensor, block: int) -> tuple[T
         words=words,
         per_block=block // SLICE,
     )
-    return bundles, links._replace(words=joint_links)
+    return quarters, links._replace(words=joint_links)

@@ -10,9 +10,9 @@ from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern._declare.tuning.autotuner import Autotuner
 from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import from_map
-from jitkern.ops._block_sparse.jobs import JOB_ROWS
 from jitkern.ops._block_sparse.keys import prepare_keys
 from jitkern.ops._block_sparse.launch import FULL_ROWS, LONG_KEYS, attend, tuning_key
+from jitkern.ops._block_sparse.scheduler import WORK_ROWS
 from jitkern.ops._shared.plan import Plan, planned
 from jitkern.ops._shared.tuning import example_generator, normal
 
@@ -42,7 +42,7 @@ def _example(default: Variant, key: tuple[Any, ...]) -> list[Tensor]:
 
 
 def _typical(values: dict[str, Any]) -> list[tuple[object, ...]]:
-    blocks = [block for block in BLOCK_SIZES if min(block, JOB_ROWS) == values["QUERIES"]]
+    blocks = [block for block in BLOCK_SIZES if min(block, WORK_ROWS) == values["QUERIES"]]
     return [tuning_key(b, keys, FULL_ROWS) for b in blocks for keys in (LONG_KEYS // 4, LONG_KEYS)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitkern._builtin.common import ceil_div
-from jitkern._builtin.neighborhood import COLUMN_SLABS, Block, Slab, column_block
+from jitkern._builtin.neighborhood import COLUMN_KV_TILES, Block, KvTile, column_block
 from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._shared.checks import Triple, tile_counts
 
@@ -18,7 +18,7 @@ _MOST_SLOWDOWN = 1.2  # on a shared GPU, against the time that its share explain
 
 
 class Schedule(NamedTuple):
-    slab: Slab
+    kv_tile: KvTile
     runs: int
     tiles_per_run: int
 
@@ -49,17 +49,17 @@ def column_schedule(
 ) -> Schedule:
     patch = min(window[1] + 3, grid[1]), min(window[2] + 3, grid[2])
     per_frame = {
-        slab: slab.width // slab.height if slab.square else total_tiles(patch, slab[:2])
-        for slab in COLUMN_SLABS[dim]
-        if not slab.square or slab.width >= max(patch)
+        kv: kv.width // kv.height if kv.square else total_tiles(patch, kv[:2])
+        for kv in COLUMN_KV_TILES[dim]
+        if not kv.square or kv.width >= max(patch)
     }
-    slab = min(per_frame, key=lambda slab: per_frame[slab] * column_block(slab, dim).slab_rows)
-    block = column_block(slab, dim)
+    kv_tile = min(per_frame, key=lambda kv: per_frame[kv] * column_block(kv, dim).kv_rows)
+    block = column_block(kv_tile, dim)
 
     tiles = ceil_div(grid[0], 4)
     columns = batch * heads * total_tiles(grid[1:], (4, 4))
-    fits = _frames_kept(grid[0], window[0], block) * per_frame[slab] <= block.stages
-    lengths = [min(tiles, block.groups)]  # in so short a run no group has a second tile
+    fits = _frames_kept(grid[0], window[0], block) * per_frame[kv_tile] <= block.stages
+    lengths = [min(tiles, block.consumers)]  # in so short a run no consumer has a second tile
     if fits:
         counts = range(1, min(tiles, _MOST_RUNS_PER_COLUMN) + 1)
         lengths += (ceil_div(tiles, count) for count in counts)
@@ -70,13 +70,13 @@ def column_schedule(
     def frames_streamed_by_a_block(length: int) -> int:
         return ceil_div(runs(length), multiprocessors) * min(4 * length + window[0] - 1, grid[0])
 
-    # A few long runs leave a shared GPU idle at the end. Below a tile for each group, shorter ones
-    # would cost too much on a free one.
+    # A few long runs leave a shared GPU idle at the end. Below a tile for each consumer, shorter
+    # ones would cost too much on a free one.
     best = min(lengths, key=frames_streamed_by_a_block)
-    shorter = (n for n in lengths if block.groups <= n <= best)
+    shorter = (n for n in lengths if block.consumers <= n <= best)
     fair = (n for n in shorter if _shares_well(runs(n), multiprocessors))
     length = min(fair, key=frames_streamed_by_a_block, default=best)
-    return Schedule(slab, runs(length), length)
+    return Schedule(kv_tile, runs(length), length)
 
 
 def _shares_well(runs: int, multiprocessors: int) -> bool:
@@ -87,12 +87,12 @@ def _shares_well(runs: int, multiprocessors: int) -> bool:
 
 
 def _frames_kept(frames: int, window: int, block: Block) -> int:
-    """The most frames that a group's tile shares with its next one, which the ring must hold.
+    """The most frames that a consumer's tile shares with its next one, which the ring must hold.
 
     Windows slide inward at the borders, so the first or the last such pair shares the most.
     """
-    last = (frames - 1) // 4 - block.groups
+    last = (frames - 1) // 4 - block.consumers
     if last < 0:
         return 0
     seen = Axis(frames, window).seen
-    return max(seen(4 * i + 3)[1] - seen(4 * (i + block.groups))[0] for i in (0, last))
+    return max(seen(4 * i + 3)[1] - seen(4 * (i + block.consumers))[0] for i in (0, last))

@@ -22,7 +22,7 @@ from jitkern.ops._neighborhood.columns import (
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
-from jitkern.ops._shared.tile_scheduler import job_counter
+from jitkern.ops._shared.tile_scheduler import work_counter
 from jitkern.ops._shared.tuning import bucket
 
 _ENDLESS = 2**40  # a length at which borders do not count
@@ -117,11 +117,11 @@ def _in_columns(plan: Plan, call: Call) -> bool:
     q, k, v, (t, h, w), *_ = call
     batch, *_, heads, dim = q.shape
     grid, window = (t.length, h.length, w.length), (t.window, h.window, w.window)
-    slab, runs, tiles_per_run = column_schedule(
+    kv_tile, runs, tiles_per_run = column_schedule(
         batch, grid, heads, dim, window, plan.multiprocessors
     )
     kernel = kernels.HOPPER_TILED if call.is_tiled else kernels.HOPPER_RASTER
-    variant = kernel.variant(q.dtype, slab[:2], DIM=dim, SQUARE_PATCH=slab.square)
+    variant = kernel.variant(q.dtype, kv_tile[:2], DIM=dim, SQUARE_PATCH=kv_tile.square)
     if not plan.can_use(variant):
         return False
     if not (call.is_tiled or fills_columns(call.axes, batch * heads, plan.multiprocessors)):
@@ -162,18 +162,18 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
         if more is not None:
             line = _mapped(plan, more[:, None, None], (1, 1, 1), (1, 1, math.prod(shapes.box)))
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
-    teams = kernels.HOPPER_BLOCK_QUERIES // queries
-    _launch_persistent(plan, variant, _count_jobs(call, shapes), teams, args)
+    pipelines = kernels.HOPPER_BLOCK_QUERIES // queries
+    _launch_persistent(plan, variant, _count_work_tiles(call, shapes), pipelines, args)
     return True
 
 
 def _launch_persistent(
-    plan: Plan, variant: Variant, jobs: int, workers_per_block: int, args: dict[str, Any]
+    plan: Plan, variant: Variant, work_tiles: int, workers_per_block: int, args: dict[str, Any]
 ) -> None:
-    blocks, counter = min(ceil_div(jobs, workers_per_block), plan.multiprocessors), None
-    if jobs > blocks * workers_per_block:
-        counter = plan.made_by(partial(job_counter, plan.device), [1], torch.int32)
-    plan.launch(variant, blocks, jobs=jobs, counter=counter, **args)
+    blocks, counter = min(ceil_div(work_tiles, workers_per_block), plan.multiprocessors), None
+    if work_tiles > blocks * workers_per_block:
+        counter = plan.made_by(partial(work_counter, plan.device), [1], torch.int32)
+    plan.launch(variant, blocks, work_tiles=work_tiles, counter=counter, **args)
 
 
 def _portable(plan: Plan, call: Call) -> None:
@@ -190,7 +190,7 @@ def _portable(plan: Plan, call: Call) -> None:
         steps = (0, 0, 0) if more is None else outer_strides(more)
         args |= {f"{name}_{a}": step for a, step in zip(kernels.TILED_AXES, steps, strict=True)}
         args[name] = more
-    plan.launch(variant, _count_jobs(call, shapes), **args, **reciprocals(shapes.tile))
+    plan.launch(variant, _count_work_tiles(call, shapes), **args, **reciprocals(shapes.tile))
 
 
 def reciprocals(tile: Triple) -> dict[str, int]:
@@ -238,7 +238,7 @@ def axis_arguments(axes: Axes, tile: Triple) -> dict[str, int]:
     return args
 
 
-def _count_jobs(call: Call, shapes: Shapes) -> int:
+def _count_work_tiles(call: Call, shapes: Shapes) -> int:
     tiles = math.prod(axis.tiles(side) for axis, side in zip(call.axes, shapes.tile, strict=True))
     return call.q.shape[0] * call.q.shape[-2] * tiles
 

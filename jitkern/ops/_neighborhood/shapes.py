@@ -52,9 +52,9 @@ class _Fit(NamedTuple):
 @lru_cache(maxsize=256)
 def hopper_shapes(axes: Axes, queries: int, additional: int) -> Shapes:
     """A tile of at most `queries`, and a box, each of any shape."""
-    slabs = HOPPER_KEYS, HOPPER_FEWER_KEYS
+    sizes = HOPPER_KEYS, HOPPER_FEWER_KEYS
     finalists = heapq.nsmallest(_FINALISTS, _tiles(axes, queries), key=_least_cost)
-    return min(_with_box(axes, tile, rows, additional) for tile in finalists for rows in slabs)[1]
+    return min(_with_box(axes, tile, rows, additional) for tile in finalists for rows in sizes)[1]
 
 
 @lru_cache(maxsize=256)
@@ -86,7 +86,7 @@ def _least_cost(tile: _Tile) -> tuple[float, Shapes]:
 
 
 def _with_box(axes: Axes, tile: _Tile, rows: int, additional: int) -> tuple[float, Shapes]:
-    """The box that costs this tile least, in slabs of `rows`."""
+    """The box that costs this tile least, in KV tiles of `rows`."""
     shapes = _fullest(axes, rows)
     t, h, w = (
         {side: _fit(survey, side) for side in set(sides)}

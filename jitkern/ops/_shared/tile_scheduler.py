@@ -1,4 +1,4 @@
-"""The counter from which a persistent kernel draws its jobs (hopper_tile_scheduler.cuh)."""
+"""The counter from which a persistent kernel draws its work tiles (hopper_tile_scheduler.cuh)."""
 
 from functools import lru_cache, partial
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from jitkern._cuda import driver, torch_state
 
 
-def job_counter(device: torch.device) -> Tensor:
+def work_counter(device: torch.device) -> Tensor:
     """A zero for the next launch on the current stream, which must leave it at zero.
 
     A stream's launches never overlap, so they share one, and need no launch to clear it. A graph

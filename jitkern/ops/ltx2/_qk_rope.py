@@ -70,7 +70,7 @@ def _angles(device: torch.device, positions: int, channels: int, base: float) ->
 
 
 @device_cache(maxsize=8)
-def _turns(device: torch.device, positions: int, dim_split: Sequence[int], base: float) -> Tensor:
+def _cos_sin(device: torch.device, positions: int, dim_split: Sequence[int], base: float) -> Tensor:
     """`[positions, 32, 2]`: the cosine and sine of each pair of channels."""
     angles = torch.cat([_angles(device, positions, n, base) for n in dim_split], dim=1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
@@ -80,13 +80,18 @@ def _fused(tensors: Sequence[Tensor], settings: _Settings) -> tuple[Tensor, Tens
     q = tensors[0]
     # A power of two, so that one table serves every stage of a decoder.
     positions = 1 << (max(*q.shape[1:4], _SHORTEST_TABLE) - 1).bit_length()
-    turns = _turns(q.device, positions, settings.dim_split, settings.base)
-    return _launch(*settings[:3], turns, *tensors)
+    cos_sin = _cos_sin(q.device, positions, settings.dim_split, settings.base)
+    return _launch(*settings[:3], cos_sin, *tensors)
 
 
 @planned
 def _launch(
-    plan: Plan, eps: float, scale: float, dim_split: Sequence[int], turns: Tensor, *tensors: Tensor
+    plan: Plan,
+    eps: float,
+    scale: float,
+    dim_split: Sequence[int],
+    cos_sin: Tensor,
+    *tensors: Tensor,
 ) -> tuple[Tensor, Tensor]:
     q, k, q_weight, k_weight = map(plan.aligned, tensors)
     q_out, k_out = plan.empty(q.shape, q.dtype), plan.empty(q.shape, q.dtype)
@@ -98,7 +103,7 @@ def _launch(
         k=k,
         q_weight=q_weight,
         k_weight=k_weight,
-        turns=turns,
+        cos_sin=cos_sin,
         q_out=q_out,
         k_out=k_out,
         eps=eps,

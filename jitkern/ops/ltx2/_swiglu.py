@@ -14,7 +14,7 @@ from torch import Tensor
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ACTIVATION_BLOCK, HOPPER_SWIGLU, SILU_MULTIPLY, SWIGLU_ROWS, WIDTH
 from jitkern._cuda.devices import device_info
-from jitkern.ops._shared.tile_scheduler import job_counter
+from jitkern.ops._shared.tile_scheduler import work_counter
 from jitkern.ops.ltx2._guards import fusion, require, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, is_exact, require_exact
 
@@ -80,7 +80,7 @@ def _launch_hopper(x: Tensor, weights: _Weights, out: Tensor) -> None:
     HOPPER_SWIGLU.variant().launch(
         min(tiles, device_info(x.device).multiprocessors),
         *(t.view(1, 1, -1, *t.shape[-2:]) for t in (x, *weights)),
-        *(out, out[0].numel(), tiles, tiles_per_batch, job_counter(x.device)),
+        *(out, out[0].numel(), tiles, tiles_per_batch, work_counter(x.device)),
     )
 
 

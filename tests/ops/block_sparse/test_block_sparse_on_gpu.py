@@ -25,7 +25,7 @@ def problem(grid, tile, heads, dim=128, batch=1, dtype=torch.bfloat16):
 @both_precisions
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8), (4, 8, 8)])
-def test_many_jobs_in_each_block(jitkern_cache, tile, dim, precision):
+def test_many_work_tiles_in_each_block(jitkern_cache, tile, dim, precision):
     """Rows of every length, on which the queue and the rings wrap. Every output is compared."""
     torch.manual_seed(0)
     arguments = problem((17, 27, 33), tile, heads=5, dim=dim, batch=2)
@@ -43,8 +43,8 @@ def test_many_jobs_in_each_block(jitkern_cache, tile, dim, precision):
 @pytest.mark.gpu(arch=90)
 @both_precisions
 @pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8)])
-def test_a_long_video_whose_jobs_are_paced_or_cut_into_parts(tile, precision):
-    """One head has even rows. The others have rows of every length, and more jobs than berths."""
+def test_a_long_video_whose_work_is_paced_or_split(tile, precision):
+    """One head has even rows. The others have rows of every length, in more than one band."""
     torch.manual_seed(0)
     arguments = problem((65, 62, 66), tile, heads=3)
     even = arguments[3][:, 1]
@@ -156,13 +156,14 @@ def test_after_warming_nothing_compiles(jitkern_cache, precision):
 
 UNDER_SANITIZER = """
 import torch, jitkern
-from jitkern.ops._block_sparse import jobs
+from jitkern.ops._block_sparse import scheduler
 from jitkern.ops._shared.plan import Plan
 from tests.ops.block_sparse.test_block_sparse_on_gpu import every_op
 
 # Limits under which these small problems are paired and cut into parts.
-jobs.PART_BYTES = jobs.WHOLE_BYTES = 64 << 10
-jobs.LEAST_PART_KEYS, jobs.MOST_BERTHS, jobs.LEAST_PAIRED, Plan.multiprocessors = 64, 7, 2, 4
+scheduler.SPLIT_BYTES = scheduler.WHOLE_BYTES = 64 << 10
+scheduler.LEAST_SPLIT_KEYS, scheduler.MOST_PARTIALS, scheduler.LEAST_PAIRED = 64, 7, 2
+Plan.multiprocessors = 4
 
 for portable in (False, True):
     jitkern.configure(portable=portable)

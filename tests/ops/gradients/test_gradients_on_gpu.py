@@ -30,7 +30,9 @@ def train_every_op(dim=64):
     ("grid", "tile", "dim"),
     [((17, 27, 33), (4, 4, 4), 64), ((17, 27, 33), (4, 8, 8), 128), ((65, 62, 66), (4, 4, 4), 128)],
 )
-def test_many_jobs_give_the_same_bits_each_time_and_agree_with_the_portable_kernel(grid, tile, dim):
+def test_a_large_grid_gives_the_same_bits_each_time_and_agrees_with_the_portable_one(
+    grid, tile, dim
+):
     """Rows of every length, on which the rings wrap. The long video is paced or has parts."""
     *qkv, block_map, sizes = problem(grid, tile, heads=2, dim=dim)
     block_map[:, 1] = torch.rand(block_map.shape[2:], device="cuda") < 0.1
@@ -125,13 +127,14 @@ def test_inductor_under_autocast():
 
 UNDER_SANITIZER = """
 import torch, jitkern
-from jitkern.ops._block_sparse import jobs
+from jitkern.ops._block_sparse import scheduler
 from jitkern.ops._shared.plan import Plan
 from tests.ops.gradients.test_gradients_on_gpu import gradients, ops, problem, train_every_op
 
 # Limits under which these small problems are paired and cut into parts.
-jobs.PART_BYTES = jobs.WHOLE_BYTES = 64 << 10
-jobs.LEAST_PART_KEYS, jobs.MOST_BERTHS, jobs.LEAST_PAIRED, Plan.multiprocessors = 64, 7, 2, 4
+scheduler.SPLIT_BYTES = scheduler.WHOLE_BYTES = 64 << 10
+scheduler.LEAST_SPLIT_KEYS, scheduler.MOST_PARTIALS, scheduler.LEAST_PAIRED = 64, 7, 2
+Plan.multiprocessors = 4
 
 for portable in (False, True):
     jitkern.configure(portable=portable)

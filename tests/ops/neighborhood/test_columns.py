@@ -15,16 +15,16 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
     for window, extra in itertools.product(range(1, 24, 2), range(50)):
         frames = window + extra
         plan = column_schedule(1, (frames, 264, 64), 1, dim, (window, side, side), 132)
-        block, (box_h, box_w, square) = column_block(plan.slab, dim), plan.slab
+        block, (box_h, box_w, square) = column_block(plan.kv_tile, dim), plan.kv_tile
         assert not square or box_w >= side + 3
-        slabs = box_w // box_h if square else (-(-(side + 3) // 8)) ** 2
+        kv_tiles = box_w // box_h if square else (-(-(side + 3) // 8)) ** 2
         starts = [max(0, min(t - window // 2, frames - window)) for t in range(frames)]
         halos = [range(starts[t], starts[t : t + 4][-1] + window) for t in range(0, frames, 4)]
         runs = [halos[i : i + plan.tiles_per_run] for i in range(0, len(halos), plan.tiles_per_run)]
         assert plan.runs == 66 * 16 * len(runs)
         for run in runs:
-            for halo, following in zip(run, run[block.groups :], strict=False):
-                assert (halo.stop - following.start) * slabs <= block.stages
+            for halo, following in zip(run, run[block.consumers :], strict=False):
+                assert (halo.stop - following.start) * kv_tiles <= block.stages
 
 
 @pytest.mark.parametrize(
@@ -32,15 +32,15 @@ def test_what_a_group_keeps_between_its_tiles_fits_the_ring(dim, side):
 )
 def test_the_ltx2_windows_get_their_own_boxes_and_whole_columns(window, box):
     plan = column_schedule(1, (31, 136, 192), 4, 64, window, 132)
-    assert (plan.slab, plan.tiles_per_run) == ((*box, True), 8)
+    assert (plan.kv_tile, plan.tiles_per_run) == ((*box, True), 8)
 
 
 def test_a_raster_has_a_variant_for_every_window_that_suits_columns():
     for window, extra in itertools.product(itertools.product(range(1, 14), repeat=3), (0, 1, 9)):
         grid = [size + extra for size in window]
         if suits_columns(tuple(map(Axis, grid, window)), 64):
-            slab = column_schedule(1, grid, 1, 64, window, 132).slab
-            assert HOPPER_RASTER.variant("bf16", slab[:2], SQUARE_PATCH=slab.square)
+            kv_tile = column_schedule(1, grid, 1, 64, window, 132).kv_tile
+            assert HOPPER_RASTER.variant("bf16", kv_tile[:2], SQUARE_PATCH=kv_tile.square)
 
 
 def test_the_grid_decides_between_the_kernels():

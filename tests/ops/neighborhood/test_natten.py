@@ -73,7 +73,7 @@ def test_every_option_against_an_explicit_mask(device, rank):
 @both_kernels
 def test_windows_that_need_no_mask_and_a_ring_that_wraps(device):
     check(*make(device, (32, 24), dim=128), (16, 24), (16, 8), scale=1)
-    check(*make(device, (448,)), 336, 64, scale=1)  # in the shorter slabs
+    check(*make(device, (448,)), 336, 64, scale=1)  # in the shorter KV tiles
 
 
 @both_kernels

@@ -32,7 +32,7 @@ def check_samples(q, k, v, window, *options):
         ((30, 48, 80), ((18, 24, 24), (16, 8, 8), 1, (True, False, False))),
     ],
 )
-def test_many_jobs_in_each_block(device, grid, options, dim):
+def test_many_work_tiles_in_each_block(device, grid, options, dim):
     check_samples(*inputs(1, grid, 2, dim, torch.bfloat16, device), *options)
 
 

@@ -79,7 +79,7 @@ def test_no_memory_beyond_the_output_and_no_synchronisation():
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = run()
         graph.replay()
-        run()  # which gives this stream its counter of jobs
+        run()  # which gives this stream its counter of work tiles
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run()

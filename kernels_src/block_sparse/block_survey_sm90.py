@@ -1,8 +1,9 @@
 """Looks over the chosen blocks, as bits, for ways to spare the Hopper kernel's L2 cache.
 
 A program takes ROWS neighbouring query blocks of one head. It pairs those that chose the most keys
-in common, since a pair loads such keys once. It also votes on whether the head's jobs are paced,
-and on how many parts they have otherwise (block_sparse_jobs.cuh). Each 64 queries have one vote.
+in common, since a pair loads such keys once. It also votes on whether the head's work tiles are
+paced, and on how many KV splits they have otherwise (block_sparse_scheduler_sm90.cuh). Each 64
+queries have one vote.
 """
 
 import triton
@@ -29,13 +30,13 @@ def pair_rows(overlap, count, ROWS: tl.constexpr):
 
 @triton.jit
 def survey_choices(
-    chosen, order, part_votes, pace_votes, sizes, sizes_step, has_order, query_blocks, key_blocks,
-    block_size, whole_keys, paced_keys, part_keys, least_keys, most_parts,
+    chosen, order, split_votes, pace_votes, sizes, sizes_step, has_order, query_blocks, key_blocks,
+    block_size, whole_keys, paced_keys, split_keys, least_keys, most_splits,
     ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Rows that span more than `whole_keys` keys ask for parts that span at most `part_keys`.
+    """Rows that span more than `whole_keys` keys ask for splits that span at most `split_keys`.
 
-    A row is to keep at least `least_keys` in each part. Even rows that span at most `paced_keys`
+    A row is to keep at least `least_keys` in each split. Even rows that span at most `paced_keys`
     ask for pacing instead.
     """
     groups, words = tl.cdiv(query_blocks, ROWS), tl.cdiv(key_blocks, 32)
@@ -61,15 +62,15 @@ def survey_choices(
         read += readers * size
 
     span = tl.sum(reached, 0)
-    parts = tl.where(span > whole_keys, tl.ceil(span / part_keys), 1)
-    parts = tl.minimum(parts, tl.sum(read, 0) / count / least_keys)
-    parts = tl.minimum(tl.maximum(parts, 1), most_parts).to(tl.int32)
+    splits = tl.where(span > whole_keys, tl.ceil(span / split_keys), 1)
+    splits = tl.minimum(splits, tl.sum(read, 0) / count / least_keys)
+    splits = tl.minimum(tl.maximum(splits, 1), most_splits).to(tl.int32)
     lengths = tl.max(overlap, 1).to(tl.float32)  # a row overlaps most with itself
     is_even = tl.max(lengths, 0) * count <= EVEN * tl.sum(lengths, 0)
-    is_paced = (parts > 1) & (span <= paced_keys) & is_even
+    is_paced = (splits > 1) & (span <= paced_keys) & is_even
     votes = count * (block_size // 64)
-    tl.atomic_add(part_votes + head, parts * votes, sem="relaxed")
-    # Half the votes win. A few jobs of another length put all out of step, so 7 in 8 must agree.
+    tl.atomic_add(split_votes + head, splits * votes, sem="relaxed")
+    # Half the votes win. A few rows of another length put all out of step, so 7 in 8 must agree.
     tl.atomic_add(pace_votes + head, is_paced.to(tl.int32) * tl.cdiv(4 * votes, 7), sem="relaxed")
 
     if has_order:

@@ -1,10 +1,10 @@
-"""How the Hopper kernels pair query blocks, and pace jobs or cut them into parts, scaled down."""
+"""How the Hopper kernels pair query blocks, and pace or split work tiles, scaled down."""
 
 import pytest
 import torch
 
 from jitkern import ops
-from jitkern.ops._block_sparse import jobs
+from jitkern.ops._block_sparse import scheduler
 from jitkern.ops._block_sparse.choices import from_map
 from jitkern.ops._shared.plan import Plan, planned
 from tests.support.block_sparse import check, make
@@ -14,26 +14,26 @@ from tests.support.gradients import check_blocks
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(jobs, "PART_BYTES", 64 << 10)
-    monkeypatch.setattr(jobs, "WHOLE_BYTES", 64 << 10)
-    monkeypatch.setattr(jobs, "LEAST_PART_KEYS", 64)
-    monkeypatch.setattr(jobs, "MOST_BERTHS", 3)
-    monkeypatch.setattr(jobs, "LEAST_PAIRED", 2)
+    monkeypatch.setattr(scheduler, "SPLIT_BYTES", 64 << 10)
+    monkeypatch.setattr(scheduler, "WHOLE_BYTES", 64 << 10)
+    monkeypatch.setattr(scheduler, "LEAST_SPLIT_KEYS", 64)
+    monkeypatch.setattr(scheduler, "MOST_PARTIALS", 3)
+    monkeypatch.setattr(scheduler, "LEAST_PAIRED", 2)
     monkeypatch.setattr(Plan, "multiprocessors", 2)
 
 
 @planned
 def survey(plan, block_map, k, sizes):
-    dealt = jobs.deal_jobs(
+    args = scheduler.schedule(
         plan, from_map(plan, block_map), k, sizes, block_map.shape[1], sums=4, reuse=1
     )
-    return dealt["order"], plan.copy(dealt["part_votes"]), plan.copy(dealt["pace_votes"])
+    return args["order"], plan.copy(args["split_votes"]), plan.copy(args["pace_votes"])
 
 
 @hopper
 @pytest.mark.parametrize("precision", ["16bit", "8bit"])
-def test_jobs_in_parts_and_bands_beside_a_head_that_needs_none(device, precision):
-    """Five jobs a head, in bands of three. Some rows have nothing in a part, or at all."""
+def test_work_in_splits_and_bands_beside_a_head_that_needs_none(device, precision):
+    """Five work tiles a head, in bands of three. Some rows have nothing in a split, or at all."""
     sizes = [64, 64, 9, 64] * 24
     q, k, v, block_map, sizes = make(device, sizes, rows=9, heads=3, dim=64, density=0.06)
     block_map[0, 1, :, 3:], block_map[0, 0, 2], block_map[0, 2, 4, 8:] = False, False, False
@@ -58,16 +58,16 @@ def test_the_survey_pairs_rows_that_share_keys_and_cuts_only_scattered_heads(dev
 
 @hopper
 def test_even_rows_are_paced_unless_they_span_too_much(device, monkeypatch):
-    """Heads 0 and 3 are paced. Between them, an uneven one and a wide one have parts."""
-    monkeypatch.setattr(jobs, "PACED_BYTES", 16 * 64 * 256)
+    """Heads 0 and 3 are paced. Between them, an uneven one and a wide one have splits."""
+    monkeypatch.setattr(scheduler, "PACED_BYTES", 16 * 64 * 256)
     q, k, v, block_map, sizes = make(device, [64] * 32, rows=8, heads=4, dim=64, density=0)
     for row in range(8):
         block_map[0, :, row, row % 4 : 16 : 4] = True
         block_map[0, 2, row] = torch.arange(32) % 8 == row
     block_map[0, 1, 0, :8] = True
-    _, part_votes, pace_votes = survey(block_map, k, sizes.int())
+    _, split_votes, pace_votes = survey(block_map, k, sizes.int())
     assert pace_votes.tolist() == [5, 0, 0, 5]  # 4 of the 8 win
-    assert part_votes.min() > 8
+    assert split_votes.min() > 8
     check(q, k, v, block_map, sizes)
 
 
@@ -80,7 +80,7 @@ def test_a_head_is_not_paced_if_a_quarter_of_it_is_uneven(device):
 
 
 @hopper
-def test_gradients_in_parts_and_bands(device):
+def test_gradients_in_splits_and_bands(device):
     sizes = [64, 64, 9, 64] * 9
     q, k, v, block_map, sizes = make(device, sizes, rows=35, dim=64, density=0.03)
     block_map[0, 0, 2], block_map[0, 0, :, 5] = False, True

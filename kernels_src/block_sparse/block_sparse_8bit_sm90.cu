@@ -1,10 +1,10 @@
-// The 8-bit form of block_sparse_kernel.cuh, on keys and values from block_quantise.py.
+// The 8-bit form of block_sparse_kernel_sm90.cuh, on keys and values from block_quantise.py.
 //
-// Each query goes to INT8 with a scale of its own. A slab's weights go to E4M3 relative to the
-// slab's own largest, so that a row's one great weight cannot flush the rest of the row to zero.
-// The tensor cores add E4M3 products with few bits, so each slab's product starts from zero, 64
+// Each query goes to INT8 with a scale of its own. A KV tile's weights go to E4M3 relative to the
+// KV tile's own largest, so that a row's one great weight cannot flush the rest of the row to zero.
+// The tensor cores add E4M3 products with few bits, so each KV tile's product starts from zero, 64
 // channels at a time, and joins an fp32 sum.
-#include "block_sparse_group.cuh"
+#include "block_sparse_consumer_sm90.cuh"
 
 namespace block_sparse {
 
@@ -21,17 +21,17 @@ struct Format {
 
   __device__ u64 sequence(int batch, int head) const { return u32(batch * p.key_heads + head); }
 
-  __device__ const float* statistic(const Job& job, Statistic which) const {
-    return statistics + (sequence(job.batch, job.key_head) * STATISTICS + which) * DIM;
+  __device__ const float* statistic(const WorkTile& work, Statistic which) const {
+    return statistics + (sequence(work.batch, work.key_head) * STATISTICS + which) * DIM;
   }
 
   // A slot with nothing to hold takes a block's first, which is always written.
   __device__ void load(const Copy& copy, u32 offset, const void* rows, int row_bytes) const {
     const u64 row = sequence(copy.batch, copy.head) * u32(p.key_blocks * p.block_size) +
                     u32(copy.piece.block * p.block_size + max(copy.piece.row, 0));
-    load_bytes(copy.buffer + offset + copy.slot * SHORT * row_bytes,
-               static_cast<const char*>(rows) + row * row_bytes, copy.rows * row_bytes,
-               copy.landed);
+    tma_load_bytes(copy.buffer + offset + copy.slot * SHORT * row_bytes,
+                   static_cast<const char*>(rows) + row * row_bytes, copy.rows * row_bytes,
+                   copy.landed);
   }
 
   __device__ void load_keys(const Copy& copy) const {
@@ -51,17 +51,17 @@ struct Format {
 
 struct Format::Math : Softmax<DIM> {
   static constexpr float TOP_WEIGHT_LOG = 8;  // E4M3 reaches 448
-  static constexpr int PRODUCTS = DIM / 64;
+  static constexpr int PV_GEMMS = DIM / 64;
 
   u32 q[DIM / 8], dots[KEYS / 2], weights[KEYS / 8];
-  float product[32], added[4];
+  float tile_o[32], tile_sum[4];
   PerRow scale, centre_logit;
-  PerRow worth = {};  // of one unit of `weights`, against the reference
+  PerRow weight_scale = {};  // of one unit of `weights`, against the row max
 
-  __device__ void load_queries(const Format& format, const Job& job, const T* rows, i64 stride,
-                               const int (&tokens)[2], float logit_scale) {
+  __device__ void load_queries(const Format& format, const WorkTile& work, const T* rows,
+                               i64 stride, const int (&tokens)[2], float logit_scale) {
     const int lane = threadIdx.x % 4;
-    const float4* centre = reinterpret_cast<const float4*>(format.statistic(job, KEY_CENTRE));
+    const float4* centre = reinterpret_cast<const float4*>(format.statistic(work, KEY_CENTRE));
     uint2 fours[DIM / 8];
 #pragma unroll
     for (int i = 0; i < DIM / 8; ++i) {
@@ -94,56 +94,57 @@ struct Format::Math : Softmax<DIM> {
       scale[r] = fmaxf(peak * logit_scale * (1.f / 127), 1e-37f) + 0 * dot;
       centre_logit[r] = dot * logit_scale;
     }
-    pin(q);
+    fence_operand(q);
   }
 
-  __device__ void start_scores(u32 keys) {
-    const auto k = Cores<128, 8 * DIM>::at(keys);
+  __device__ void start_qk(u32 keys) {
+    const auto k = CoreDescriptor<128, 8 * DIM>::at(keys);
     forget(dots);
-    begin_products();
-    multiply_int8<false>(dots, q, k.bits(0, 0));
+    wgmma_fence();
+    wgmma_int8<false>(dots, q, k.bits(0, 0));
 #pragma unroll
     for (int step = 1; step < DIM / 32; ++step) {
-      multiply_int8<true>(dots, q + 4 * step, k.bits(2 * step, 0));
+      wgmma_int8<true>(dots, q + 4 * step, k.bits(2 * step, 0));
     }
-    commit_products();
+    wgmma_commit();
   }
 
   // The last product also sums the weights as they were rounded, a quarter in each lane of a row.
-  __device__ void start_product(const Slab& slab, int index) {
-    const auto v = Cores<SHORT * DIM, 128>::at(slab.values);
-    const auto quarters = Cores<128, 128>::at(slab.extra);
-    forget(product);
-    forget(added);
-    begin_products();
-    multiply_e4m3<false>(product, weights, v.bits(0, 8 * index));
+  __device__ void start_pv(const KvTile& kv, int index) {
+    const auto v = CoreDescriptor<SHORT * DIM, 128>::at(kv.values);
+    const auto quarters = CoreDescriptor<128, 128>::at(kv.extra);
+    forget(tile_o);
+    forget(tile_sum);
+    wgmma_fence();
+    wgmma_e4m3<false>(tile_o, weights, v.bits(0, 8 * index));
 #pragma unroll
     for (int step = 1; step < KEYS / 32; ++step) {
-      multiply_e4m3<true>(product, weights + 4 * step, v.bits(2 * step, 8 * index));
+      wgmma_e4m3<true>(tile_o, weights + 4 * step, v.bits(2 * step, 8 * index));
     }
-    if (index == PRODUCTS - 1) {
-      multiply_e4m3<false>(added, weights, quarters.bits(0, 0));
+    if (index == PV_GEMMS - 1) {
+      wgmma_e4m3<false>(tile_sum, weights, quarters.bits(0, 0));
 #pragma unroll
       for (int step = 1; step < KEYS / 32; ++step) {
-        multiply_e4m3<true>(added, weights + 4 * step, quarters.bits(0, 0));
+        wgmma_e4m3<true>(tile_sum, weights + 4 * step, quarters.bits(0, 0));
       }
     }
-    commit_products();
+    wgmma_commit();
   }
 
   // Waits for all but `Pending` later commits.
-  template <int Pending> __device__ void add_product(int index) {
-    wait_for_products<Pending>();
-    pin(product);
-    pin(weights);
+  template <int Pending> __device__ void add_pv(int index) {
+    wgmma_wait<Pending>();
+    fence_operand(tile_o);
+    fence_operand(weights);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      out[32 * index + i] = fmaf(product[i], worth[row_of(i)], out[32 * index + i]);
+      acc_o[32 * index + i] = fmaf(tile_o[i], weight_scale[row_of(i)], acc_o[32 * index + i]);
     }
-    pin(out);
-    if (index == PRODUCTS - 1) {
-      pin(added);
-      sum[0] = fmaf(added[0], worth[0], sum[0]), sum[1] = fmaf(added[2], worth[1], sum[1]);
+    fence_operand(acc_o);
+    if (index == PV_GEMMS - 1) {
+      fence_operand(tile_sum);
+      row_sum[0] = fmaf(tile_sum[0], weight_scale[0], row_sum[0]);
+      row_sum[1] = fmaf(tile_sum[2], weight_scale[1], row_sum[1]);
     }
   }
 
@@ -161,15 +162,15 @@ struct Format::Math : Softmax<DIM> {
     const u32 (&dots)[KEYS / 2];
     PerRow slopes[2], offset;  // from a piece's dot to a byte
 
-    __device__ WholeScores(const Math& math, const Slab& slab, PerRow& top) : dots(math.dots) {
+    __device__ WholeScores(const Math& math, const KvTile& kv, PerRow& tile_max) : dots(math.dots) {
       const auto unit_of = [&](int piece) {
-        return __int_as_float(load_shared(slab.keys + VALUE_BYTES + 4 * TALL * piece).x);
+        return __int_as_float(load_shared(kv.keys + VALUE_BYTES + 4 * TALL * piece).x);
       };
       const float units[2] = {unit_of(0), unit_of(1)};
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float best = max_in_quad(fmaxf(top_dot(0, r) * units[0], top_dot(1, r) * units[1]));
-        top[r] = __fmul_rn(best, math.scale[r]);
+        tile_max[r] = __fmul_rn(best, math.scale[r]);
         // A quotient to within an eighth, with none of a division's latency.
         const u32 size = __float_as_uint(fabsf(best) + 1e-30f);
         const float limit = __int_as_float((254 + LARGE_LOGIT_LOG << 23) - size);
@@ -200,12 +201,13 @@ struct Format::Math : Softmax<DIM> {
     PerRow best;
     const PerRow& scale;
 
-    __device__ MaskedScores(const Math& math, const Slab& slab, PerRow& top) : scale(math.scale) {
+    __device__ MaskedScores(const Math& math, const KvTile& kv, PerRow& tile_max)
+        : scale(math.scale) {
 #pragma unroll
       for (int slot = 0; slot < SLOTS; ++slot) {
-        const uint4 bits = load_shared(slab.keys + VALUE_BYTES + 64 * slot + fresh_lane() % 4 * 16);
+        const uint4 bits = load_shared(kv.keys + VALUE_BYTES + 64 * slot + fresh_lane() % 4 * 16);
         const u32 key_scales[4] = {bits.x, bits.y, bits.z, bits.w};
-        const int empty = slab.masked() ? slab.step().pieces[slot].row : 0;
+        const int empty = kv.masked() ? kv.step().pieces[slot].row : 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int key_scale = key_scales[i / 4 * 2 + i % 2];
@@ -213,11 +215,11 @@ struct Format::Math : Softmax<DIM> {
           scores[8 * slot + i] = (key_scale | empty) < 0 ? minus_infinity() : score;
         }
       }
-      find_tops(scores, best);
+      find_tile_max(scores, best);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         best[r] = max_in_quad(best[r]);
-        top[r] = __fmul_rn(best[r], scale[r]);
+        tile_max[r] = __fmul_rn(best[r], scale[r]);
         best[r] = fmaxf(best[r], -1e38f);
       }
     }
@@ -230,71 +232,73 @@ struct Format::Math : Softmax<DIM> {
     }
   };
 
-  // With `Adds`, the last product of the slab before is under way.
-  template <class Scores, bool Adds> __device__ void weigh(const Slab& slab) {
-    PerRow top;
-    const Scores scores(*this, slab, top);
-    const float excess = fmaxf(top[0] - reference[0], top[1] - reference[1]);
-    if (__any_sync(ALL_LANES, excess > HEADROOM)) {
-      PerRow shrink;
-      raise_reference(top, shrink);
-      shrink_out(shrink);
-      worth[0] *= shrink[0], worth[1] *= shrink[1];
+  // With `Adds`, the last product of the KV tile before is under way.
+  template <class Scores, bool Adds> __device__ void softmax(const KvTile& kv) {
+    PerRow tile_max;
+    const Scores scores(*this, kv, tile_max);
+    const float excess = fmaxf(tile_max[0] - row_max[0], tile_max[1] - row_max[1]);
+    if (__any_sync(ALL_LANES, excess > RESCALE_THRESHOLD)) {
+      PerRow rescale;
+      update_row_max(tile_max, rescale);
+      rescale_o(rescale);
+      weight_scale[0] *= rescale[0], weight_scale[1] *= rescale[1];
     }
-    if constexpr (Adds) add_product<0>(PRODUCTS - 1);
+    if constexpr (Adds) add_pv<0>(PV_GEMMS - 1);
 #pragma unroll
     for (int i = 0; i < KEYS / 8; ++i) {
       weights[i] = scores.four_weights(i / 2 * 8 + i % 2 * 2, i % 2);
     }
-    pin(weights);
+    fence_operand(weights);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) worth[r] = fast_exp2(top[r] - reference[r] - TOP_WEIGHT_LOG);
-  }
-
-  __device__ void weigh_first(const Slab& slab) {
-    start_scores(slab.landed_keys());
-    wait_for_products();
-    pin(dots);
-    weigh<MaskedScores, false>(slab);
-    slab.landed_values();
-  }
-
-  __device__ void start_next(const Slab& previous, const Slab& slab) {
-    if constexpr (PRODUCTS == 2) start_product(previous, 0);
-    start_scores(slab.landed_keys());
-    slab.landed_values();  // here, the wait costs nothing
-  }
-
-  __device__ bool weigh_next(const Slab& previous, const Slab& slab, int) {
-    if constexpr (PRODUCTS == 2) add_product<1>(0);
-    start_product(previous, PRODUCTS - 1);
-    wait_for_products<1>();
-    pin(dots);
-    slab.masked() ? weigh<MaskedScores, true>(slab) : weigh<WholeScores, true>(slab);
-    return true;
-  }
-
-  __device__ void add_last_values(const Slab& slab) {
-#pragma unroll
-    for (int index = 0; index < PRODUCTS; ++index) {
-      start_product(slab, index);
-      add_product<0>(index);
+    for (int r = 0; r < 2; ++r) {
+      weight_scale[r] = fast_exp2(tile_max[r] - row_max[r] - TOP_WEIGHT_LOG);
     }
   }
 
-  __device__ float logit_base(int row) const { return reference[row] + centre_logit[row]; }
+  __device__ void softmax_first(const KvTile& kv) {
+    start_qk(kv.wait_keys());
+    wgmma_wait();
+    fence_operand(dots);
+    softmax<MaskedScores, false>(kv);
+    kv.wait_values();
+  }
 
-  __device__ void normalise(const Format& format, const Job& job, const PerRow& inverse) {
+  __device__ void start_next(const KvTile& previous, const KvTile& kv) {
+    if constexpr (PV_GEMMS == 2) start_pv(previous, 0);
+    start_qk(kv.wait_keys());
+    kv.wait_values();  // here, the wait costs nothing
+  }
+
+  __device__ bool softmax_next(const KvTile& previous, const KvTile& kv, int) {
+    if constexpr (PV_GEMMS == 2) add_pv<1>(0);
+    start_pv(previous, PV_GEMMS - 1);
+    wgmma_wait<1>();
+    fence_operand(dots);
+    kv.masked() ? softmax<MaskedScores, true>(kv) : softmax<WholeScores, true>(kv);
+    return true;
+  }
+
+  __device__ void gemm_last_pv(const KvTile& kv) {
+#pragma unroll
+    for (int index = 0; index < PV_GEMMS; ++index) {
+      start_pv(kv, index);
+      add_pv<0>(index);
+    }
+  }
+
+  __device__ float logit_base(int row) const { return row_max[row] + centre_logit[row]; }
+
+  __device__ void normalise(const Format& format, const WorkTile& work, const PerRow& inverse) {
     const auto pair = [&](Statistic which, int i) {
-      const float2* pairs = reinterpret_cast<const float2*>(format.statistic(job, which));
+      const float2* pairs = reinterpret_cast<const float2*>(format.statistic(work, which));
       return __ldg(pairs + i / 4 * 4 + threadIdx.x % 4);
     };
 #pragma unroll
     for (int i = 0; i < DIM / 2; i += 2) {
       const float2 step = pair(VALUE_SCALE, i), centre = pair(VALUE_CENTRE, i);
       const float share = inverse[row_of(i)];
-      out[i] = share == 0 ? 0 : fmaf(out[i] * share, step.x, centre.x);
-      out[i + 1] = share == 0 ? 0 : fmaf(out[i + 1] * share, step.y, centre.y);
+      acc_o[i] = share == 0 ? 0 : fmaf(acc_o[i] * share, step.x, centre.x);
+      acc_o[i + 1] = share == 0 ? 0 : fmaf(acc_o[i + 1] * share, step.y, centre.y);
     }
   }
 };
@@ -304,4 +308,4 @@ struct Format::Math : Softmax<DIM> {
 #define FORMAT_PARAMETERS \
   const signed char* k, const __nv_fp8_e4m3* v, const float* key_scales, const float* statistics
 #define FORMAT_ARGUMENTS k, v, key_scales, statistics
-#include "block_sparse_kernel.cuh"
+#include "block_sparse_kernel_sm90.cuh"

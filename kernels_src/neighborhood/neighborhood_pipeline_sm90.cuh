@@ -1,15 +1,15 @@
-// The general Hopper kernel's jobs, and the shared memory through which they reach a team.
+// The general Hopper kernel's work tiles, and the shared memory through which they pass.
 //
-// A job is one head of a tile. A team is a loading thread and the groups that it serves: both of a
-// block's for tiles of 128 queries, and one for tiles of 64.
+// A work tile is one head of a tile. A pipeline is a producer thread and the consumers that it
+// serves: both of a block's for tiles of 128 queries, and one for tiles of 64.
 #pragma once
 
 #include "hopper_overlap.cuh"
-#include "neighborhood_boxes.cuh"
+#include "neighborhood_boxes_sm90.cuh"
 
 namespace neighborhood {
 
-constexpr int GROUPS = 2, TEAMS = GROUPS * 64 / QUERIES, STAGES = 3;
+constexpr int CONSUMERS = 2, PIPELINES = CONSUMERS * 64 / QUERIES, STAGES = 3;
 using Buffer = Panels<DIM, KEYS>;  // for queries too
 
 struct Problem {
@@ -18,7 +18,7 @@ struct Problem {
 
   __device__ int tile_rows() const { return axes[0].tile * axes[1].tile * axes[2].tile; }
   __device__ int box_rows() const { return axes[0].box * axes[1].box * axes[2].box; }
-  __device__ int slab_keys() const { return box_rows() > FEWER_KEYS ? KEYS : FEWER_KEYS; }
+  __device__ int kv_tile_keys() const { return box_rows() > FEWER_KEYS ? KEYS : FEWER_KEYS; }
 
   // How many rows of the output lie between neighbouring tokens of an axis.
   __device__ int rows_per_token(int axis) const {
@@ -26,22 +26,23 @@ struct Problem {
   }
 };
 
-// What a slab holds: the box at `origin`, or some additional keys.
-struct alignas(16) Slab {
+// What a KV tile holds: the box at `origin`, or some additional keys.
+struct alignas(16) KvTile {
   int origin[AXES];
   int needs_mask;
   u32 additional[4];  // as a mask for each lane of a quad
 };
 
-struct Job {
+struct WorkTile {
   Place places[AXES];
-  Slab first_slab;
+  KvTile first_kv;
   int first_row, row_steps[AXES];  // in the output: where the lines start, and their steps
-  int slabs;  // or 0, once there are no more jobs
+  int kv_tiles;  // or 0, once there are no more work tiles
 };
 
-// A stage holds what a group needs at one time: a slab's keys, and the values of the slab before,
-// even if that was the last job's. Masks are made a slab ahead, so it describes the slab after.
+// A stage holds what a consumer needs at one time: a KV tile's keys, and the values of the one
+// before, even if that was the last work tile's. Masks are made a step ahead, so it describes the
+// KV tile after.
 struct Stage {
   u32 index = 0, parity = 0;
 
@@ -50,25 +51,27 @@ struct Stage {
   }
 };
 
-struct Labels {
-  Job jobs[2];
-  Slab following[STAGES];
+struct Metadata {
+  WorkTile work_tiles[2];
+  KvTile following[STAGES];
   char barriers[Ring<STAGES + 1>::BARRIER_BYTES];
 };
 
-struct Team {
+struct Pipeline {
   static constexpr int BUFFERS = 1 + 2 * STAGES;
 
   u32 buffers;
-  Labels& labels;
+  Metadata& metadata;
 
   __device__ u32 queries() const { return buffers; }
   __device__ u32 keys(Stage s) const { return buffers + (1 + 2 * s.index) * Buffer::BYTES; }
   __device__ u32 values(Stage s) const { return keys(s) + Buffer::BYTES; }
-  __device__ Job& job(u32 round) const { return labels.jobs[round % 2]; }
-  __device__ Slab& following(Stage s) const { return labels.following[s.index]; }
+  __device__ WorkTile& work(u32 round) const { return metadata.work_tiles[round % 2]; }
+  __device__ KvTile& following(Stage s) const { return metadata.following[s.index]; }
 
-  __device__ Ring<1> query_ring() const { return {u32(__cvta_generic_to_shared(labels.barriers))}; }
+  __device__ Ring<1> query_ring() const {
+    return {u32(__cvta_generic_to_shared(metadata.barriers))};
+  }
   __device__ Barrier full(Stage s) const { return {query_ring().barriers + 16 + 16 * s.index}; }
   __device__ Barrier empty(Stage s) const { return {full(s).address + 8}; }
 
@@ -88,12 +91,12 @@ struct Team {
 };
 
 struct Shared {
-  char buffers[TEAMS][Team::BUFFERS][Buffer::BYTES];
-  Labels labels[TEAMS];
+  char buffers[PIPELINES][Pipeline::BUFFERS][Buffer::BYTES];
+  Metadata metadata[PIPELINES];
   MaskTable masks;
 
-  __device__ Team team(int index) {
-    return {u32(__cvta_generic_to_shared(buffers[index])), labels[index]};
+  __device__ Pipeline pipeline(int index) {
+    return {u32(__cvta_generic_to_shared(buffers[index])), metadata[index]};
   }
 };
 

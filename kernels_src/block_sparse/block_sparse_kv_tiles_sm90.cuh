@@ -1,4 +1,4 @@
-// Turns the key blocks that two slices of queries chose into a queue of dense slabs of real keys.
+// Turns the key blocks that two slices of queries chose into a queue of dense KV tiles.
 //
 // A block's real rows are cut into tall pieces of 64 and, for what is left, short pieces of 16. For
 // keys that are read in place, the cut starts from the block's last real row, so that the odd piece
@@ -8,7 +8,7 @@
 // Blocks that both slices chose come first, and are loaded once. Then the slices take turns.
 #pragma once
 
-#include "block_sparse_queue.cuh"
+#include "block_sparse_queue_sm90.cuh"
 
 namespace block_sparse {
 
@@ -127,21 +127,21 @@ template <Cut CUT> class Pieces {
   }
 };
 
-template <class Format> class Planner {
+template <class Format> class SchedulerWarp {
   static constexpr Cut CUT = Format::CUT;
 
   const Problem& p;
   Queue queue;
-  u32 position = 0, turns_given[GROUPS] = {};
-  Job job = {};
-  u32 job_flags = 0;
+  u32 position = 0, turns_given[CONSUMERS] = {};
+  WorkTile work = {};
+  u32 work_flags = 0;
 
   __device__ Step& free_step() const {
     if (position >= Queue::DEPTH) queue.wait(position - Queue::DEPTH, Step::VALUES_USED);
     return queue[position];
   }
 
-  __device__ void announce(u32 at, int event) const {
+  __device__ void arrive(u32 at, int event) const {
     __syncwarp();
     queue.barrier(at, event).arrive_for_warp();
   }
@@ -149,23 +149,23 @@ template <class Format> class Planner {
   __device__ void fill_step(Pieces<CUT>& pieces) {
     Step& step = free_step();
     const int tall_slots = pieces.fill(step);
-    if (threadIdx.x % 32 == 0) step.tall_slots = tall_slots, step.job = job;
-    job_flags = job_flags & ~Turn::MASKED | (tall_slots < SLOTS ? Turn::MASKED : 0);
-    announce(position++, Step::PLANNED);
+    if (threadIdx.x % 32 == 0) step.tall_slots = tall_slots, step.work = work;
+    work_flags = work_flags & ~Turn::MASKED | (tall_slots < SLOTS ? Turn::MASKED : 0);
+    arrive(position++, Step::SCHEDULED);
   }
 
   // For the step that was filled last.
   __device__ void give_turn(int group, u32 flags) {
     const u32 at = position - 1;
     const Turn turn =
-        Turn::of(flags | job_flags, at, at % Format::KEY_BUFFERS, at % Format::VALUE_BUFFERS);
+        Turn::of(flags | work_flags, at, at % Format::KEY_BUFFERS, at % Format::VALUE_BUFFERS);
     if (threadIdx.x % 32 == 0) queue[turns_given[group]].turns[group] = turn;
-    announce(turns_given[group]++, Step::TURN_GIVEN + group);
+    arrive(turns_given[group]++, Step::TURN_GIVEN + group);
   }
 
-  // Each group gets at least one slab, if only an empty one. Until its last, at most one of the
+  // Each group gets at least one KV tile, if only an empty one. Until its last, at most one of the
   // other's lies between two of its own, so that it never waits for keys behind its own values.
-  __device__ void plan_job(const Span& span) {
+  __device__ void schedule_work(const Span& span) {
     Pieces<CUT> shared(p, span, 0, true);
     const bool any_shared = !shared.done();
     while (!shared.done()) {
@@ -173,16 +173,16 @@ template <class Format> class Planner {
       if (!shared.done()) give_turn(0, Turn::SHARED), give_turn(1, Turn::SHARED);
     }
 
-    Pieces<CUT> own[GROUPS] = {{p, span, 0, false}, {p, span, 1, false}};
-    const auto end_flag = [&](int group) { return own[group].done() ? Turn::ENDS_JOB : 0; };
+    Pieces<CUT> own[CONSUMERS] = {{p, span, 0, false}, {p, span, 1, false}};
+    const auto end_flag = [&](int group) { return own[group].done() ? Turn::ENDS_WORK : 0; };
     if (any_shared) {
       give_turn(0, Turn::SHARED | end_flag(0));
       give_turn(1, Turn::SHARED | end_flag(1));
     }
-    bool open[GROUPS] = {!(any_shared && own[0].done()), !(any_shared && own[1].done())};
+    bool open[CONSUMERS] = {!(any_shared && own[0].done()), !(any_shared && own[1].done())};
     while (open[0] || open[1]) {
 #pragma unroll
-      for (int group = 0; group < GROUPS; ++group) {
+      for (int group = 0; group < CONSUMERS; ++group) {
         if (!open[group]) continue;
         fill_step(own[group]);
         give_turn(group, end_flag(group));
@@ -192,16 +192,16 @@ template <class Format> class Planner {
   }
 
  public:
-  __device__ Planner(const Problem& p, Queue queue) : p(p), queue(queue) {}
+  __device__ SchedulerWarp(const Problem& p, Queue queue) : p(p), queue(queue) {}
 
-  __device__ void plan_all() {
-    Jobs jobs(p);
-    for (Span span; jobs.draw(job, span);) {
-      job_flags = (span.is_first ? 0 : Turn::RESUMES) | (span.is_last ? 0 : Turn::SUSPENDS);
-      plan_job(span);
+  __device__ void schedule_all() {
+    SparseTileScheduler scheduler(p);
+    for (Span span; scheduler.fetch_next_work(work, span);) {
+      work_flags = (span.is_first ? 0 : Turn::RESUMES) | (span.is_last ? 0 : Turn::SUSPENDS);
+      schedule_work(span);
     }
     free_step().tall_slots = Step::NO_MORE;
-    announce(position, Step::PLANNED);
+    arrive(position, Step::SCHEDULED);
     give_turn(0, Turn::STOP), give_turn(1, Turn::STOP);
   }
 };

@@ -1,8 +1,8 @@
-// The thread that walks a team's jobs in the general Hopper kernel, and loads what they need.
+// The general Hopper kernel's producer: a thread that walks work tiles, and loads what they need.
 #pragma once
 
 #include "hopper_tile_scheduler.cuh"
-#include "neighborhood_stages.cuh"
+#include "neighborhood_pipeline_sm90.cuh"
 
 namespace neighborhood {
 
@@ -21,13 +21,13 @@ struct Source {
     landed.arrive_expecting(rows * DIM * sizeof(T));
 #pragma unroll
     for (int panel = 0; panel < Buffer::COUNT; ++panel) {
-      load_box(to + panel * Buffer::PANEL_BYTES, map, landed, channel + panel * Buffer::CHANNELS,
+      tma_load(to + panel * Buffer::PANEL_BYTES, map, landed, channel + panel * Buffer::CHANNELS,
                at[2], at[1], at[0], batch);
     }
   }
 };
 
-// A job's way through the additional keys, and then through its boxes.
+// A work tile's way through the additional keys, and then through its boxes.
 struct Walk {
   const Problem& p;
   const Cover (&covers)[AXES];
@@ -48,91 +48,92 @@ struct Walk {
     }
   }
 
-  __device__ void describe(Slab& slab) const {
+  __device__ void describe(KvTile& kv) const {
     if (is_additional()) {
       const u32 keys = min(p.additional - taken, p.box_rows());
-      slab = {{-KEYS}, keys < p.slab_keys()};  // a box that nobody sees
+      kv = {{-KEYS}, keys < p.kv_tile_keys()};  // a box that nobody sees
 #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) slab.additional[lane] = MaskTable::leading(keys, lane);
+      for (int lane = 0; lane < 4; ++lane) kv.additional[lane] = MaskTable::leading(keys, lane);
     } else {
-      bool needs_mask = p.box_rows() < p.slab_keys();
+      bool needs_mask = p.box_rows() < p.kv_tile_keys();
 #pragma unroll
       for (int a = 0; a < AXES; ++a) needs_mask |= covers[a].needs_mask(at[a], p.axes[a].box);
-      slab = {{at[0], at[1], at[2]}, needs_mask};
+      kv = {{at[0], at[1], at[2]}, needs_mask};
     }
   }
 };
 
-struct Loader {
+struct Producer {
   const Problem& p;
-  Team team;
+  Pipeline pipeline;
   const Source &q, &k, &v, &more_k, &more_v;
   Stage stage;  // of the next keys, which is already ours
 
   __device__ void load_all(const TileScheduler& scheduler, u32 index) {
-    team.full(stage).arrive_expecting(0);  // the first stage has no values
+    pipeline.full(stage).arrive_expecting(0);  // the first stage has no values
     u32 round = 0;
 #pragma unroll 1
-    for (; index < scheduler.jobs; ++round) {
-      const u32 next = scheduler.draw();  // early, so that the loads hide its latency
-      load_job(index, round);
+    for (; index < scheduler.work_tiles; ++round) {
+      const u32 next = scheduler.fetch_next_work();  // early, so that the loads hide its latency
+      load_work(index, round);
       index = next;
     }
-    team.full(stage).arrive_expecting(0);  // and the last no keys
-    team.job(round).slabs = 0;
-    team.query_ring().wait_empty(round);
-    team.query_ring().full(round).arrive_expecting(0);
+    pipeline.full(stage).arrive_expecting(0);  // and the last no keys
+    pipeline.work(round).kv_tiles = 0;
+    pipeline.query_ring().wait_empty(round);
+    pipeline.query_ring().full(round).arrive_expecting(0);
   }
 
-  // Jobs that are under way together are neighbours, and share their halos in L2.
-  __device__ void load_job(u32 index, u32 round) {
+  // Work tiles that are under way together are neighbours, and share their halos in L2.
+  __device__ void load_work(u32 index, u32 round) {
     const auto take = [&](u32 count) {
       const int digit = index % count;
       index /= count;
       return digit;
     };
-    Job& job = team.job(round);
-    int lines[AXES], corner[AXES], row = 0, slabs = 1;
+    WorkTile& work = pipeline.work(round);
+    int lines[AXES], corner[AXES], row = 0, kv_tiles = 1;
     Cover covers[AXES];
 #pragma unroll
     for (int a = AXES - 1; a >= 0; --a) {
       const Axis& axis = p.axes[a];
       lines[a] = axis.dilation > 1 ? take(axis.dilation) : 0;
-      const Place place = job.places[a] = axis.place(lines[a], take(axis.tiles));
+      const Place place = work.places[a] = axis.place(lines[a], take(axis.tiles));
       corner[a] = place.origin, covers[a] = Cover(axis, place);
-      job.row_steps[a] = axis.dilation * p.rows_per_token(a);
-      row += lines[a] * p.rows_per_token(a), slabs *= covers[a].count;
+      work.row_steps[a] = axis.dilation * p.rows_per_token(a);
+      row += lines[a] * p.rows_per_token(a), kv_tiles *= covers[a].count;
     }
     const int head = take(p.heads), batch = index, key_head = u32(head) / p.heads_per_key;
-    job.first_row = batch * p.axes[0].length * p.rows_per_token(0) + row + head;
-    job.slabs = slabs += p.additional ? divide_up(p.additional, p.box_rows()) : 0;
+    work.first_row = batch * p.axes[0].length * p.rows_per_token(0) + row + head;
+    work.kv_tiles = kv_tiles += p.additional ? divide_up(p.additional, p.box_rows()) : 0;
     Walk walk{p, covers, {covers[0].first, covers[1].first, covers[2].first}};
-    walk.describe(job.first_slab);
-    team.query_ring().wait_empty(round);
-    q.load(team.queries(), team.query_ring().full(round), p.tile_rows(), batch, corner,
+    walk.describe(work.first_kv);
+    pipeline.query_ring().wait_empty(round);
+    q.load(pipeline.queries(), pipeline.query_ring().full(round), p.tile_rows(), batch, corner,
            q.channel(head, lines));
 
     const int k_channel = k.channel(key_head, lines), v_channel = v.channel(key_head, lines);
 #pragma unroll 1
-    for (; slabs > 0; --slabs) {
+    for (; kv_tiles > 0; --kv_tiles) {
       const Walk now = walk;
       walk.advance();
-      walk.describe(team.following(stage));
+      walk.describe(pipeline.following(stage));
       if (now.is_additional()) {
-        load_slab(batch, {0, 0, now.taken}, more_k, key_head * more_k.head, more_v,
-                  key_head * more_v.head);
+        load_kv_tile(batch, {0, 0, now.taken}, more_k, key_head * more_k.head, more_v,
+                     key_head * more_v.head);
       } else {
-        load_slab(batch, now.at, k, k_channel, v, v_channel);
+        load_kv_tile(batch, now.at, k, k_channel, v, v_channel);
       }
     }
   }
 
-  __device__ void load_slab(int batch, const int (&at)[AXES], const Source& keys, int key_channel,
-                            const Source& values, int value_channel) {
-    keys.load(team.keys(stage), team.full(stage), p.box_rows(), batch, at, key_channel);
+  __device__ void load_kv_tile(int batch, const int (&at)[AXES], const Source& keys,
+                               int key_channel, const Source& values, int value_channel) {
+    keys.load(pipeline.keys(stage), pipeline.full(stage), p.box_rows(), batch, at, key_channel);
     stage = stage.next();
-    team.empty(stage).wait(stage.parity ^ 1);
-    values.load(team.values(stage), team.full(stage), p.box_rows(), batch, at, value_channel);
+    pipeline.empty(stage).wait(stage.parity ^ 1);
+    values.load(pipeline.values(stage), pipeline.full(stage), p.box_rows(), batch, at,
+                value_channel);
   }
 };
 

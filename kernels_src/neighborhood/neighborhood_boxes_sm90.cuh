@@ -76,7 +76,7 @@ __device__ inline void locate(u32 row, u32 height, u32 width, int (&at)[AXES]) {
 }
 
 // For each axis and bound, the keys of a box whose coordinate is below it. A mask has a bit for
-// each of a thread's keys, as `Softmax::hide` wants them, so each lane of a quad has its own.
+// each of a thread's keys, as `Softmax::apply_mask` wants them, so each lane of a quad has its own.
 struct MaskTable {
   u32 below[KEYS + 2 + AXES][4];  // no box's sides add up to more than KEYS + 2
 
@@ -118,7 +118,7 @@ struct MaskTable {
     return mask;
   }
 
-  // A lane's keys that are among a slab's first `count`.
+  // A lane's keys that are among a KV tile's first `count`.
   __device__ static u32 leading(u32 count, int lane) {
     const int bits = count / 8 * 2 + max(min(int(count % 8 - 2 * lane), 2), 0);
     return (1ull << bits) - 1;

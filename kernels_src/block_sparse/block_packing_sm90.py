@@ -1,8 +1,9 @@
 """Regroups the rows that the Hopper backward kernel keeps, so that fewer warps hold only padding.
 
-A warp keeps a *quarter* of a slice, and a warpgroup a *bundle* of four quarters. Most bundles are
-one slice. Thin slices, like those at a video's edges, share one, which then reads all that any of
-them is linked to. That is never more steps, and far fewer where neighbours choose alike.
+A warp keeps a *quarter* of a slice, and a warpgroup a *packed slice* of four quarters. Most of
+those are just one slice. Thin slices, like those at a video's edges, are packed together, and then
+read all that any of them is linked to. That is never more steps, and far fewer where neighbours
+choose alike.
 """
 
 import triton
@@ -11,7 +12,7 @@ import triton.language as tl
 THIN = tl.constexpr(32)  # rows
 STEP = tl.constexpr(512)  # slices
 
-# The kinds of quarter, in the order of the bundles. The long jobs thus start first.
+# The kinds of quarter, in the order of the packed slices. The long work tiles thus start first.
 OF_HALF, ALONE, EMPTY, OF_WHOLE = map(tl.constexpr, range(4))
 
 
@@ -29,14 +30,14 @@ def count_quarters(index, sizes, slices, per_block):
 
 
 @triton.jit
-def bundle_slices(
-    bundles, joint_links, links, sizes, sizes_step, slices, words, per_block, ROWS: tl.constexpr
+def pack_slices(
+    quarters, joint_links, links, sizes, sizes_step, slices, words, per_block, ROWS: tl.constexpr
 ):
-    """A program lists the quarters of ROWS bundles of one head, and joins their links."""
+    """A program lists the quarters of ROWS packed slices of one head, and joins their links."""
     groups = tl.cdiv(slices, ROWS)
     sequence, first = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups * ROWS
     sizes += sequence * sizes_step
-    bundles += sequence * slices * 4
+    quarters += sequence * slices * 4
     step, four = tl.arange(0, STEP), tl.arange(0, 4)[None, :]
 
     totals = tl.zeros([4], tl.int32)
@@ -53,7 +54,7 @@ def bundle_slices(
         place = tl.where(four < 4 - empty, filled_end + empty, empty_end) - 4 + four
         index = (start + step)[:, None]
         is_here = (index < slices) & (place // 4 // ROWS == first // ROWS)
-        tl.store(bundles + place, 4 * index + four, is_here)
+        tl.store(quarters + place, 4 * index + four, is_here)
     tl.debug_barrier()
 
     rows = first + tl.arange(0, ROWS)[:, None]
@@ -61,7 +62,7 @@ def bundle_slices(
         word = start + tl.arange(0, 16)[None, :]
         exists, joint = (rows < slices) & (word < words), tl.zeros([ROWS, 16], tl.int32)
         for warp in tl.static_range(4):
-            quarter = tl.load(bundles + 4 * rows + warp, rows < slices, 0)
+            quarter = tl.load(quarters + 4 * rows + warp, rows < slices, 0)
             has_rows = quarter % 4 * 16 < tl.load(sizes + quarter // 4)
             own = links + (sequence * slices + quarter // 4) * words
             joint |= tl.load(own + word, exists & has_rows, 0)

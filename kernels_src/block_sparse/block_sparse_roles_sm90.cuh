@@ -1,14 +1,14 @@
-// The roles in a persistent block. One warp plans slabs of KEYS real keys (block_sparse_plan.cuh),
-// one loads their keys and one their values, each into a ring of its own. Two warpgroups, with 64
-// queries each, read them.
+// The roles in a persistent block. A scheduler warp makes up KV tiles of KEYS real keys
+// (block_sparse_kv_tiles_sm90.cuh). One producer warp loads their keys and one their values, each
+// into a ring of its own. Two consumer warpgroups, with 64 queries each, read them.
 #pragma once
 
-#include "block_sparse_plan.cuh"
+#include "block_sparse_kv_tiles_sm90.cuh"
 
 namespace block_sparse {
 
-// A step as a group sees it.
-struct Slab {
+// A step as a consumer sees it.
+struct KvTile {
   Queue queue;
   Turn turn;
   u32 keys, values, extra;
@@ -17,12 +17,12 @@ struct Slab {
   __device__ bool masked() const { return turn.is(Turn::MASKED); }
   __device__ bool has_keys() const { return step().pieces[0].row > -SHORT; }
 
-  __device__ u32 landed_keys() const {
+  __device__ u32 wait_keys() const {
     queue.wait(turn.position(), Step::KEYS_LANDED);
     return keys;
   }
 
-  __device__ u32 landed_values() const {
+  __device__ u32 wait_values() const {
     queue.wait(turn.position(), Step::VALUES_LANDED);
     return values;
   }
@@ -45,8 +45,8 @@ template <class Element> struct Strided {
   Element* base;
   i64 batch, head, token;
 
-  __device__ Element* of(const Job& job) const {
-    return base + job.batch * batch + job.head * head;
+  __device__ Element* of(const WorkTile& work) const {
+    return base + work.batch * batch + work.head * head;
   }
 };
 
@@ -55,16 +55,16 @@ __device__ inline int row_in_slice(int which) {
   return threadIdx.x / 32 % 4 * 16 + fresh_lane() / 4 + 8 * which;
 }
 
-// A group's end of the queue.
-template <class Format> struct Reader {
+// A consumer's end of the queue.
+template <class Format> struct QueueReader {
   Queue queue;
   Rings<Format> rings;
   int group;
   u32 turns_taken = 0;
 
   // A group that has a step to itself arrives for both.
-  __device__ void announce(Turn turn, int event) const {
-    queue.barrier(turn.position(), event).arrive_for_warp(turn.is(Turn::SHARED) ? 1 : GROUPS);
+  __device__ void arrive(Turn turn, int event) const {
+    queue.barrier(turn.position(), event).arrive_for_warp(turn.is(Turn::SHARED) ? 1 : CONSUMERS);
   }
 
   // Through a reduction, so that all that follows from a turn lies in uniform registers.
@@ -73,15 +73,16 @@ template <class Format> struct Reader {
     return {__reduce_or_sync(ALL_LANES, queue[turns_taken++].turns[group].bits)};
   }
 
-  __device__ Slab slab(Turn turn) const {
+  __device__ KvTile kv(Turn turn) const {
     const u32 keys = rings.keys[turn.key_buffer()], values = rings.values[turn.value_buffer()];
     return {queue, turn, keys, values, rings.extra()};
   }
 };
 
-// `read` takes a group's `Reader`. The groups get the registers that the other warps give up.
-template <int GroupRegisters, int MoreBytes = 0, class Format, class Read>
-__device__ inline void play_roles(char* memory, const Problem& p, const Format& format, Read read) {
+// `consume` takes a `QueueReader`. The consumers get the registers that the other warps give up.
+template <int ConsumerRegisters, int MoreBytes = 0, class Format, class Consume>
+__device__ inline void specialise_warps(char* memory, const Problem& p, const Format& format,
+                                        Consume consume) {
   const Rings<Format> rings{{u32(__cvta_generic_to_shared(memory))}};
   const Queue queue{reinterpret_cast<Step*>(memory + rings.QUEUE_AT)};
   queue.init();
@@ -90,20 +91,20 @@ __device__ inline void play_roles(char* memory, const Problem& p, const Format& 
   __syncthreads();
 
   const int warp = warp_index();
-  if (warp / 4 == GROUPS) {
-    shrink_registers<504 - GROUPS * GroupRegisters>();
+  if (warp / 4 == CONSUMERS) {
+    shrink_registers<504 - CONSUMERS * ConsumerRegisters>();
     if (warp % 4 == 0) {
-      Planner<Format>(p, queue).plan_all();
-    } else if (warp % 4 == 1 && is_elected()) {
-      load_slabs<MoreBytes>(queue, rings.keys, Step::KEYS_LANDED, Step::KEYS_USED,
-                            [&](const Copy& copy) { format.load_keys(copy); });
-    } else if (warp % 4 == 2 && is_elected()) {
-      load_slabs<MoreBytes>(queue, rings.values, Step::VALUES_LANDED, Step::VALUES_USED,
-                            [&](const Copy& copy) { format.load_values(copy); });
+      SchedulerWarp<Format>(p, queue).schedule_all();
+    } else if (warp % 4 == 1 && elect_one()) {
+      load_kv_tiles<MoreBytes>(queue, rings.keys, Step::KEYS_LANDED, Step::KEYS_USED,
+                               [&](const Copy& copy) { format.load_keys(copy); });
+    } else if (warp % 4 == 2 && elect_one()) {
+      load_kv_tiles<MoreBytes>(queue, rings.values, Step::VALUES_LANDED, Step::VALUES_USED,
+                               [&](const Copy& copy) { format.load_values(copy); });
     }
   } else {
-    grow_registers<GroupRegisters>();
-    read(Reader<Format>{queue, rings, warp / 4});
+    grow_registers<ConsumerRegisters>();
+    consume(QueueReader<Format>{queue, rings, warp / 4});
   }
 }
 

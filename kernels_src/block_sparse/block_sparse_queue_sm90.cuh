@@ -1,8 +1,8 @@
 // What the warps of a block share: a queue of steps, and rings of buffers for keys and values. A
-// step is one slab of KEYS keys, for one warpgroup or for both.
+// step is one KV tile of KEYS keys, for one warpgroup or for both.
 #pragma once
 
-#include "block_sparse_jobs.cuh"
+#include "block_sparse_scheduler_sm90.cuh"
 
 namespace block_sparse {
 
@@ -15,7 +15,7 @@ struct alignas(8) Piece {
 
 // All that a group needs to know to start on a step, in one word.
 struct Turn {
-  static constexpr u32 SHARED = 1, ENDS_JOB = 2, MASKED = 4, STOP = 8, RESUMES = 16, SUSPENDS = 32;
+  static constexpr u32 SHARED = 1, ENDS_WORK = 2, MASKED = 4, STOP = 8, RESUMES = 16, SUSPENDS = 32;
   u32 bits;
 
   __device__ static Turn of(u32 flags, u32 position, u32 key_buffer, u32 value_buffer) {
@@ -30,19 +30,19 @@ struct Turn {
 struct Step {
   static constexpr int NO_MORE = -1;
   enum Event {
-    PLANNED, TURN_GIVEN, KEYS_LANDED = TURN_GIVEN + GROUPS, VALUES_LANDED, KEYS_USED, VALUES_USED,
-    EVENTS
+    SCHEDULED, TURN_GIVEN, KEYS_LANDED = TURN_GIVEN + CONSUMERS, VALUES_LANDED, KEYS_USED,
+    VALUES_USED, EVENTS
   };
 
   u64 barriers[EVENTS];
-  Turn turns[GROUPS];  // these and their barriers go by each group's own count of turns
-  int tall_slots;      // or NO_MORE
-  Job job;
+  Turn turns[CONSUMERS];  // these and their barriers go by each group's own count of turns
+  int tall_slots;         // or NO_MORE
+  WorkTile work;
   Piece pieces[SLOTS];  // for each slot of 16 rows, where they start
 };
 
 // Barriers belong to steps rather than to buffers, and each passes one phase for each use of its
-// step. So a group need not look at the other's slabs. A step is free once its values are used.
+// step. So a group need not look at the other's KV tiles. A step is free once its values are used.
 struct Queue {
   static constexpr int DEPTH = 16;
   Step* steps;
@@ -59,14 +59,14 @@ struct Queue {
 
   __device__ void init() const {
     if (const int event = threadIdx.x / DEPTH; event < Step::EVENTS) {
-      barrier(threadIdx.x, event).init(event < Step::KEYS_USED ? 1 : 4 * GROUPS);
+      barrier(threadIdx.x, event).init(event < Step::KEYS_USED ? 1 : 4 * CONSUMERS);
     }
   }
 };
 
 template <int Count, int Bytes> struct Buffers {
   static constexpr int COUNT = Count, BYTES = Bytes;
-  static_assert(GROUPS < Count && Count < Queue::DEPTH / 2);
+  static_assert(CONSUMERS < Count && Count < Queue::DEPTH / 2);
   u32 base;
 
   __device__ u32 operator[](u32 index) const { return base + index * Bytes; }
@@ -97,20 +97,20 @@ struct Copy {
   __device__ void in_boxes(const jitkern::TensorMap& tall, const jitkern::TensorMap& low) const {
 #pragma unroll
     for (int panel = 0; panel < Layout::COUNT; ++panel) {
-      load_box(buffer + panel * Layout::PANEL_BYTES + slot * SHORT * Layout::WIDTH,
+      tma_load(buffer + panel * Layout::PANEL_BYTES + slot * SHORT * Layout::WIDTH,
                rows == TALL ? tall : low, landed, panel * Layout::CHANNELS, piece.row, piece.block,
                head, batch);
     }
   }
 };
 
-// `load` may copy `MoreBytes` for each slab beside those that fill its buffer.
+// `load` may copy `MoreBytes` for each KV tile beside those that fill its buffer.
 template <int MoreBytes, class Ring, class Load>
-__device__ inline void load_slabs(Queue queue, Ring ring, int landed, int used, Load load) {
+__device__ inline void load_kv_tiles(Queue queue, Ring ring, int landed, int used, Load load) {
   for (u32 position = 0, index = 0;; ++position, index = index + 1 < Ring::COUNT ? index + 1 : 0) {
-    queue.wait(position, Step::PLANNED);
+    queue.wait(position, Step::SCHEDULED);
     const Step& step = queue[position];
-    const int batch = step.job.batch, head = step.job.key_head, tall_slots = step.tall_slots;
+    const int batch = step.work.batch, head = step.work.key_head, tall_slots = step.tall_slots;
     if (tall_slots == Step::NO_MORE) return;
     if (position >= Ring::COUNT) queue.wait(position - Ring::COUNT, used);
     const u32 buffer = ring[index];

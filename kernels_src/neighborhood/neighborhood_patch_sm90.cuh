@@ -39,8 +39,8 @@ struct Problem {
   float scale;  // positive, and times log2(e)
   int tiles_per_run;
 
-  __device__ int slabs_h() const { return divide_up(SQUARE_PATCH ? BOX_W : h.halo(), BOX_H); }
-  __device__ int slabs_w() const { return SQUARE_PATCH ? 1 : divide_up(w.halo(), BOX_W); }
+  __device__ int kv_tiles_h() const { return divide_up(SQUARE_PATCH ? BOX_W : h.halo(), BOX_H); }
+  __device__ int kv_tiles_w() const { return SQUARE_PATCH ? 1 : divide_up(w.halo(), BOX_W); }
 
   // Runs that are under way together are neighbours in H and W, and share their halos in L2.
   __device__ Run run(u32 index) const {
@@ -57,8 +57,8 @@ struct Problem {
   }
 };
 
-// Which keys of a frame's patch this thread's two queries see, as `Attention::hide` wants them.
-// The two are in one column of the tile, two rows apart.
+// Which keys of a frame's patch this thread's two queries see, as `Attention::apply_mask` wants
+// them. The two are in one column of the tile, two rows apart.
 struct Masks {
   int pair;  // this thread holds keys 2 * pair and the next, of every eight
   int from_w, from_h[2];  // where their windows start in the patch
@@ -73,14 +73,14 @@ struct Masks {
     if constexpr (SQUARE_PATCH) {
       const u32 across = columns(p, 0);
 #pragma unroll
-      for (int slab = 0; slab < BOX_W / BOX_H; ++slab) {
-        ready[slab][0] = across & rows(p, 0, slab * BOX_H);
-        ready[slab][1] = across & rows(p, 1, slab * BOX_H);
+      for (int kv = 0; kv < BOX_W / BOX_H; ++kv) {
+        ready[kv][0] = across & rows(p, 0, kv * BOX_H);
+        ready[kv][1] = across & rows(p, 1, kv * BOX_H);
       }
     }
   }
 
-  template <class Step> __device__ void for_each_slab(const Problem& p, Step step) const {
+  template <class Step> __device__ void for_each_kv_tile(const Problem& p, Step step) const {
     if constexpr (SQUARE_PATCH) {
 #pragma unroll
       for (const auto& mask : ready) step(mask[0], mask[1]);
@@ -95,7 +95,7 @@ struct Masks {
     }
   }
 
-  // Those of this thread's keys that are in [low, high) of a slab.
+  // Those of this thread's keys that are in [low, high) of a KV tile.
   __device__ u32 between(u32 low, u32 high) const {
     auto before = [&](u32 n) { return 1u << (n / 8 * 2 + clamp(n % 8 - 2 * pair, 0, 2)); };
     return before(high) - before(low);

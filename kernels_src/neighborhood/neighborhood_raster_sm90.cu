@@ -1,11 +1,11 @@
-// Neighbourhood attention on [B, T, H, W, heads, DIM] tensors. A slab is one TMA box of each of K
-// and V, whose maps take heads and channels as one axis. The output is contiguous.
-#include "neighborhood_column.cuh"
+// Neighbourhood attention on [B, T, H, W, heads, DIM] tensors. A KV tile is one TMA box of each of
+// K and V, whose maps take heads and channels as one axis. The output is contiguous.
+#include "neighborhood_column_sm90.cuh"
 
 namespace neighborhood {
 
 struct Raster {
-  static constexpr int LOADERS = 1;
+  static constexpr int PRODUCER_THREADS = 1;
   static constexpr bool USES_TMA = true, HAS_PADDING = false;
 
   const T* q;
@@ -23,15 +23,15 @@ struct Raster {
     return out + (token * p.heads + run.head) * DIM;
   }
 
-  __device__ void load_slab(const Problem&, const Run& run, int t, int h, int w, u32 slab,
-                            Barrier full) const {
+  __device__ void load_kv_tile(const Problem&, const Run& run, int t, int h, int w, u32 kv,
+                               Barrier full) const {
     full.arrive_expecting(2 * BOX_H * BOX_W * DIM * sizeof(T));
 #pragma unroll
-    for (int panel = 0; panel < Core::PANELS; ++panel) {
+    for (int panel = 0; panel < Mainloop::PANELS; ++panel) {
       const int channel = panel * ROW_ELEMENTS;
-      load_box(slab + panel * Core::K_PANEL_BYTES, k, full, run.head * k_head + channel, w, h, t,
+      tma_load(kv + panel * Mainloop::K_PANEL_BYTES, k, full, run.head * k_head + channel, w, h, t,
                run.batch);
-      load_box(slab + K_BYTES + panel * Core::V_PANEL_BYTES, v, full, run.head * v_head + channel,
+      tma_load(kv + K_BYTES + panel * Mainloop::V_PANEL_BYTES, v, full, run.head * v_head + channel,
                w, h, t, run.batch);
     }
   }
@@ -41,12 +41,12 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) neighborhood_raster(
     const T* q, const __grid_constant__ jitkern::TensorMap k,
     const __grid_constant__ jitkern::TensorMap v, T* out,
     int frames, int height, int width, int window_t, int window_h, int window_w, int heads,
-    float scale, int tiles_per_run, int jobs, int* counter,
+    float scale, int tiles_per_run, int work_tiles, int* counter,
     i64 q_batch, i64 q_t, i64 q_h, i64 q_w, i64 q_head, int k_head, int v_head) {
   run_block(Raster{q, k, v, out, q_batch, q_t, q_h, q_w, q_head, k_head, v_head},
             Problem{{frames, window_t}, {height, window_h}, {width, window_w}, heads, scale,
                     tiles_per_run},
-            TileScheduler{counter, u32(jobs), gridDim.x});
+            TileScheduler{counter, u32(work_tiles), gridDim.x});
 }
 
 }  // namespace neighborhood

@@ -1,9 +1,10 @@
 // SwiGLU of width 256 on Hopper, with the 1024 hidden activations never leaving the registers.
 //
-// A block takes 128 rows at a time, 64 for each of two warpgroups, and walks the hidden units in
-// chunks of 64. A third group streams the weights through a ring, three stages to a chunk: gate and
-// up rows for the first 128 channels, the same for the rest, and the chunk's columns of down. The two
-// groups take turns at the tensor cores, so that one's activation hides behind the other's products.
+// A block takes 128 rows at a time, 64 for each of two consumer warpgroups, and walks the hidden
+// units in chunks of 64. A producer streams the weights through a ring, three stages to a chunk:
+// gate and up rows for the first 128 channels, the same for the rest, and the chunk's columns of
+// down. The consumers ping-pong at the tensor cores, so that one's activation hides behind the
+// other's products.
 //
 // Every sum runs over k in ascending order in one fp32 accumulator, and the self-check shows
 // whether cuBLAS's does too.
@@ -16,19 +17,19 @@ namespace swiglu {
 using namespace hopper;
 
 constexpr int WIDTH = 256, HIDDEN = 4 * WIDTH, CHUNK = 64, CHUNKS = HIDDEN / CHUNK;
-constexpr int GROUPS = 2, GROUP_ROWS = 64, STAGES = 5;
-constexpr int LOADER_REGISTERS = 24, GROUP_REGISTERS = 240;
+constexpr int CONSUMERS = 2, GROUP_ROWS = 64, STAGES = 5;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
 
 // A panel is 64 rows of 64 elements. Four make up a group's input, and also a stage.
 constexpr int PANEL_BYTES = 64 * ROW_BYTES, STAGE_BYTES = 4 * PANEL_BYTES;
 constexpr int STEP_BYTES = 32;  // the 16 elements of a row that one product takes
-constexpr int BUFFER_BYTES = (GROUPS + STAGES) * STAGE_BYTES;
+constexpr int BUFFER_BYTES = (CONSUMERS + STAGES) * STAGE_BYTES;
 
 // A tile takes many more stages than the ring has, so the producer is at most one draw ahead.
-using Queue = JobQueue<2>;
-constexpr int QUEUE_AT = BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * GROUPS;
+using Queue = WorkQueue<2>;
+constexpr int QUEUE_AT = BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * CONSUMERS;
 
-static_assert(ROWS == GROUPS * GROUP_ROWS && JITKERN_THREADS == (GROUPS + 1) * GROUP_THREADS);
+static_assert(ROWS == CONSUMERS * GROUP_ROWS && JITKERN_THREADS == (CONSUMERS + 1) * GROUP_THREADS);
 static_assert(JITKERN_SHARED_BYTES >= QUEUE_AT + Queue::BYTES);
 
 struct Shared {
@@ -36,7 +37,7 @@ struct Shared {
   Queue queue;
 
   __device__ u32 input(int group) const { return base + group * STAGE_BYTES; }
-  __device__ u32 stage(u32 position) const { return input(GROUPS + ring().stage(position)); }
+  __device__ u32 stage(u32 position) const { return input(CONSUMERS + ring().stage(position)); }
   __device__ Ring<STAGES> ring() const { return {base + BUFFER_BYTES}; }
   __device__ Barrier landed(int group) const {
     return {base + BUFFER_BYTES + Ring<STAGES>::BARRIER_BYTES + 16 * group};
@@ -53,10 +54,10 @@ struct Problem {
 
 __device__ inline void load_panel(u32 to, const jitkern::TensorMap& map, Barrier landed, int column,
                                   int row, int batch = 0) {
-  load_box(to, map, landed, column, row, batch, 0, 0);
+  tma_load(to, map, landed, column, row, batch, 0, 0);
 }
 
-// In the order in which the groups need them. A whole warp runs this, which keeps the loop in
+// In the order in which the consumers need them. A whole warp runs this, which keeps the loop in
 // uniform registers, and the issue slots free for the warps that compute.
 __device__ inline void stream_weights(const Problem& p, const TileScheduler& scheduler,
                                       const Shared& shared) {
@@ -66,13 +67,13 @@ __device__ inline void stream_weights(const Problem& p, const TileScheduler& sch
 #pragma unroll 1
   for (u32 tile = blockIdx.x, round = 0; tile < p.tiles; ++round) {
     // The next. The ring's stages hide the draw's latency.
-    tile = __reduce_or_sync(ALL_LANES, is_leader ? scheduler.draw() : 0);
+    tile = __reduce_or_sync(ALL_LANES, is_leader ? scheduler.fetch_next_work() : 0);
 #pragma unroll 1
     for (int unit = 0; unit < HIDDEN; unit += CHUNK) {
 #pragma unroll
       for (int part = 0; part < 3; ++part, ++position) {
         ring.wait_empty(position);
-        if (!is_elected()) continue;
+        if (!elect_one()) continue;
         const Barrier full = ring.full(position);
         const u32 stage = shared.stage(position);
         full.arrive_expecting(STAGE_BYTES);
@@ -112,7 +113,7 @@ __device__ inline float silu(float x) {
   return corrected == corrected ? corrected : quotient;
 }
 
-struct Group {
+struct Consumer {
   const Problem& p;
   const Shared shared;
   const int group, warp;
@@ -137,39 +138,38 @@ struct Group {
     }
   }
 
-  __device__ Operand next_stage() {
+  __device__ Descriptor next_stage() {
     shared.ring().wait_full(position);
-    return Operand::at(shared.stage(position++));
+    return Descriptor::at(shared.stage(position++));
   }
 
   __device__ void start_down() {
-    const Operand weights = next_stage();
-    begin_products();
+    const Descriptor weights = next_stage();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      multiply<T, WIDTH, true>(out, hidden + 4 * step, weights.plus(step * STEP_BYTES));
+      wgmma_rs<T, WIDTH, true>(out, hidden + 4 * step, weights.plus(step * STEP_BYTES));
     }
-    commit_products();
+    wgmma_commit();
   }
 
   __device__ void start_gate_up(int half) {
-    const Operand weights = next_stage();
-    const Operand input = Operand::at(shared.input(group) + half * 2 * PANEL_BYTES);
-    begin_products();
+    const Descriptor weights = next_stage();
+    const Descriptor input = Descriptor::at(shared.input(group) + half * 2 * PANEL_BYTES);
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
       const int panel = step / 4, within = step % 4 * STEP_BYTES;
-      const Operand a = input.plus(panel * PANEL_BYTES + within);
-      const Operand b = weights.plus(panel * 2 * PANEL_BYTES + within);
-      half || step ? multiply_transposed<T, true>(gate_up, a, b)
-                   : multiply_transposed<T, false>(gate_up, a, b);
+      const Descriptor a = input.plus(panel * PANEL_BYTES + within);
+      const Descriptor b = weights.plus(panel * 2 * PANEL_BYTES + within);
+      half || step ? wgmma_ss<T, true>(gate_up, a, b) : wgmma_ss<T, false>(gate_up, a, b);
     }
-    commit_products();
+    wgmma_commit();
   }
 
   // Frees the last stage taken but `Running`, once its products are done.
   template <int Running> __device__ void retire() {
-    wait_for_products<Running>();
+    wgmma_wait<Running>();
     shared.ring().release(position - 1 - Running);
   }
 
@@ -184,7 +184,7 @@ struct Group {
 
   // Adds the last chunk's share to the output, and projects the next chunk.
   template <bool Down, bool GateUp> __device__ void take_turn() {
-    if constexpr (Down) pin(hidden), pin(out);
+    if constexpr (Down) fence_operand(hidden), fence_operand(out);
     shared.turn(group).wait(turn_parity | (Down ? zero_after_activation() : 0));
     turn_parity ^= 1;
     if constexpr (Down) start_down();
@@ -196,8 +196,8 @@ struct Group {
     shared.turn(1 - group).arrive_for_warp();
     if constexpr (GateUp) retire<1>();
     retire<0>();
-    if constexpr (Down) pin(hidden), pin(out);
-    if constexpr (GateUp) pin(gate_up);
+    if constexpr (Down) fence_operand(hidden), fence_operand(out);
+    if constexpr (GateUp) fence_operand(gate_up);
   }
 
   __device__ void activate() {
@@ -253,9 +253,9 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{u32(__cvta_generic_to_shared(memory)), {memory + QUEUE_AT}};
   const Problem problem{x, gate, up, down, out, out_batch, u32(tiles), u32(tiles_per_batch)};
-  shared.ring().init(1, 4 * GROUPS);
+  shared.ring().init(1, 4 * CONSUMERS);
   shared.queue.init();
-  if (threadIdx.x < GROUPS) {
+  if (threadIdx.x < CONSUMERS) {
     shared.landed(threadIdx.x).init(1);
     shared.turn(threadIdx.x).init(4);
   }
@@ -263,13 +263,13 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) swiglu(
   __syncthreads();
 
   const int warp = warp_index();
-  if (warp / 4 == GROUPS) {
-    shrink_registers<LOADER_REGISTERS>();
+  if (warp / 4 == CONSUMERS) {
+    shrink_registers<PRODUCER_REGISTERS>();
     const TileScheduler scheduler{counter, u32(tiles), gridDim.x};
     if (warp % 4 == 0) stream_weights(problem, scheduler, shared);
   } else {
-    grow_registers<GROUP_REGISTERS>();
-    Group{problem, shared, warp / 4, warp % 4}.run();
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer{problem, shared, warp / 4, warp % 4}.run();
   }
 }
 
