@@ -159,16 +159,16 @@ def _column(
     )
 
 
-_OP = "neighborhood_attention_3d"  # also of na1d, na2d and na3d
-families[_OP] = Family(traits=["DIM"], revision=3)
+OP = "neighborhood_attention_3d"  # also of na1d, na2d and na3d
+families[OP] = Family(traits=["DIM"], revision=3)
 families["fna3d"] = Family(traits=["DIM"], revision=2)
 families["merge_attentions"] = Family(revision=2)
 
-PORTABLE_RASTER = _portable(_OP, tiled=False)
+PORTABLE_RASTER = _portable(OP, tiled=False)
 PORTABLE_TILED = _portable("fna3d", tiled=True)
 
 HOPPER_GENERAL = Kernel(
-    _OP,
+    OP,
     source=_FOLDER / "neighborhood_general_sm90.cu",
     entry="neighborhood::neighborhood_general",
     args={
@@ -189,7 +189,7 @@ HOPPER_GENERAL = Kernel(
     options=_general_options,
 )
 HOPPER_RASTER = _column(
-    _OP,
+    OP,
     "raster",
     {"DIM": [64], "SQUARE_PATCH": [True]},
     {

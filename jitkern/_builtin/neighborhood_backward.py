@@ -7,16 +7,17 @@ from jitkern._declare.kernel import Kernel
 
 _FOLDER = SOURCES / "neighborhood"
 
+OP = "neighborhood_attention_backward"
 BOX_TOKENS = 32
 MERGE_ROWS = 32
 
-families["neighborhood_attention_backward"] = Family(traits=["DIM"], revision=2, is_backward=True)
+families[OP] = Family(traits=["DIM"], revision=2, is_backward=True)
 families["merge_attentions_backward"] = Family(revision=2, is_backward=True)
 
 _SOURCES = ("own_qk", "own_ov", "qk", "ov", "more_k", "more_v")
 
 PORTABLE = Kernel(
-    "neighborhood_attention_backward",
+    OP,
     source=_FOLDER / "neighborhood_backward.py",
     entry="neighborhood_backward",
     args={

@@ -8,11 +8,12 @@ from jitkern._declare.kernel import Kernel
 
 _FOLDER = SOURCES / "varlen"
 
+BACKWARD_OP = "varlen_backward"
 DTYPES = ("bfloat16", "float16", "float32")
 PACK_BLOCK, SCATTER_BLOCK = 256, 512
 
 families["fused_pack_qkv"] = families["fused_scatter_to_padded"] = Family()
-families["varlen_backward"] = Family(is_backward=True)
+families[BACKWARD_OP] = Family(is_backward=True)
 
 _SHARED: dict[str, Any] = {
     "source": _FOLDER / "varlen.py",
@@ -52,7 +53,7 @@ SCATTER = Kernel(
 )
 
 SUM_ROWS = Kernel(
-    "varlen_backward",
+    BACKWARD_OP,
     source=_FOLDER / "varlen.py",
     entry="sum_rows",
     args={

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 
 import jitkern._builtin
@@ -9,8 +11,8 @@ from tests.support.sass import disassemble
 
 KERNELS = {
     f"{family}.{name}": kernel
-    for family in jitkern._builtin.__all__
-    for name, kernel in vars(getattr(jitkern._builtin, family)).items()
+    for family, module in inspect.getmembers(jitkern._builtin, inspect.ismodule)
+    for name, kernel in vars(module).items()
     if isinstance(kernel, Kernel)
 }
 

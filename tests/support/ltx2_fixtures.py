@@ -39,7 +39,7 @@ def pass_for_an_h100(monkeypatch):
     monkeypatch.setattr(torch_state, "is_capturing", lambda device: False)
     run_on_the_cpu(monkeypatch, interpreter.launch)
     monkeypatch.setattr(Variant, "try_load", lambda variant, device: False)
-    monkeypatch.setattr(Variant, "_loads", lambda variant, ordinal: True)
+    monkeypatch.setattr(Variant, "loads", lambda variant, ordinal: True)
     monkeypatch.setattr(_qk_rope, "SAMPLE_SHAPE", (1, 2, 2, 3, 2, 64))
     monkeypatch.setattr(_residual, "SAMPLE_ROWS", 5)
     monkeypatch.setattr(_swiglu, "TILE", 512)

@@ -200,7 +200,7 @@ def test_unsuitable_surroundings_give_none(interpreted, monkeypatch, fusion):
     for home, name, value in [
         (torch, "is_autocast_enabled", True),
         (_guards, "nvidia_arch", 120),
-        (Variant, "_loads", False),
+        (Variant, "loads", False),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(home, name, lambda *args, value=value: value)
