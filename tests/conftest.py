@@ -7,7 +7,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import obtain
@@ -15,6 +14,7 @@ from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
 from jitkern._cuda import driver as _driver
 from tests.support import hangs, stand_ins
+from tests.support.optional import MISSING, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from tests.support.processes import finish
 from tests.support.project import Project
 
@@ -23,15 +23,18 @@ os.environ["TRITON_INTERPRET"] = "1"
 # On tensors this small, further threads only spin, on cores that other tests need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if "hypothesis" not in MISSING:
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,8 @@ import pytest
 from tests.support.differential import sample
 from tests.support.differential_cupy import Workers, trials
 
+pytest.importorskip("cupy")
+
 pytestmark = pytest.mark.xdist_group("cupy differential")
 
 

@@ -42,6 +42,7 @@ def test_no_gpu_is_no_problem_but_a_bad_setting_is():
 
 
 def test_compilers_that_do_not_suit_the_machine(driver, tmp_path, monkeypatch):
+    pytest.importorskip("cupy")
     driver["capability"], driver["version"] = [75, 990], 11080
     monkeypatch.delitem(sys.modules, "triton", raising=False)
     monkeypatch.syspath_prepend(write(tmp_path, {"triton/__init__.py": "1 / 0"}))
@@ -53,6 +54,7 @@ def test_compilers_that_do_not_suit_the_machine(driver, tmp_path, monkeypatch):
 
 
 def test_a_compiler_is_judged_by_what_it_builds(driver, monkeypatch):
+    pytest.importorskip("cupy")
     driver["version"] = 11080
     assert "That of Triton 3.6 is for CUDA 12" in problems()
     monkeypatch.setattr(Nvrtc, "include_dirs", lambda self: [])

@@ -27,6 +27,7 @@ def compile_cuda(tmp_path):
 
 
 def test_the_usual_installation_keeps_the_version_that_stored_entries_name():
+    pytest.importorskip("cupy")
     cuda_12 = toolchain("nvrtc").version.startswith("12.")
     names = "nvidia-cuda-nvrtc{}", "cupy-cuda{1}x", "nvidia-cuda-runtime{}"
     names = [name.format(*(("-cu12", 12) if cuda_12 else ("", 13))) for name in names]
@@ -45,6 +46,7 @@ def test_a_package_is_known_by_the_distribution_that_installed_it(tmp_path):
 def test_a_toolkit_serves_where_there_are_no_wheels(
     jitkern_cache, tmp_path, monkeypatch, compile_cuda
 ):
+    pytest.importorskip("cupy")
     wheels = toolchain("nvrtc")
     (libraries := tmp_path / "targets/any/lib").mkdir(parents=True)
     for file in wheels.library_file().parent.glob("libnvrtc-builtins.so*"):

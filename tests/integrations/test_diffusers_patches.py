@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from diffusers import FirstBlockCacheConfig
 from diffusers.hooks import HookRegistry, apply_group_offloading
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
@@ -28,6 +27,7 @@ def cache(model):
 
 
 def offload(model):
+    pytest.importorskip("accelerate")
     apply_group_offloading(model, torch.device("cpu"), num_blocks_per_group=1)
 
 
@@ -35,14 +35,21 @@ def stop_offloading(model):
     HookRegistry.check_if_exists_or_initialize(model).remove_hook("group_offloading")
 
 
+def add_accelerates_hooks(*modules):
+    hooks = pytest.importorskip("accelerate.hooks")
+    for module in modules:
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+
+
+def remove_accelerates_hooks(model):
+    pytest.importorskip("accelerate.hooks").remove_hook_from_module(model, recurse=True)
+
+
 HOOKS = {
     "cache": (cache, lambda model: model.disable_cache()),
     "offloading": (offload, stop_offloading),
     "both": (lambda model: (offload(model), cache(model)), lambda model: model.disable_cache()),
-    "accelerate": (
-        lambda model: [add_hook_to_module(block, ModelHook()) for block in model.blocks],
-        lambda model: remove_hook_from_module(model, recurse=True),
-    ),
+    "accelerate": (lambda model: add_accelerates_hooks(*model.blocks), remove_accelerates_hooks),
 }
 
 
@@ -77,9 +84,9 @@ def test_the_fusions_and_hooks_go_on_and_off_in_any_order(fused_blocks, name):
 def test_a_layer_whose_hook_was_removed_is_fused_again(fused_blocks):
     case = video_models.wan("cpu")
     enable_wan_fusions(case.model)
-    add_hook_to_module(case.model.blocks[0].norm2, ModelHook())
+    add_accelerates_hooks(case.model.blocks[0].norm2)
     assert fused_blocks(case) == 1
-    remove_hook_from_module(case.model, recurse=True)
+    remove_accelerates_hooks(case.model)
     assert fused_blocks(case) == 2
 
 

@@ -17,7 +17,6 @@ from tests.support import block_sparse as blocks
 from tests.support import gradients, wan
 from tests.support import neighborhood as windows
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
-from tests.support.ltx2 import FUSIONS
 
 HALVES = torch.bfloat16, torch.float16
 WINDOWS = {(1, 8, 8): (3, 5, 5), (2, 2, 16): (3, 7, 7), (1, 1, 64): (1, 1, 9)}
@@ -136,6 +135,8 @@ def wan_(device):
 
 @torch.no_grad()
 def ltx2_(device):
+    from tests.support.ltx2 import FUSIONS  # only this sweep needs diffusers
+
     for fusion in FUSIONS.values():
         fusion.check(*fusion.inputs(fusion.small, device))
 

@@ -10,7 +10,6 @@ from jitkern._cuda import torch_state
 from jitkern.ops._shared import checks
 from jitkern.ops.ltx2 import _guards, _qk_rope, _residual, _swiglu
 from tests.support import cuda_arithmetic, interpreter
-from tests.support.ltx2 import stock
 from tests.support.plans import run_on_the_cpu
 
 
@@ -33,6 +32,8 @@ def interpreted(monkeypatch):
 
 def pass_for_an_h100(monkeypatch):
     """CPU tensors pass for an H100's, with self-checks and tiles that suit the interpreter."""
+    from tests.support.ltx2 import stock  # a conftest must load without diffusers
+
     cuda_arithmetic.install(monkeypatch)
     monkeypatch.setattr(checks, "on_gpu", lambda tensor: tensor.device.type == "cpu")
     monkeypatch.setattr(_guards, "nvidia_arch", lambda device: 90)

@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+pytest.importorskip("diffusers")  # or a half-imported test_fusions hides the cause
+
 from jitkern import Variant
 from jitkern._builtin import ltx2 as kernels
 from jitkern._cuda import torch_state
