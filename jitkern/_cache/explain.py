@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitkern._base.errors import DamagedEntry
 from jitkern._base.settings import NO_HOME, Settings, log
 from jitkern._cache.nearest import differences, facts, index_of
-from jitkern._compilers.toolchain import Triton, installed_version, toolchain
+from jitkern._compilers.toolchain import installed_version, toolchain
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, canonical_json
@@ -58,11 +58,8 @@ def warm_command(key: Key, settings: Settings, manifest: Path | None = None) -> 
 
 
 def _other_build(key: Key, entry: Entry | None) -> str | None:
-    triton = toolchain(key.compiler) if key.kind.backend else None
-    if entry and isinstance(triton, Triton) and not triton.built(entry):
-        builds = f"{triton.build.digest} wanted, {entry.metadata.get('build')} cached"
-        return f"Its entry is from another build of Triton {triton.release} ({builds})."
-    return None
+    compiler = toolchain(key.compiler) if key.kind.backend else None
+    return compiler.objection(entry) if compiler and entry else None
 
 
 def diagnose(key: Key, settings: Settings) -> Diagnosis:

@@ -10,7 +10,7 @@ from jitkern._base.events import count, warn_once
 from jitkern._base.locking import importing, key_lock
 from jitkern._base.memo import Memo
 from jitkern._base.settings import NO_HOME, Settings
-from jitkern._compilers.toolchain import Triton, installed_version, installed_versions, toolchain
+from jitkern._compilers.toolchain import installed_version, installed_versions, toolchain
 from jitkern._cuda.driver import can_load
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
@@ -151,23 +151,18 @@ def _will_do(key: Key, entry: Entry, version: str | None, loadable: bool) -> boo
     """Whether to take an entry that was found under `version`, or under any."""
     if loadable and not can_load(entry.cuda_version):
         return False
-    if not (key.kind.backend and isinstance(triton := toolchain(key.compiler), Triton)):
+    if not (key.kind.backend and (compiler := toolchain(key.compiler))):
         return True
-    if version is not None:
-        return triton.built(entry)
-    if "triton" in key.options:  # an adopted kernel, which must be what Triton would build here
-        return triton.built(entry) and (loadable or triton.would_assemble(entry))
-    is_hot_fixed = triton.build.is_edited and entry.compiler_version.startswith(triton.release)
-    return triton.built(entry) or not is_hot_fixed
+    return not compiler.objection(entry) if version else compiler.may_stand_in(key, entry, loadable)
 
 
 def _beside_other_builds(store: Store, key: Key, entry: Entry) -> Entry:
-    """`entry`, under a longer name if another build of the same release has the usual one."""
-    if "build" in entry.metadata and isinstance(triton := toolchain(key.compiler), Triton):
+    """`entry`, under its compiler's longest version if another build has the usual one."""
+    if "build" in entry.metadata and (compiler := toolchain(key.compiler)):
         with suppress(DamagedEntry):
             there = store.read(store.path(entry.recipe, entry.compiler_version))
-            if there and triton.built(entry) and not triton.built(there):
-                return entry._replace(compiler_version=triton.version_with_build)
+            if there and compiler.objection(there) and not compiler.objection(entry):
+                return entry._replace(compiler_version=[*compiler.versions()][-1])
     return entry
 
 

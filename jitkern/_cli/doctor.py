@@ -18,7 +18,7 @@ from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_setting
 from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
 from jitkern._cli.contents import read_all
 from jitkern._compilers.process import CompilerProcess
-from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
+from jitkern._compilers.toolchain import TOOLCHAINS, Toolchain, toolchain
 from jitkern._cuda import driver
 from jitkern._declare.languages import language_of
 from jitkern._manifest.format import read_manifest, read_or_start
@@ -27,11 +27,6 @@ from jitkern._model.key import NO_TILE, Key
 from jitkern._model.kinds import KINDS
 from jitkern._model.signature import Arg
 from jitkern._storage.store import Store, local_stores
-
-# For each compiler, a kernel that needs its headers and its whole pipeline.
-_TRITON = "import triton\n@triton.jit\ndef probe(x):\n    triton.language.store(x, 1.0)\n"
-_CUDA = "#include <cuda/std/cstdint>\n__global__ void probe(__nv_bfloat16* x) { *x = 1.0f; }"
-_PROBES = {"triton": ("probe.py", {}, _TRITON), "nvrtc": ("probe.cu", {"threads": 1}, _CUDA)}
 
 
 class Finding(NamedTuple):
@@ -105,20 +100,20 @@ def _devices() -> tuple[list[Finding], _Machine]:
 def _compilers(settings: Settings, machine: _Machine) -> Iterator[Finding]:
     with CompilerProcess() as process:
         for name in TOOLCHAINS:
-            if (version := installed_version(name)) is None:
+            if (found := toolchain(name)) is None:
                 advice = f"install {KINDS[name].install} to compile; cached kernels need none"
                 yield Finding("note", name, f"not installed: {advice}")
                 continue
-            faults = list(_compiler_faults(name, process, machine))
+            version, faults = next(found.versions()), list(_faults(found, process, machine))
             for fault in faults:
                 yield Finding("note" if settings.strict else "problem", name, f"{version} {fault}")
             if not faults:
                 yield Finding("ok", name, version)
 
 
-def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> Iterator[str]:
+def _faults(found: Toolchain, process: CompilerProcess, machine: _Machine) -> Iterator[str]:
     try:
-        archs = process.probe(name)
+        archs = process.probe(found.name)
     except CompileError as error:
         yield f"does not work: {error}"
         return
@@ -127,22 +122,22 @@ def _compiler_faults(name: str, process: CompilerProcess, machine: _Machine) -> 
     # With no GPU, the arch of the Hopper kernels.
     for arch in [a for a in machine.archs if a in archs] or [90]:
         try:
-            built_for = process.compile(_probe(name, arch)).cuda_version
+            built_for = process.compile(_probe(found, arch)).cuda_version
         except CompileError as error:
             yield f"does not work: {error}"
             return
         if machine.cuda and not driver.can_load(built_for):
             cuda = machine.cuda[0]
             what = f"its code for {arch_name(arch)} needs CUDA {built_for}"
-            advice = KINDS[name].driver_advice(cuda)
+            advice = KINDS[found.name].driver_advice(cuda)
             yield f"is too new for a CUDA {cuda} driver: {what}. {advice}"
             return
 
 
-def _probe(compiler: str, arch: int) -> Key:
-    file, options, text = _PROBES[compiler]
+def _probe(found: Toolchain, arch: int) -> Key:
+    file, options, text = found.probe
     args = (Arg("x", "pointer", "bfloat16", 2),)
-    named = "probe", "bfloat16", NO_TILE, arch, compiler, "probe"
+    named = "probe", "bfloat16", NO_TILE, arch, found.name, "probe"
     return Key(*named, args, {}, {}, language_of(Path(file)).options(options), {file: text})
 
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 from jitkern._base.errors import CompileError
 from jitkern._compilers.ptx import parameter_sizes
+from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import arch_name, arch_names
 from jitkern._model.entry import Entry, Launch
 from jitkern._model.key import Key
@@ -27,8 +28,6 @@ from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 
 _LOOK_SECONDS = 0.5
-
-Tools = dict[str, Any]  # where the compiler's files lie, and its `version`
 
 
 class Binary(NamedTuple):

@@ -19,15 +19,8 @@ from typing import IO, Any, Self, cast
 
 from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
-from jitkern._base.memo import Memo
 from jitkern._base.settings import current_settings
-from jitkern._compilers.toolchain import (
-    LIBDEVICE_VARIABLE,
-    Nvrtc,
-    Triton,
-    missing_compiler,
-    toolchain,
-)
+from jitkern._compilers.toolchain import TOOLCHAINS, missing_compiler, toolchain
 from jitkern._model.entry import Entry, decode
 from jitkern._model.key import Key
 from jitkern._model.kinds import KINDS
@@ -58,8 +51,6 @@ serve(int(parent))
 _LOG_TAIL = 4000
 _SHORT_VALUE = 8
 _GRACE_SECONDS = 0.5
-
-_tools: Memo[str, dict[str, Any]] = Memo()
 
 
 class CompilerProcess:
@@ -109,8 +100,10 @@ class CompilerProcess:
             _kill(child)
 
     def _ask(self, compiler: str, **request: Any) -> dict[str, Any]:
+        found = toolchain(compiler)
+        assert found
         try:
-            tools = _describe(compiler)
+            tools = found.tools()
         except OSError as error:
             return {"unimportable": str(error)}
         try:
@@ -161,9 +154,10 @@ class CompilerProcess:
         self._folder = folder = Path(tempfile.mkdtemp(prefix="jitkern-"))
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        import_path = [str(Path(__file__).parents[2]), *sys.path]
-        if isinstance(triton := toolchain("triton"), Triton):
-            import_path.insert(1, str(triton.home))
+        first = (
+            path for found in map(toolchain, TOOLCHAINS) if found for path in found.import_path
+        )
+        import_path = [str(Path(__file__).parents[2]), *map(str, first), *sys.path]
         absolute = [os.path.abspath(path) for path in import_path]
         # A fork in another thread would inherit the pipe whose closing `Popen` waits for.
         with (folder / "log").open("ab") as log, importing:
@@ -201,24 +195,3 @@ def _kill(child: "subprocess.Popen[bytes]") -> None:
     if child.returncode is None:  # afterwards its id may be another's
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
-
-
-def _describe(compiler: str) -> dict[str, Any]:
-    found = toolchain(compiler)
-    assert found is not None
-    if isinstance(found, Triton):  # a program may name another ptxas at any time
-        libdevice = os.environ.get(LIBDEVICE_VARIABLE)
-        files = {"ptxas": found.ptxas, "libdevice": libdevice and os.path.abspath(libdevice)}
-        return {"version": found.version, "build": found.build.digest, **files}
-    return _tools.once(compiler, lambda: _describe_nvrtc(found))
-
-
-def _describe_nvrtc(found: Nvrtc) -> dict[str, Any]:
-    with importing:
-        crt = found.crt_include_dir()
-        return {
-            "version": found.version,
-            "library": str(found.library_file()),
-            "include_dirs": list(map(str, found.include_dirs())),
-            "crt": crt and [str(crt), found.version_with_crt],
-        }

@@ -9,7 +9,7 @@ KINDS: dict[str, "Kind"] = {}
 
 class Kind:
     name: str
-    toolchain: str  # the compiler whose version names its entries, unless they are artifacts
+    toolchain: str | None  # the compiler whose version names its entries, if any does
     is_artifact = False  # host code, which a worker makes and a key names by its SHA-256
     backend: str | None  # the module that builds it in the child, or None if a worker makes it
     needs_installed_compiler = False  # whether no other version's entry serves, if one is installed
@@ -35,12 +35,12 @@ class Kind:
 
 class DeclaredTriton(Kind):
     name = toolchain = "triton"
-    backend = "jitkern._compilers.triton_backend"
+    backend = "jitkern._compilers.triton.backend"
 
 
 class DeclaredCuda(Kind):
     name = toolchain = "nvrtc"
-    backend = "jitkern._compilers.nvrtc_backend"
+    backend = "jitkern._compilers.nvrtc.backend"
     install = "jitkern's cu13 extra (cu12 with a CUDA 12 build of torch)"
     for_an_old_driver = "jitkern's cu{cuda} extra"
 

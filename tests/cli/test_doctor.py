@@ -6,7 +6,8 @@ import typer
 import jitkern
 from jitkern._base import memo
 from jitkern._cli import doctor
-from jitkern._compilers.toolchain import Nvrtc, installed_version
+from jitkern._compilers.nvrtc import Nvrtc
+from jitkern._compilers.toolchain import installed_version
 from jitkern._model.entry import Entry, Launch
 from jitkern._storage.store import Store
 from tests.support.processes import cli, cli_json

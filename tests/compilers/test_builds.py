@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from jitkern._compilers import builds
-from jitkern._compilers.toolchain import Triton, toolchain, triton_build
+from jitkern._compilers.toolchain import toolchain
+from jitkern._compilers.triton import Triton, triton_build
 from tests.support.processes import python
 from tests.support.project import entries, write
 from tests.support.tritons import SIGMOID, edit, install_triton
@@ -30,7 +31,7 @@ def test_the_same_wheel_is_one_build_wherever_it_lies(package, large_reads):
     for file in package.rglob("*.py"):  # as a plain `cp -r` may leave them
         file.touch()
     (package / "backends/nvidia/bin/ptxas").unlink()  # as a slim image does
-    assert Triton(package).version == toolchain("triton").release
+    assert next(Triton(package).versions()) == toolchain("triton").release
     assert not large_reads
 
 

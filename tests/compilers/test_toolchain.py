@@ -2,14 +2,13 @@
 
 import importlib.metadata
 import shutil
-import sys
 
 import pytest
 
 from jitkern import CompileError, Kernel
-from jitkern._compilers import standard_headers
+from jitkern._compilers.nvrtc import standard_headers
 from jitkern._compilers.process import CompilerProcess
-from jitkern._compilers.toolchain import _version, toolchain
+from jitkern._compilers.toolchain import toolchain, version_of
 from tests.support.processes import cli, cli_json, python
 from tests.support.project import entries, write
 
@@ -32,15 +31,17 @@ def test_the_usual_installation_keeps_the_version_that_stored_entries_name():
     names = "nvidia-cuda-nvrtc{}", "cupy-cuda{1}x", "nvidia-cuda-runtime{}"
     names = [name.format(*(("-cu12", 12) if cuda_12 else ("", 13))) for name in names]
     assert toolchain("nvrtc").version == "_".join(map(importlib.metadata.version, names))
-    assert toolchain("triton").version == importlib.metadata.version("triton")
+    assert next(toolchain("triton").versions()) == importlib.metadata.version("triton")
 
 
 def test_a_package_is_known_by_the_distribution_that_installed_it(tmp_path):
     package = write(tmp_path, {"cupy/__init__.py": "__version__ = '14.3.0'"}) / "cupy"
-    assert _version(package, {}, "absent") == "14.3.0-unpackaged"
+    assert version_of(package, {}, "absent") == "14.3.0-unpackaged"
     metadata = {"METADATA": "Name: Vendor_Build\nVersion: 7.1\n", "RECORD": "cupy/__init__.py,,\n"}
     write(tmp_path / "vendor_build-7.1.dist-info", metadata)
-    assert _version(package, {}, "absent") == _version(package, {}, "pytest") == "7.1-vendor_build"
+    assert (
+        version_of(package, {}, "absent") == version_of(package, {}, "pytest") == "7.1-vendor_build"
+    )
 
 
 def test_a_toolkit_serves_where_there_are_no_wheels(
@@ -54,7 +55,7 @@ def test_a_toolkit_serves_where_there_are_no_wheels(
     (libraries / "libnvrtc.so.13.0.1").symlink_to(wheels.library_file())
     (libraries.parent / "include").symlink_to(wheels.include_dirs()[-1])
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(sys.modules[_version.__module__], "_wheels", lambda *folders: {})
+    monkeypatch.setattr("jitkern._compilers.nvrtc.installed_wheels", lambda *folders: {})
     jitkern_cache.clear_memory()
     assert toolchain("nvrtc").version.startswith("13.0.1_")
     assert compile_cuda("__global__ void k(__half* out) { *out = 1; }", "*f16")

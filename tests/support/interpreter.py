@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from jitkern._compilers.modules import imported
-from jitkern._compilers.triton_backend import compile_time_values
+from jitkern._compilers.triton.backend import compile_time_values
 from jitkern._model.dtypes import DTYPES
 
 builder = interpreter.interpreter_builder

@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from jitkern._compilers import triton_backend
-from jitkern._compilers.triton_backend import SURE_ARCHS, prepare, supported_archs
+from jitkern._compilers.triton import backend as triton_backend
+from jitkern._compilers.triton.backend import SURE_ARCHS, prepare, supported_archs
 
 __all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 

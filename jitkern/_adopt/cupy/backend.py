@@ -4,14 +4,15 @@ import os
 from pathlib import Path
 
 from jitkern._adopt.cupy import keys  # noqa: F401 (messages need its kind)
-from jitkern._compilers.child import Binary, Tools
-from jitkern._compilers.nvrtc_backend import (
+from jitkern._compilers.child import Binary
+from jitkern._compilers.nvrtc.backend import (
     SURE_ARCHS,
     compile_unit,
     cuda_version,
     prepare,
     supported_archs,
 )
+from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import NO_LAUNCH
 from jitkern._model.key import Key

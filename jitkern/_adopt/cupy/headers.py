@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from jitkern._compilers.builds import build_of
-from jitkern._compilers.toolchain import Nvrtc, cupy_package, toolchain
+from jitkern._compilers.nvrtc import Nvrtc
+from jitkern._compilers.toolchain import package_of
 from jitkern._model.key import Snapshot
 from jitkern._sources.cuda import PLAIN_INCLUDE, snapshot_cuda
 
@@ -18,7 +19,7 @@ def snapshot(source: Path, text: str, folders: Sequence[Path]) -> Snapshot:
     if not others:
         return snapshot_cuda(source, (), "", text)[0]
     standard = [folder for folder in folders if folder not in others]
-    if folders[-1] in others and isinstance(nvrtc := toolchain("cupy"), Nvrtc):
+    if folders[-1] in others and (nvrtc := Nvrtc.installed()):
         standard += _runtime_headers(nvrtc)
 
     def is_provided(spelling: str, path: Path) -> bool:
@@ -45,15 +46,14 @@ _NOT_ITS_OWN = "_core/include/cupy/_cccl/", "_core/include/cupy/_cuda/"
 
 @cache
 def _package() -> Path:
-    return cupy_package() or Path(os.devnull)
+    return package_of("cupy") or Path(os.devnull)
 
 
 def _is_standard(folder: Path, last: Path) -> bool:
     """Whether the compiler's version stands for it. CuPy names the runtime's headers last."""
     if _package() in folder.parents:
         return True
-    nvrtc = toolchain("cupy")
-    return nvrtc.holds_runtime(folder) if isinstance(nvrtc, Nvrtc) else folder == last
+    return nvrtc.holds_runtime(folder) if (nvrtc := Nvrtc.installed()) else folder == last
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from jitkern._adopt.cupy.headers import edits
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
-from jitkern._compilers.toolchain import cupy_release
+from jitkern._compilers.nvrtc import cupy_release
 from jitkern._manifest.ecosystems import Finding, Gap, Row, Section, Wanted
 from jitkern._manifest.format import Manifest
 

@@ -24,7 +24,7 @@ from jitkern._adopt.patching import Original
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import warn_once
 from jitkern._base.settings import current_settings, log
-from jitkern._compilers.toolchain import triton_build, triton_release
+from jitkern._compilers.triton import triton_build, triton_release
 
 _NAME = "a graph of torch.compile"
 _NEEDS = "_jitkern_needs"  # on the graph itself, so that it goes into torch's folders too

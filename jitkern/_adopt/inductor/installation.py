@@ -7,7 +7,7 @@ import re
 from functools import cache
 
 from jitkern._base.errors import JitkernError
-from jitkern._compilers.toolchain import triton_build, triton_release
+from jitkern._compilers.triton import triton_build, triton_release
 
 OLDEST, NEWEST = (2, 11), (2, 16)
 GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."

@@ -18,7 +18,7 @@ _NO_GPU = 0
 
 
 class Artifact(Kind):
-    name, backend, is_artifact = "inductor", None, True
+    name, toolchain, backend, is_artifact = "inductor", None, None, True
     label, listed, noun = "{op} ({constants[id]:.12}, {constants[gpu]})", (), "artifact"
     to_record = "Record this call with JITKERN_RECORD=kernels.json, not in strict mode"
 

@@ -5,7 +5,7 @@ import json
 from jitkern._adopt.inductor import needs
 from jitkern._adopt.inductor.installation import prepare_import, versions
 from jitkern._adopt.inductor.settings import all_settings, variables
-from jitkern._compilers.toolchain import triton_release
+from jitkern._compilers.triton import triton_release
 
 
 def _report() -> dict[str, object]:

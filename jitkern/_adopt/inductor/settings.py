@@ -10,7 +10,7 @@ from typing import Any
 
 from jitkern._adopt.inductor import needs
 from jitkern._base.environment import AT_START
-from jitkern._compilers.toolchain import triton_release
+from jitkern._compilers.triton import triton_release
 
 # `$CXX`, which a worker with no compiler has no reason to set as the recording did.
 UNKEYED_SETTING = "cpp.cxx"

@@ -12,10 +12,11 @@ import triton.language as tl
 from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
 from jitkern._base.errors import CompileError
 from jitkern._compilers.builds import file_sha256
-from jitkern._compilers.child import Binary, Tools
+from jitkern._compilers.child import Binary
 from jitkern._compilers.ptx import parameter_sizes
-from jitkern._compilers.toolchain import LIBDEVICE_VARIABLE
-from jitkern._compilers.triton_backend import (
+from jitkern._compilers.toolchain import Tools
+from jitkern._compilers.triton import LIBDEVICE_VARIABLE
+from jitkern._compilers.triton.backend import (
     SURE_ARCHS,
     binary,
     compile_source,

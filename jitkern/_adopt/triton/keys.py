@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
-from jitkern._compilers.toolchain import triton_release
+from jitkern._compilers.triton import triton_release
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import parse_arch
 from jitkern._model.dtypes import parse_dtype

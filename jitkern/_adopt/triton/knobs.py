@@ -16,7 +16,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from jitkern._adopt.triton.extraction import Unreplayable
 from jitkern._compilers.builds import file_sha256
-from jitkern._compilers.toolchain import LIBDEVICE_VARIABLE, PTXAS_VARIABLES, Triton, toolchain
+from jitkern._compilers.triton import LIBDEVICE_VARIABLE, PTXAS_VARIABLES, Triton
 
 # For the launcher, Triton's own cache, its autotuner, its profiler and other GPUs.
 _OTHER_GROUPS = ("build", "cache", "redis", "autotuning", "proton", "amd")
@@ -79,7 +79,7 @@ def other_variables() -> dict[str, str]:
     if path := values.get(LIBDEVICE_VARIABLE):
         values[LIBDEVICE_VARIABLE] = libdevice_digest(path) if os.path.isfile(path) else path
     values |= dict.fromkeys(PTXAS_VARIABLES.values(), "")
-    if isinstance(found := toolchain("triton"), Triton):
+    if found := Triton.installed():
         values |= dict.fromkeys(found.ptxas, "named")
     return {n: hashlib.sha256(v.encode()).hexdigest()[:12] for n, v in sorted(values.items()) if v}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from jitkern._adopt.triton.inputs import variables_of
 from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
-from jitkern._compilers.toolchain import PTXAS_VARIABLES
+from jitkern._compilers.triton import PTXAS_VARIABLES
 from jitkern._cuda.driver import gpu_names
 from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Row
 from jitkern._manifest.format import Manifest, Source

@@ -20,7 +20,7 @@ from jitkern._adopt.triton.knobs import (
 )
 from jitkern._adopt.triton.patches import foreign_home, patch_in_reach
 from jitkern._base.errors import CompileError
-from jitkern._compilers.toolchain import LIBDEVICE_VARIABLE
+from jitkern._compilers.triton import LIBDEVICE_VARIABLE
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import OLDEST, arch_name
 

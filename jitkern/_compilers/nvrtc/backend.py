@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jitkern._base.errors import CompileError
-from jitkern._compilers import standard_headers
-from jitkern._compilers.child import Binary, Tools
-from jitkern._compilers.nvrtc import Library, Output
-from jitkern._compilers.register_budget import check_register_budget
+from jitkern._compilers.child import Binary
+from jitkern._compilers.nvrtc import standard_headers
+from jitkern._compilers.nvrtc.library import Library, Output
+from jitkern._compilers.nvrtc.register_budget import check_register_budget
+from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import OLDEST, compile_target
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
