@@ -9,8 +9,9 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
+from jitkern._base.generated import define, renamed
 from jitkern._cuda import driver
 from jitkern._cuda.arguments import MAX_GRID
 from jitkern._cuda.launcher import Launcher
@@ -75,8 +76,7 @@ def generate(
         "launch_kernel": driver.library().cuLaunchKernelEx,
         "MISTAKES": _MISTAKES,
     }
-    exec(compile(source, "<jitkern launch>", "exec"), scope)
-    return scope["launch"]
+    return define("launch", source, scope)
 
 
 def for_torch(
@@ -146,11 +146,7 @@ def for_torch(
         allocate="torch.empty(size, dtype=torch.uint8, device=device)",
         otherwise=f"otherwise(grid, ({names}))",
     )
-    # With the declared names on its parameters, Python itself matches keywords to them.
-    code = function.__code__
-    renamed = ("grid", *(arg.name for arg in args), *code.co_varnames[1 + len(args) :])
-    function.__code__, function.__qualname__ = code.replace(co_varnames=renamed), op
-    return cast(Callable[..., None], function)
+    return renamed(function, op, 0, ["grid", *(arg.name for arg in args)])
 
 
 def geometry(launcher: Launcher) -> object:

@@ -7,56 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitkern._base.errors import CompileError
-from jitkern._base.locking import importing
 from jitkern._model.key import Snapshot
+from jitkern._sources.cuda_directives import (
+    Directive,
+    NotPlain,
+    directives,
+    plain_includes,
+    rewrite,
+)
 from jitkern._sources.files import Sources, add_file, is_file
 
-PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
-
 IsProvided = Callable[[str, Path], bool]  # of a header's spelling and its file
-
-
-class Directive:
-    def __init__(
-        self, keyword: str, operand: str, start: int, end: int, gap: str = "", macro: str = ""
-    ) -> None:
-        self.keyword = keyword  # define, embed, include or has_include; the last two may add _next
-        self.operand = operand  # "file", <file> or a macro
-        self.start, self.end = start, end  # of the text that a replacement takes the place of
-        self.gap = gap  # what a replacement must keep before the operand
-        self.macro = macro  # the one that is defined
-
-    @property
-    def is_macro(self) -> bool:
-        return self.operand[0] not in '"<'
-
-    @property
-    def spelling(self) -> str:
-        return self.operand[1:-1]
-
-
-def rewrite(text: str, replacements: Iterable[tuple[Directive, str]]) -> str:
-    """Give each directive another operand. Every line keeps its number."""
-    pieces: list[str] = []
-    position = 0
-    for found, operand in replacements:
-        splices = "\\\n" * text.count("\\\n", found.start, found.end)
-        pieces += text[position : found.start], splices, found.gap, operand
-        position = found.end
-    return "".join(pieces) + text[position:]
-
-
-class _NotPlain(Exception):
-    """A file may name another in a way that `PLAIN_INCLUDE` does not see."""
-
-
-def _plain_includes(text: str) -> list[Directive]:
-    found = [Directive("include", m[1], *m.span(1)) for m in PLAIN_INCLUDE.finditer(text)]
-    joined = text.replace("\\\n", "")
-    words = joined.count("include") - joined.count("includes") - joined.count("included")
-    if words > len(found) or "embed" in joined or 'R"' in joined:
-        raise _NotPlain
-    return found
 
 
 def snapshot_cuda(
@@ -75,11 +36,8 @@ def snapshot_cuda(
     A header that `is_provided` by the compiler is left out. Those in `replaced` do stand in for the
     compiler's, wherever they are included under that spelling.
     """
-    with suppress(_NotPlain):
-        return _Includes(include_dirs, _plain_includes, is_provided).follow(source, text, replaced)
-    with importing:
-        from jitkern._sources.cuda_directives import directives
-
+    with suppress(NotPlain):
+        return _Includes(include_dirs, plain_includes, is_provided).follow(source, text, replaced)
     return _Includes(include_dirs, directives, is_provided).follow(source, text, replaced)
 
 

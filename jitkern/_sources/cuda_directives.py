@@ -6,15 +6,14 @@ preprocessor's rules, and the compiler is then kept from reading any file that w
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from jitkern._sources.cuda import PLAIN_INCLUDE, Directive
+PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*("[^"\n]+"|<[^>\n]+>)', re.MULTILINE)
 
 _GAP = r"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*+"
 _HEADER = r'(?:"[^"\n]+"|<[^>\n]+>)'
 _HASH = rf"(?:\#|%:){_GAP}"
-_TOKEN = re.compile(
-    rf"""
+_TOKEN = rf"""
     {_HASH} (?P<keyword>include_next|include|embed)\b {_GAP} (?P<operand>{_HEADER}|\w+)
     | {_HASH} define {_GAP} (?P<macro>\w+) {_GAP} (?P<value>{_HEADER})? (?(value){_GAP}(?=//|\n|\Z))
     | {_HASH} (?P<condition>if|elif)\b
@@ -25,10 +24,52 @@ _TOKEN = re.compile(
     | "(?:\\.|[^"\\\n])*"? | '(?:\\.|[^'\\\n])*'?
     | (?P<newline>\n)
     | \S
-    """,
-    re.VERBOSE,
-)
+    """
 _QUERIES = ("__has_include", "__has_include_next", "__has_embed")
+
+
+class Directive:
+    def __init__(
+        self, keyword: str, operand: str, start: int, end: int, gap: str = "", macro: str = ""
+    ) -> None:
+        self.keyword = keyword  # define, embed, include or has_include; the last two may add _next
+        self.operand = operand  # "file", <file> or a macro
+        self.start, self.end = start, end  # of the text that a replacement takes the place of
+        self.gap = gap  # what a replacement must keep before the operand
+        self.macro = macro  # the one that is defined
+
+    @property
+    def is_macro(self) -> bool:
+        return self.operand[0] not in '"<'
+
+    @property
+    def spelling(self) -> str:
+        return self.operand[1:-1]
+
+
+def rewrite(text: str, replacements: Iterable[tuple[Directive, str]]) -> str:
+    """Give each directive another operand. Every line keeps its number."""
+    pieces: list[str] = []
+    position = 0
+    for found, operand in replacements:
+        splices = "\\\n" * text.count("\\\n", found.start, found.end)
+        pieces += text[position : found.start], splices, found.gap, operand
+        position = found.end
+    return "".join(pieces) + text[position:]
+
+
+class NotPlain(Exception):
+    """A file may name another in a way that `PLAIN_INCLUDE` does not see."""
+
+
+def plain_includes(text: str) -> list[Directive]:
+    """`directives` of a usual file, which saves a first hit some 10 ms."""
+    found = [Directive("include", m[1], *m.span(1)) for m in PLAIN_INCLUDE.finditer(text)]
+    joined = text.replace("\\\n", "")
+    words = joined.count("include") - joined.count("includes") - joined.count("included")
+    if words > len(found) or "embed" in joined or 'R"' in joined:
+        raise NotPlain
+    return found
 
 
 def directives(text: str) -> Iterator[Directive]:
@@ -48,7 +89,7 @@ def directives(text: str) -> Iterator[Directive]:
         return found(f"{keyword}_next", token[operand], start, token.end(operand), gap=gap)
 
     starts_line, in_condition = True, False
-    for token in _TOKEN.finditer(joined):
+    for token in re.finditer(_TOKEN, joined, re.VERBOSE):
         if token["newline"]:
             starts_line, in_condition = True, False
             continue

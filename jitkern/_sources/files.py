@@ -5,6 +5,7 @@ Files go by relative names, which stay the same when the project moves. A hit ma
 too, so the thorough readers are imported only for a source that needs them.
 """
 
+import ast
 import os
 import stat
 from collections.abc import Callable, Sequence
@@ -71,3 +72,11 @@ def add_file(files: Snapshot, name: str, path: Path) -> str:
         raise CompileError(f"cannot read kernel source {path}: there is no such file")
     files[name] = text
     return text
+
+
+def parse(name: str, text: str) -> ast.Module:
+    try:
+        return ast.parse(text, name)
+    except (SyntaxError, ValueError) as error:
+        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        raise CompileError(f"{name}:{line}: {cause}") from None

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
 from jitkern._model.key import Snapshot
-from jitkern._sources.files import Sources, add_file, is_file, read_file
+from jitkern._sources.files import Sources, add_file, is_file, parse, read_file
 
 # With no other import and none of these words, a source can read nothing outside the snapshot.
 _HARMLESS_MODULES = ("triton", "__future__", "math", "typing")
@@ -77,14 +76,6 @@ def _rival(found: tuple[Path, Path], home: str, member: str) -> str | None:
         return None
     text = read_file(root / home)
     return text if text and member in text else None
-
-
-def parse(name: str, text: str) -> ast.Module:
-    try:
-        return ast.parse(text, name)
-    except (SyntaxError, ValueError) as error:
-        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-        raise CompileError(f"{name}:{line}: {cause}") from None
 
 
 def _with_imports(name: str, text: str) -> ast.Module:

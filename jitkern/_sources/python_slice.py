@@ -9,7 +9,7 @@ import builtins
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitkern._sources.python import parse
+from jitkern._sources.files import parse
 
 _ANY_NAME = {"exec", "globals", "vars", "os.environ", "os.putenv", "triton"}  # written through
 _ANYWHERE = ""  # in place of a file, for a name that is taken from some project module

@@ -10,7 +10,8 @@ from jitkern._compilers.builds import build_of
 from jitkern._compilers.nvrtc import Nvrtc
 from jitkern._compilers.toolchain import package_of
 from jitkern._model.key import Snapshot
-from jitkern._sources.cuda import PLAIN_INCLUDE, snapshot_cuda
+from jitkern._sources.cuda import snapshot_cuda
+from jitkern._sources.cuda_directives import PLAIN_INCLUDE
 
 
 def snapshot(source: Path, text: str, folders: Sequence[Path]) -> Snapshot:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any
 
 import triton
 from triton import knobs
@@ -23,6 +23,7 @@ from jitkern._adopt.patching import Patches
 from jitkern._adopt.triton import tuning
 from jitkern._adopt.triton.kernel import CachedKernel
 from jitkern._adopt.triton.problem import Call
+from jitkern._base.generated import define, renamed
 from jitkern._base.settings import current_settings
 
 Run = Callable[..., Any]
@@ -153,15 +154,10 @@ def _generate(function: Any, tritons: Run) -> Run | None:
         "remember_kernel": _remember_kernel,
     }
     values, sorting = ("".join(f"{piece}, " for piece in some) for some in (names, facts))
-    exec(compile(_TEMPLATE.format(values=values, facts=sorting), "<jitkern launch>", "exec"), scope)
-    launch = scope["launch"]
-    # With the kernel's names on its parameters, Python itself matches keywords to them.
-    renamed = [f"<{name}>" for name in launch.__code__.co_varnames]
-    renamed[2 : 2 + len(names)] = function.arg_names
-    launch.__code__ = launch.__code__.replace(co_varnames=tuple(renamed))
+    launch = define("launch", _TEMPLATE.format(values=values, facts=sorting), scope)
     launch.__defaults__ = tuple(one.default for one in parameters if one.default is not one.empty)
-    launch.__qualname__, function._jitkern_launch = function.__name__, launch
-    return cast(Run, launch)
+    function._jitkern_launch = renamed(launch, function.__name__, 2, function.arg_names)
+    return launch
 
 
 def _globals_changed(function: Any) -> bool:

@@ -17,8 +17,7 @@ from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
 from jitkern._model.key import Constant, Key, Snapshot
 from jitkern._model.signature import Arg
-from jitkern._sources.cuda import rewrite
-from jitkern._sources.cuda_directives import directives
+from jitkern._sources.cuda_directives import directives, rewrite
 
 SURE_ARCHS = ()
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.dlpack import from_dlpack
 
 from jitkern._base.errors import Untunable
@@ -23,7 +24,7 @@ from jitkern._declare.variant import Variant
 _FLUSH_BYTES = 256 << 20  # more than any L2 cache, and long enough for the host to run ahead
 _FILLER = 0.8125  # finite and small, since it is tried on inputs too
 _PLAIN = (type(None), int, float, complex, str, bytes, Enum, type, range, slice, Variant)
-_PLAIN_OF_LIBRARIES = (torch.dtype, torch.device, numpy.dtype, numpy.generic)
+_PLAIN_OF_LIBRARIES = (torch.dtype, torch.device, torch.Size, numpy.dtype, numpy.generic)
 
 
 def is_capturing(ordinal: int) -> bool:
@@ -64,10 +65,10 @@ class Trial:
         self._run, self._tolerance, self._ordinal = run, tolerance, ordinal
         self._memories: dict[int, _Memory] = {}
         self._overwritten: list[Tensor] = []
-        arrays = list(_arrays([args, named]))
+        arrays = _arrays([list(args), named])
         self._cupy = sys.modules["cupy"] if arrays and not torch.is_tensor(arrays[0]) else None
         with self.on_stream():
-            self._args, self._named = _mapped([list(args), named], self._copied)
+            self._args, self._named = tree_map(self._copied, [list(args), named])
             self._find_overwritten(default)
             self._take_reference(default)
             if flaw := self.disagreement(default):
@@ -88,7 +89,7 @@ class Trial:
         """How the variant's outputs differ from the default's, if they do."""
         for _ in range(2):  # the second run is given the memory that the first one spoilt
             self._reset(self._memories.values())
-            returned = list(_arrays(self._call(variant)))
+            returned = _arrays(self._call(variant))
             flaw = self._flaw(list(map(_as_tensor, returned)))
             _spoil(returned)
             if flaw:
@@ -141,7 +142,7 @@ class Trial:
     def _take_reference(self, default: Variant) -> None:
         self._reset(self._memories.values())
         before = [sample(view) for _, view in self._views()]
-        returned = list(_arrays(self._call(default)))
+        returned = _arrays(self._call(default))
         self._returned = [_as_tensor(x).clone() for x in returned]
         _spoil(returned)
         self._sizes = [  # of what was written, since the rest may be anything
@@ -197,19 +198,8 @@ def _is_array(value: object) -> bool:
     return isinstance(value, Tensor) or (cupy is not None and isinstance(value, cupy.ndarray))
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """`function` of each value inside tuples, lists and dicts."""
-    if isinstance(value, dict):
-        return {name: _mapped(item, function) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_mapped(x, function) for x in value])
-    return function(value)
-
-
 def _arrays(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _mapped(value, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return list(filter(_is_array, leaves))
+    return list(filter(_is_array, tree_leaves(value)))
 
 
 def _as_tensor(array: Any) -> Tensor:

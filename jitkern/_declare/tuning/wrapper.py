@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
+from jitkern._base.generated import define
+
 _TEMPLATE = """
 def autotuned{signature}:
     jitkern_key = jitkern_key_of({others})
@@ -44,9 +46,8 @@ def wrapper(
         signature=inspect.Signature(bare), variant=bare[0].name, others=others
     )
     given = {"run": run, "key_of": key_of, "chosen": chosen, "choose": choose}
-    scope: dict[str, Any] = {f"jitkern_{name}": value for name, value in given.items()}
-    exec(compile(source, "<jitkern autotune>", "exec"), scope)
-    function, optional = scope["autotuned"], [p for p in parameters if p.default is not p.empty]
+    function = define("autotuned", source, {f"jitkern_{name}": x for name, x in given.items()})
+    optional = [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
     function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
     return functools.update_wrapper(function, run)
