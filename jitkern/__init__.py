@@ -93,4 +93,4 @@ def __dir__() -> list[str]:
 for _variable in _environment.PATH_VARIABLES:
     _environment.anchor(_variable)
 if os.environ.get("JITKERN_ADOPT"):
-    import_module("jitkern._adopt.startup").watch()
+    import_module("jitkern._adopt._shared.startup").watch()

@@ -47,7 +47,7 @@ def _count(event: str) -> int:
 @pytest.fixture
 def jitkern_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[TemporaryCache]:
     """An empty kernel cache with default settings, for this test and the processes it starts."""
-    from jitkern._adopt.patching import temporary_adoptions
+    from jitkern._adopt._shared.patching import temporary_adoptions
     from jitkern._base.memo import set_aside
     from jitkern._base.settings import VARIABLES, log
     from jitkern._declare.registry import temporary_declarations

@@ -35,6 +35,12 @@ def adoption_words(environment: Mapping[str, str]) -> list[str]:
     return environment.get(ADOPT, "").lower().replace(",", " ").replace(";", " ").split()
 
 
+def ecosystem_names() -> list[str]:
+    """The folders of `_adopt`. Each names its `LIBRARIES`, and has `adoption.adopt`."""
+    folders = os.scandir(os.path.join(os.path.dirname(os.path.dirname(__file__)), "_adopt"))
+    return sorted(f.name for f in folders if f.is_dir() and not f.name.startswith("_"))
+
+
 def anchor(variable: str) -> str:
     """A setting's text, with its paths made absolute for this process and those that it starts."""
     text = os.environ.get(variable, "").strip()

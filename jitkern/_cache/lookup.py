@@ -1,8 +1,14 @@
-"""From a key to its entry: memory, the layers, the cache, the shared tier, then the compiler."""
+"""From a key to its entry: memory, the layers, the cache, the shared tier, then the compiler.
 
+This is the one way in. `get` is `look_up`, then `missed`, then making and storing under a lock. A
+library that compiles by itself, and must not wait for a lock, takes the same steps one at a time.
+"""
+
+import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from jitkern._base.errors import CacheMiss, CompilerMissing
 from jitkern._base.events import count, warn_once
@@ -11,11 +17,11 @@ from jitkern._base.memo import Memo
 from jitkern._base.settings import Settings, current_settings, log
 from jitkern._cache.tiers import Found, Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
-from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 
 Make = Callable[[Key], Entry]
+Made = Callable[[float], None]  # is told when the work began, by `time.perf_counter`
 
 _entries: Memo[str, Entry] = Memo()
 
@@ -43,32 +49,21 @@ def obtain(tiers: Tiers, key: Key, make: Make) -> Found:
     """Find the entry in storage, or make and store it. `get` calls this, and so does `warm`."""
     settings = tiers.settings
     # A strict worker has nowhere else to turn, so it asks a shared tier that has just failed.
-    if found := tiers.serving(key, insist=settings.strict):
+    if found := tiers.find(key, insist=settings.strict):
         return found
-
-    count("misses", key)
-    for layer in settings.cache_layers:
-        if not os.path.isdir(layer):
-            warn_once(layer, f"the cache layer {layer} is not a directory")
-    with importing:
-        from jitkern._cache.explain import log_making, miss_message
-    if settings.strict:
-        raise CacheMiss(miss_message(key, settings))
+    made = missed(key, settings)
     if installed_version(key.compiler) is None:
         raise missing_compiler(key)
-
     try:
         with tiers.lock(key):
-            if not (found := tiers.find_local(key)):  # another process may have got there first
+            if not (found := tiers.find(key, local=True)):  # another process may have been first
                 start = time.perf_counter()
-                entry = make(key)
-                count("compiles", key, seconds := time.perf_counter() - start)
-                log_making(key, entry, seconds, settings)
-                tiers.put(key, entry)
-                found = entry, "made"
+                found = make(key), "made"
+                made(start)
+                tiers.put(key, found[0], vouch=True)
     except CompilerMissing:
         # A compiler that is installed but cannot be imported is as good as none.
-        if tiers.warming or not (found := tiers.find(key, any_version=True)):
+        if tiers.warming or not (found := Tiers(settings._replace(strict=True)).find(key)):
             raise
     return tiers.loadable(key, found)
 
@@ -77,17 +72,34 @@ def look_up(key: Key, settings: Settings | None = None, insist: bool = False) ->
     """`get`, but `None` where that would make the entry or wait for it."""
     if entry := _recall(name := digest(key.recipe()), key):
         return entry
-    found = Tiers(settings or current_settings()).serving(key, insist)
+    found = Tiers(settings or current_settings()).find(key, insist=insist)
     return found and _remember(name, key, *found)
 
 
-def would_serve(key: Key, settings: Settings) -> Entry | None:
-    """The entry that a new worker on this machine would run, with no shared tier to ask."""
-    found = Tiers(settings._replace(remote=None)).serving(key)
-    # A build machine's driver says nothing of the workers' unless it has their GPU.
-    if found and not can_load(found[0].cuda_version) and gpu_names(key.arch):
-        return None
-    return found and found[0]
+def missed(key: Key, settings: Settings, metadata: Mapping[str, Any] = {}, why: str = "") -> Made:
+    """Count a miss, which strict mode refuses. Call the result once the entry has been made.
+
+    `metadata` is as much of the entry's as is known. `why` is for a cause that no key shows.
+    """
+    count("misses", key)
+    for layer in settings.cache_layers:
+        if not os.path.isdir(layer):
+            warn_once(layer, f"the cache layer {layer} is not a directory")
+    with importing:
+        from jitkern._cache.explain import diagnose, refusal, remedy
+
+    def explanation() -> str:
+        return f"{why or diagnose(key, settings, metadata).reason} {remedy(key, settings)}"
+
+    def made(start: float) -> None:
+        count("compiles", key, seconds := time.perf_counter() - start)
+        if log.isEnabledFor(logging.INFO):  # comparing entries reads the cache
+            how = f"{key.compiler} {installed_version(key.compiler)} in {seconds:.2f} s"
+            log.info("%s %s with %s. %s", key.kind.done, key, how, explanation())
+
+    if settings.strict:
+        raise CacheMiss(f"{refusal(key, settings)} {explanation()}")
+    return made
 
 
 def _recall(name: str, key: Key) -> Entry | None:

@@ -11,6 +11,8 @@ from jitkern._base.errors import DamagedEntry
 from jitkern._base.memo import Memo
 from jitkern._compilers.toolchain import TOOLCHAINS
 from jitkern._model.dtypes import DTYPES
+from jitkern._model.key import id_of
+from jitkern._model.kinds import KINDS, Facts, Kind
 from jitkern._storage.store import ROOT, Store
 
 MOST_READ = 2000  # of one op on one arch
@@ -18,8 +20,7 @@ MOST_READ = 2000  # of one op on one arch
 _SHORTHANDS = {"constants": "", "types": "", "options": "option "}
 _FILE, _VARIABLE = "source file ", "variable "
 _UNSHOWN = (_VARIABLE, "option ptx_options")  # a variable's value may be a secret
-
-Facts = dict[str, str]
+_ID, _SORT = "\0id", "\0sort"  # facts that no constant can be named like, and no message shows
 
 
 class Cached(NamedTuple):
@@ -33,7 +34,7 @@ class Index:
     def __init__(self, stores: Sequence[Store], op: str) -> None:
         self._stores, self._op = stores, op
         self._entries: list[Cached] = []
-        self._present = self._binaries = 0
+        self._present = 0
         self._named: dict[str, int] = defaultdict(int)
         self._valued: dict[tuple[str, str], int] = defaultdict(int)
         self._states: dict[Path, object] = {}
@@ -72,19 +73,22 @@ class Index:
             return
         bit = 1 << self._numbers.setdefault(path, len(self._entries))
         if bit >> len(self._entries):
-            found = facts(entry.recipe, entry.compiler_version)
+            found = facts(entry.recipe, entry.compiler_version, entry.metadata)
             self._entries.append(Cached(path, found))
             for name, value in found.items():
                 self._named[name] |= bit
                 self._valued[name, value] |= bit
         self._present |= bit
-        self._binaries |= bit if entry.launch.symbol else 0
         known = self._folders[path.parents[1]]
         known[path.parent.name] = known.get(path.parent.name, 0) | bit
 
-    def nearest(self, wanted: Facts, is_binary: bool) -> Cached | None:
-        """The entry that differs least, among the binaries or among the entries with none."""
-        candidates = self._present & (self._binaries if is_binary else ~self._binaries)
+    def nearest(self, wanted: Facts, decisive: Sequence[str]) -> Cached | None:
+        """The entry that differs least, among the binaries, the choices or the host code."""
+        candidates = self._present & self._valued.get((_SORT, wanted[_SORT]), 0)
+        for name in (_ID, *decisive):
+            candidates = (
+                candidates & self._valued.get((name, wanted.get(name, "")), 0) or candidates
+            )
         digits: list[int] = []  # of each entry's count of differences, the lowest first
         for name in self._named.keys() | wanted.keys():
             if name in wanted:
@@ -114,23 +118,31 @@ def index_of(op: str, stores: Sequence[Store]) -> Iterator[Index]:
         yield index
 
 
-def differences(wanted: Facts, cached: Facts) -> Iterator[str]:
+def is_for_the_same(wanted: Facts, cached: Facts) -> bool:
+    return all(wanted[name] == cached[name] for name in (_ID, "compiler"))
+
+
+def differences(kind: Kind, wanted: Facts, cached: Facts) -> Iterator[str]:
     for name in sorted({**wanted, **cached}, key=lambda name: name.startswith(_FILE)):
-        here, there = wanted.get(name), cached.get(name)
-        if here != there and name.startswith(_FILE):
+        if (here := wanted.get(name)) == (there := cached.get(name)) or name == _ID:
+            continue
+        if name.startswith(_FILE):
             yield f"{name} ({'edited' if here and there else 'new' if here else 'no longer used'})"
-        elif here != there and name.startswith(_UNSHOWN):
+        elif name.startswith(_UNSHOWN):
             state = "another value" if here and there else "set" if here else "not set"
             yield f"{name} ({state} here)"
-        elif here != there:
+        else:
             here, there = ("none" if value is None else value for value in (here, there))
-            yield f"{name} ({here:.200} wanted, {there:.200} cached)"
+            here, there = kind.contrast(here, there), kind.contrast(there, here)
+            yield f"{name} ({here:.200} wanted, {there:.200} cached)" if here or there else name
 
 
-def facts(recipe: Mapping[str, Any], compiler_version: str | None) -> Facts:
-    """A recipe as named facts to compare, leaving out those that follow from others."""
-    found = _settings_of(recipe)
-    found["compiler"] = f"{recipe['compiler']} {compiler_version}"
+def facts(recipe: Mapping[str, Any], version: str | None, metadata: Mapping[str, Any]) -> Facts:
+    """An entry as named facts to compare, leaving out those that follow from others."""
+    kind = KINDS.get(recipe["compiler"])
+    found = (kind and kind.facts(recipe, metadata)) or _settings_of(recipe)
+    found |= {"arch": recipe["arch"], "compiler": f"{recipe['compiler']} {version}"}
+    found |= {_ID: id_of(recipe), _SORT: str(kind and (kind.can_be_rebuilt, kind.runs_on_host))}
     return found | {_FILE + name.removeprefix("project/"): sha for name, sha in recipe["files"]}
 
 

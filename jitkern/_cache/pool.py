@@ -1,4 +1,8 @@
-"""Builds many keys at once."""
+"""Builds many keys at once.
+
+Python joins the threads of `concurrent.futures` at exit, so there Ctrl-C would wait for another
+process's lock, and then for a whole compile.
+"""
 
 import queue
 import threading

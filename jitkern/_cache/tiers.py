@@ -1,4 +1,8 @@
-"""The layers, the cache and the shared tier as one: find an entry in them, or put one there."""
+"""The layers, the cache and the shared tier as one: find an entry in them, or put one there.
+
+Host code is found only if its SHA-256 is vouched for: by a manifest, through `Key.vouched`, or by a
+mark that its maker or `warm` left in a cache. No bundle and no shared tier can carry a mark.
+"""
 
 import time
 from collections.abc import Iterator
@@ -13,7 +17,7 @@ from jitkern._base.settings import NO_HOME, Settings
 from jitkern._compilers.toolchain import installed_version, installed_versions, toolchain
 from jitkern._cuda.driver import can_load
 from jitkern._model.entry import Entry
-from jitkern._model.key import Key, digest
+from jitkern._model.key import Key, digest, id_of
 from jitkern._storage.store import Store, entry_name, local_stores
 
 # After a failure the shared tier is left alone for this long, or every key would wait for it.
@@ -34,39 +38,50 @@ class Tiers:
         self.settings, self.warming = settings, warming
         self._store = Store(settings.cache_dir) if settings.cache_dir else None
 
-    def serving(self, key: Key, insist: bool = False) -> Found | None:
-        """The stored entry that a worker would use. `insist` retries a tier that just failed."""
-        found = self.find(key, any_version=self.settings.strict, insist=insist)
-        return found and self.loadable(key, found)
+    def find(self, key: Key, *, local: bool = False, insist: bool = False) -> Found | None:
+        """The installed compiler's entry. Else another version's, if strict or none is installed.
 
-    def loadable(self, key: Key, found: Found) -> Found:
+        `local` leaves out the shared tier, and `insist` asks it even if it has just failed.
+        """
+        found = self._search(key, self.settings.strict, False, local, insist)
+        return found and self.loadable(key, found, local)
+
+    def loadable(self, key: Key, found: Found, local: bool = False) -> Found:
         """`found`, or another compiler version's entry if the driver can load only that."""
         if can_load(found[0].cuda_version):
             return found
-        return (self.find(key, any_version=True, loadable=True) or found)[0], found[1]
+        return (self._search(key, True, True, local, False) or found)[0], found[1]
 
-    def find(
-        self, key: Key, any_version: bool = False, loadable: bool = False, insist: bool = False
+    def trusted(self, key: Key) -> list[str]:
+        """The digests vouched for, always in one order, so that a fleet runs the same code."""
+        ranks = self.marks(id_of(key.recipe()))
+        return list(dict.fromkeys([*key.vouched, *sorted(ranks, key=lambda one: -ranks[one])]))
+
+    def marks(self, name: str) -> dict[str, int]:
+        ranks: dict[str, int] = {}
+        for store in local_stores(self.settings):
+            with suppress(OSError):  # the look-up warns of a cache that cannot be read
+                for sha256, rank in store.trusted(name).items():
+                    ranks[sha256] = max(rank, ranks.get(sha256, 0))
+        return ranks
+
+    def _search(
+        self, key: Key, any_version: bool, loadable: bool, local: bool, insist: bool
     ) -> Found | None:
-        """The installed compiler's entry. Else another version's, if allowed or none is installed.
-
-        A download holds no lock, so that ranks wait for a slow server side by side, not in turn.
-        """
-        if found := self.find_local(key, any_version, loadable):
+        if (found := self._find_local(key, any_version, loadable)) or local:
             return found
+        # A download holds no lock, so that ranks wait for a slow server side by side, not in turn.
         if entry := self._download(key, any_version, loadable, insist):
             self.put(key, entry)
         return entry and (entry, "remote")
 
-    def find_local(
-        self, key: Key, any_version: bool = False, loadable: bool = False
-    ) -> Found | None:
+    def _find_local(self, key: Key, any_version: bool, loadable: bool) -> Found | None:
         recipe = key.recipe()
         for version in _wanted_versions(key, any_version):
             for store in local_stores(self.settings):
                 for path in [store.path(recipe, version)] if version else _listed(store, key):
                     entry = _read(store, path, key)
-                    if not (entry and _will_do(key, entry, version, loadable)):
+                    if not (entry and self._will_do(key, entry, version, loadable)):
                         continue
                     if store.directory in self.settings.cache_layers:
                         return entry, "layer"
@@ -91,7 +106,7 @@ class Tiers:
                 for name in [entry_name(recipe, version)] if version else remote.versions(recipe):
                     try:
                         entry = remote.read(name)
-                        if entry and _will_do(key, entry, version, loadable):
+                        if entry and self._will_do(key, entry, version, loadable):
                             return entry
                     except DamagedEntry as damage:
                         _note_damage(key, file := f"{remote}/{name}")
@@ -103,15 +118,27 @@ class Tiers:
             warn_once(url, f"{error}; going on without it")
         return None
 
+    def _will_do(self, key: Key, entry: Entry, version: str | None, loadable: bool) -> bool:
+        """Whether to take an entry that was found under `version`, or under any."""
+        if key.kind.runs_on_host and entry.sha256 not in self.trusted(key):
+            return False
+        if loadable and not can_load(entry.cuda_version):
+            return False
+        if not (key.kind.can_be_rebuilt and (compiler := toolchain(key.compiler))):
+            return True
+        if version is None:
+            return compiler.may_stand_in(key, entry, loadable)
+        return not compiler.objection(entry)
+
     def lock(self, key: Key) -> AbstractContextManager[None]:
         """Keeps the other processes that share the cache from making `key` at the same time."""
         if self._store is None:
             return nullcontext()
         path, timeout = self._store.lock_path(key.recipe()), self.settings.lock_timeout
-        return key_lock(path, str(key), timeout, done=lambda: bool(self.find_local(key)))
+        return key_lock(path, str(key), timeout, done=lambda: bool(self.find(key, local=True)))
 
-    def put(self, key: Key, entry: Entry, trusted: bool = False) -> None:
-        """Write `entry` to the cache, and evict down to the cap. `trusted` marks an artifact."""
+    def put(self, key: Key, entry: Entry, vouch: bool = False) -> None:
+        """Write `entry` to the cache, and evict down to the cap. `vouch` marks host code."""
         in_memory = "kernels are kept in memory only"
         if (store := self._store) is None:
             return warn_once(None, f"cannot write to a kernel cache ({NO_HOME}); {in_memory}")
@@ -121,8 +148,8 @@ class Tiers:
                 _publish_under_cap(store, entry, max_size)
             else:
                 store.publish(entry)
-            if trusted:
-                store.trust(str(key.constants["id"]), key.options["artifact"])
+            if vouch and key.kind.runs_on_host:
+                store.trust(id_of(entry.recipe), entry.sha256)
         except OSError as error:
             count("write_errors", key)
             if self.warming:
@@ -145,15 +172,6 @@ def _wanted_versions(key: Key, any_version: bool) -> Iterator[str | None]:
     may_differ = any_version and not key.kind.needs_installed_compiler
     if may_differ or installed_version(key.compiler) is None:
         yield None
-
-
-def _will_do(key: Key, entry: Entry, version: str | None, loadable: bool) -> bool:
-    """Whether to take an entry that was found under `version`, or under any."""
-    if loadable and not can_load(entry.cuda_version):
-        return False
-    if not (key.kind.backend and (compiler := toolchain(key.compiler))):
-        return True
-    return not compiler.objection(entry) if version else compiler.may_stand_in(key, entry, loadable)
 
 
 def _beside_other_builds(store: Store, key: Key, entry: Entry) -> Entry:

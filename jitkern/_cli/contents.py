@@ -22,8 +22,10 @@ from jitkern._cli.common import (
     user_input,
 )
 from jitkern._declare.registry import discover
+from jitkern._manifest.ecosystems import ecosystems
 from jitkern._model.entry import Entry
-from jitkern._model.key import NO_DTYPE, artifact_digest
+from jitkern._model.key import NO_DTYPE
+from jitkern._model.kinds import KINDS
 from jitkern._storage.store import Store
 
 _REMOVALS_AT_ONCE = 8
@@ -50,6 +52,11 @@ def _values(constants: dict[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in constants.items())
 
 
+def _runs_on(kind: str) -> str:
+    ecosystems()  # for their kinds
+    return "unknown" if kind not in KINDS else "host" if KINDS[kind].runs_on_host else "gpu"
+
+
 def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
     """List the entries in the cache."""
     rows: list[dict[str, Any]] = []
@@ -69,7 +76,7 @@ def ls(as_json: AsJson = False, cache_dir: CacheDir = None) -> None:
                 "constants": recipe.get("constants", {}) | types,
                 "path": str(path),
                 "bytes": status.st_size,
-                "runs_on": "host" if artifact_digest(recipe) else "gpu",
+                "runs_on": _runs_on(recipe["compiler"]),
             }
         )
     if as_json:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import typer
 
 from jitkern import __version__
-from jitkern._adopt import startup
+from jitkern._adopt._shared import startup
 from jitkern._base.environment import ADOPT
 from jitkern._base.errors import CompileError, DriverError, RemoteError
 from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings

@@ -8,7 +8,6 @@ import typer
 from jitkern._base.errors import DriverError
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.explain import diagnose, remedy, warm_command
-from jitkern._cache.lookup import would_serve
 from jitkern._cli.common import (
     AsJson,
     CacheDir,
@@ -21,12 +20,11 @@ from jitkern._cli.common import (
     user_input,
 )
 from jitkern._cuda.devices import arch_of
-from jitkern._manifest.artifacts import UNTRUSTED
-from jitkern._manifest.ecosystems import Wanted
+from jitkern._manifest.findings import Wanted
 from jitkern._model.arch import KNOWN, arch_name
 from jitkern._model.kinds import DeclaredChoice
 from jitkern._storage.store import local_stores
-from jitkern._warm.selection import satisfies, select, select_archs
+from jitkern._warm.selection import select, select_archs, would_serve
 
 
 def explain(
@@ -87,14 +85,12 @@ def _values(wanted: Wanted) -> str:
 def _row(wanted: Wanted, settings: Settings) -> dict[str, Any]:
     key = wanted.key
     row = {"op": key.op, "dtype": key.dtype, "tile": key.tile, "arch": arch_name(key.arch)}
-    cached = satisfies(entry := would_serve(key, settings), wanted, settings)
+    cached = would_serve(wanted, settings) is not None
     result: dict[str, Any] = {**row, "constants": key.constants, "cached": cached}
     if not cached:
         reason, nearest, differences = diagnose(key, settings)
         if wanted.metadata and nearest and not differences:
             reason = "The cache holds another choice than the manifest."
-        elif key.kind.is_artifact:
-            reason = f"It is cached, but {UNTRUSTED}." if entry else "It is not installed."
         result |= {"reason": reason, "nearest": nearest and str(nearest)}
         result |= {"differences": differences, "fix": warm_command(key, settings, wanted.manifest)}
     return result

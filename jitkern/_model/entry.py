@@ -6,7 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._model.key import FORMAT, Key, canonical_json
+from jitkern._model.key import FORMAT, Key, artifact_digest, canonical_json
 
 MAX_BYTES = 256 << 20
 
@@ -43,6 +43,11 @@ class Entry(NamedTuple):
     @property
     def built_by(self) -> str:
         return f"{self.recipe['compiler']} {self.compiler_version}"
+
+    @property
+    def sha256(self) -> str:
+        """What a mark or a manifest names, to vouch for it."""
+        return artifact_digest(self.recipe) or hashlib.sha256(self.encode()).hexdigest()
 
     def encode(self) -> bytes:
         fields = {**self._asdict(), "launch": self.launch._asdict()}

@@ -31,9 +31,10 @@ class Key(NamedTuple):
     types: Mapping[str, str]
     options: Mapping[str, Any]
     files: Snapshot
-    # Where it is declared, which shapes no binary and is not in the recipe.
-    owner: str = ""  # for `prune`
+    # These shape no binary, and are not in the recipe.
+    owner: str = ""  # where it is declared, for `prune`
     module: str | None = None  # for `warm --module`
+    vouched: tuple[str, ...] = ()  # each `Entry.sha256` that a manifest vouches for, if host code
 
     @property
     def kind(self) -> Kind:
@@ -86,6 +87,11 @@ def artifact_digest(recipe: Mapping[str, Any]) -> str | None:
     """The SHA-256 that an artifact's bytes must have. `None` for any other entry."""
     digest: str | None = recipe.get("options", {}).get("artifact")
     return digest
+
+
+def id_of(recipe: Mapping[str, Any]) -> str:
+    """What an entry is for. Artifacts with other bytes may share one, and trust is given by it."""
+    return digest(recipe) if artifact_digest(recipe) is None else str(recipe["constants"]["id"])
 
 
 def canonical_json(value: object) -> str:

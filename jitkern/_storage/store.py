@@ -191,14 +191,14 @@ class Store:
         return lambda path: digest_of(path) in digests
 
     def trust(self, name: str, sha256: str, rank: int = 0) -> None:
-        """Let workers load an artifact. No bundle and no shared tier can carry this mark."""
+        """Let workers load host code. No bundle and no shared tier can carry this mark."""
         os.makedirs(folder := self._root / "trusted" / name, exist_ok=True)
         (folder / sha256).touch()
         if rank:
             (folder / sha256).write_text(str(rank))
 
     def trusted(self, name: str) -> dict[str, int]:
-        """The digest of each artifact with this id, and its rank. The highest is tried first."""
+        """The digest of each entry with this id, and its rank. The highest is tried first."""
         folder = self._root / "trusted" / name
         texts = {mark: (folder / mark).read_bytes() for mark in _children(folder)}
         return {mark: int(text) if text.isdigit() else 0 for mark, text in texts.items()}

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from jitkern._base.settings import Settings, current_settings
-from jitkern._cache.lookup import would_serve
+from jitkern._cache.tiers import Tiers
 from jitkern._cuda.driver import gpu_names
 from jitkern._declare.tuning.problem import Problem, stored_problems
 from jitkern._declare.variant import Variant
-from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Row, Wanted
+from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.findings import Finding, Gap, Note, Requirement, Wanted
 from jitkern._manifest.format import Manifest
 from jitkern._model.arch import arch_name
 from jitkern._warm.replay import Asked, Replay
@@ -22,7 +23,8 @@ def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked
     for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in defaults):
         variants = [v for v, a in defaults if v.kernel is kernel and a == arch and not v.config]
         for problem in stored_problems(variants, arch, settings):
-            if winner := problem.winner(would_serve(problem.entry_key, settings)):
+            found = Tiers(settings).find(problem.entry_key, local=True)
+            if winner := problem.winner(found and found[0]):
                 environment = defaults[problem.default, arch].environment
                 yield from _wanted(problem, winner, None, environment)
 

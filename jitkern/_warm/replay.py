@@ -17,7 +17,8 @@ from jitkern._declare.kernel import Kernel
 from jitkern._declare.loading import home_of
 from jitkern._declare.registry import known_kernels, load
 from jitkern._declare.variant import Variant
-from jitkern._manifest.ecosystems import Gap, Note, Row
+from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.findings import Gap, Note
 from jitkern._manifest.format import Manifest
 from jitkern._model.arch import arch_name, parse_arch
 from jitkern._model.key import NO_DTYPE, canonical_json

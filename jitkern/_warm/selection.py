@@ -10,24 +10,18 @@ from typing import NamedTuple, TypeVar
 
 from jitkern._base.environment import ADOPT
 from jitkern._base.settings import Settings, current_settings
+from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, installed_version
 from jitkern._cuda.devices import with_devices_read
+from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._declare.declaration import families
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.registry import discover
-from jitkern._manifest.artifacts import is_trusted
-from jitkern._manifest.ecosystems import (
-    Finding,
-    Gap,
-    Note,
-    Requirement,
-    Spare,
-    Wanted,
-    ecosystems,
-    is_adopted,
-)
+from jitkern._manifest.ecosystems import ecosystems, is_adopted
+from jitkern._manifest.findings import Finding, Gap, Note, Requirement, Spare, Wanted
 from jitkern._manifest.format import Manifest, read_manifest
+from jitkern._manifest.trust import vouched
 from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
 from jitkern._model.dtypes import parse_dtype
 from jitkern._model.entry import Entry
@@ -189,10 +183,17 @@ def _keys(asked: Asked) -> list[Key]:
     return [then, here] if "environment" in here.options else [then]
 
 
-def satisfies(entry: Entry | None, wanted: Wanted, settings: Settings) -> bool:
-    """Whether `entry` will do. A choice must be the recorded one, and an artifact trusted."""
-    if entry is None or (wanted.key.kind.is_artifact and not is_trusted(wanted.key, settings)):
-        return False
+def would_serve(wanted: Wanted, settings: Settings) -> Entry | None:
+    """The entry that a new worker on this machine would run, with no shared tier to ask."""
+    found = Tiers(settings).find(vouched(wanted.key, settings), local=True)
+    if found is None or not satisfies(entry := found[0], wanted):
+        return None
+    # A build machine's driver says nothing of the workers' unless it has their GPU.
+    return entry if can_load(entry.cuda_version) or not gpu_names(wanted.key.arch) else None
+
+
+def satisfies(entry: Entry, wanted: Wanted) -> bool:
+    """A choice must be the recorded one."""
     return (wanted.metadata or {}).items() <= entry.metadata.items()
 
 

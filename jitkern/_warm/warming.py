@@ -4,25 +4,24 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from jitkern._base.errors import JitkernError
 from jitkern._base.settings import Settings, current_settings, log
+from jitkern._cache.explain import UNTRUSTED
 from jitkern._cache.limits import MAX_JOBS, default_jobs
-from jitkern._cache.lookup import would_serve
 from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.toolchain import installed_version, missing_compiler
 from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._declare.declaration import listed
-from jitkern._manifest import artifacts
-from jitkern._manifest.ecosystems import Note, Row, Spare, Wanted
+from jitkern._manifest.findings import Note, Spare, Wanted
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import unlaunched
 from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
 from jitkern._storage.store import cache_store
-from jitkern._warm.selection import Selection, satisfies, select, select_archs
+from jitkern._warm import host_code
+from jitkern._warm.selection import Selection, satisfies, select, select_archs, would_serve
 
 COUNTS = ("compiled", "cached", "failed", "missing")
 
@@ -113,35 +112,39 @@ def warm_selection(
 
     cuda: dict[int, int] = {}  # the newest major version that each arch's binaries need
     for one in selection.wanted:
-        entry = would_serve(one.key, settings) if check else None
-        if satisfies(entry, one, settings) if check else _is_stored(tiers, one):
+        entry = would_serve(one, settings) if check else None
+        if entry if check else _is_stored(tiers, one):
             note("cached")
             if entry and (major := int(entry.cuda_version.partition(".")[0] or 0)):
                 cuda[one.key.arch] = max(major, cuda.get(one.key.arch, 0))
         elif check:
-            note("missing", f"missing {one.key}{_why_unusable(tiers, one.key)}")
+            note("missing", f"missing {one.key}{_why_unusable(one, builder)}")
         else:
             lacking.append(one)
     with many_writes(store, settings.max_size):
+        unbuilt = []
         for one in lacking:
-            if one.metadata is not None:
-                note(*_copy_from_manifest(tiers, one, one.metadata))
-            elif one.manifest and one.key.kind.is_artifact:
-                note(*_install(tiers, one.key, one.manifest))
-        for _, result, error in build([w.key for w in lacking if w.key.kind.backend], "failed"):
-            note(result, error)
-        for _, result, error in build([] if check else _absent(tiers, spares), "refused"):
+            try:
+                if outcome := _from_manifest(tiers, one):
+                    note(outcome)
+                else:
+                    unbuilt.append(one.key)
+            except JitkernError as error:
+                note("failed", str(error))
+        for _, result, cause in build(unbuilt, "failed"):
+            note(result, cause)
+        for _, result, cause in build([] if check else _absent(tiers, spares), "refused"):
             if result == "failed":
-                note(result, error)
-            elif error:
-                log.info("%s", error)
+                note(result, cause)
+            elif cause:
+                log.info("%s", cause)
     if not check:
         store.sweep()
         try:
-            artifacts.prefer((w.key for w in selection.wanted if w.key.kind.is_artifact), builder)
+            host_code.prefer(tiers, selection.wanted)
         except OSError as error:
             note("failed", f"cannot write to the cache {store}: {error.strerror}")
-    lacks = (spare.lack for spare in spares if not would_serve(spare.key, settings))
+    lacks = (spare.lack for spare in spares if not would_serve(Wanted(spare.key), settings))
     notes = tuple(
         dict.fromkeys(filter(None, (*selection.notes, *lacks, *unseen, *_unseen_drivers(cuda))))
     )
@@ -152,7 +155,7 @@ def warm_selection(
 
 def _absent(tiers: Tiers, spares: Sequence[Spare]) -> list[Key]:
     unique = {digest(spare.key.recipe()): spare.key for spare in spares}
-    return [key for key in unique.values() if not tiers.find_local(key)]
+    return [key for key in unique.values() if not tiers.find(key, local=True)]
 
 
 def _unseen_drivers(cuda: Mapping[int, int]) -> Iterator[str]:
@@ -163,33 +166,27 @@ def _unseen_drivers(cuda: Mapping[int, int]) -> Iterator[str]:
 
 
 def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
-    found = tiers.find_local(wanted.key)
-    return satisfies(found and found[0], wanted, tiers.settings)
+    found = tiers.find(wanted.key, local=True)
+    return found is not None and satisfies(found[0], wanted)
 
 
-def _why_unusable(tiers: Tiers, key: Key) -> str:
-    found = tiers.find_local(key, any_version=True)
+def _why_unusable(wanted: Wanted, settings: Settings) -> str:
+    key = wanted.key._replace(vouched=(wanted.sha256 or "",))
+    found = Tiers(settings._replace(strict=True)).find(key, local=True)
     if found and not can_load((entry := found[0]).cuda_version):
         return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
-    return f": {artifacts.UNTRUSTED}" if found and key.kind.is_artifact else ""
+    is_unmarked = found and wanted.sha256 not in [None, *Tiers(settings).trusted(wanted.key)]
+    return f": {UNTRUSTED}" if is_unmarked else ""
 
 
-def _install(tiers: Tiers, key: Key, manifest: Path) -> tuple[str, str]:
-    try:
-        return "compiled" if artifacts.install(tiers, key, manifest) else "cached", ""
-    except JitkernError as error:
-        return "failed", str(error)
-
-
-def _copy_from_manifest(tiers: Tiers, wanted: Wanted, metadata: Row) -> tuple[str, str]:
-    """Store an autotuning choice in place of any other, whose kernels the manifest lacks."""
-    key = wanted.key
-    if (version := installed_version(key.compiler)) is None:
-        return "failed", str(missing_compiler(key))
-    try:
-        tiers.put(key, unlaunched(key, version, metadata))
-    except JitkernError as error:
-        return "failed", str(error)
+def _from_manifest(tiers: Tiers, wanted: Wanted) -> str | None:
+    """Store what a recording made. Returns its count, or `None` if a compiler must make it."""
+    if wanted.metadata is None:
+        return host_code.install(tiers, wanted) if wanted.sha256 else None
+    # A choice takes the place of any other, whose kernels the manifest lacks.
+    if (version := installed_version((key := wanted.key).compiler)) is None:
+        raise missing_compiler(key)
+    tiers.put(key, unlaunched(key, version, wanted.metadata))
     if not _is_stored(tiers, wanted):
-        return "failed", f"a layer holds another choice for {key} than {wanted.manifest} does"
-    return "compiled", ""
+        raise JitkernError(f"a layer holds another choice for {key} than {wanted.manifest} does")
+    return "compiled"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import jitkern
+from jitkern._adopt._shared.slots import Slot
 from jitkern._adopt.inductor.installation import check_torch_version
 from jitkern._adopt.inductor.keys import artifact_key
-from jitkern._manifest import artifacts
 from jitkern._storage.store import Store
 from tests.support.compiled import Deployment, assert_compiled_nothing
 from tests.support.processes import cli, cli_json, python
@@ -175,8 +175,7 @@ def test_the_manifest_that_was_warmed_last_is_the_one_that_serves(
         store.publish(entry._replace(recipe=artifact_key(row).recipe(), cubin=content))
         manifest.write_text(json.dumps(document))
         assert jitkern.warm(90, manifest=manifest)
-        found = artifacts.find(row["id"], lambda sha256: artifact_key(row | {"sha256": sha256}))
-        assert next(found).cubin == content
+        assert Slot(artifact_key(row | {"sha256": ""}), "inductor", row, {}).content() == content
 
 
 def test_an_id_cannot_lead_out_of_the_cache(manifest):
@@ -197,7 +196,7 @@ def test_a_late_call_adopts_and_the_fixtures_undoing_restores_torch():
     code = """
     import os, torch, torch._inductor.compile_fx as module, jitkern
     from jitkern._adopt.inductor.adoption import adopt
-    from jitkern._adopt.patching import temporary_adoptions
+    from jitkern._adopt._shared.patching import temporary_adoptions
 
     before = module.fx_codegen_and_compile
     with temporary_adoptions():

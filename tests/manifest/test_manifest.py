@@ -6,7 +6,7 @@ import pytest
 
 import jitkern
 from jitkern._builtin import neighborhood
-from jitkern._manifest.ecosystems import Gap
+from jitkern._manifest.findings import Gap
 from jitkern._manifest.format import read_manifest
 from jitkern._warm.replay import declared_variants
 from tests.support.processes import cli, cli_json, finish, python

@@ -80,7 +80,7 @@ def assert_compiled_nothing(report):
 
 def _count_work(work):
     """Count, apart from jitkern, each way in which a worker could wait for a compiler."""
-    from jitkern._adopt.startup import after_import
+    from jitkern._adopt._shared.startup import after_import
 
     def audit(event, args):
         if event == "subprocess.Popen" and Path(args[0]).name not in _HARMLESS:

@@ -193,7 +193,7 @@ def attention_calls() -> dict[str, Launch]:
 def adopted_us(names: list[str], rounds: int = 7) -> dict[str, float]:
     """Host times of Triton's contenders with and without adoption, in turn."""
     from jitkern import adopt_triton
-    from jitkern._adopt.patching import temporary_adoptions
+    from jitkern._adopt._shared.patching import temporary_adoptions
 
     times: dict[str, list[float]] = {}
     for adopts in (False, True) * rounds:

@@ -8,8 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+from jitkern._adopt._shared.patching import begin, can_write, use_temporary_folder
 from jitkern._adopt.cupy.compiling import compile_cached
-from jitkern._adopt.patching import begin, can_write, use_temporary_folder
 from jitkern._base.origins import declaring_module
 
 

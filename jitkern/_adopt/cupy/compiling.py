@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jitkern._adopt import uncached
+from jitkern._adopt._shared import uncached
 from jitkern._adopt.cupy import headers
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
 from jitkern._base.errors import CacheMiss, CompileError

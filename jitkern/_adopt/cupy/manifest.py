@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from jitkern._adopt.cupy.headers import edits
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
 from jitkern._compilers.nvrtc import cupy_release
-from jitkern._manifest.ecosystems import Finding, Gap, Row, Section, Wanted
+from jitkern._manifest.ecosystems import Row, Section
+from jitkern._manifest.findings import Finding, Gap, Wanted
 from jitkern._manifest.format import Manifest
 
 

@@ -8,6 +8,7 @@ by which Inductor finds, saves and builds graphs and kernels are wrapped instead
 import sys
 from types import ModuleType
 
+from jitkern._adopt._shared.patching import Patches, begin
 from jitkern._adopt.inductor import (
     cpu_kernels,
     details,
@@ -23,7 +24,6 @@ from jitkern._adopt.inductor.installation import (
     prepare_import,
 )
 from jitkern._adopt.inductor.settings import UNKEYED_SETTING
-from jitkern._adopt.patching import Patches, begin
 from jitkern._base.origins import declaring_module
 
 

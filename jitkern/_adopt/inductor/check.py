@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from jitkern._adopt.inductor.installation import check_torch_version
-from jitkern._adopt.inductor.keys import GRAPH, TOO_OLD, VERSIONS, is_too_old
+from jitkern._adopt.inductor.keys import AGAIN, GRAPH, TOO_OLD, VERSIONS, is_too_old
 from jitkern._base.errors import JitkernError
 from jitkern._cuda.driver import gpu_names
-from jitkern._manifest.ecosystems import Note, Row
+from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.findings import Note
 from jitkern._model.arch import arch_name
 from jitkern._model.key import canonical_json
 
 _RECORDED = "torch.compile was recorded"
-_AGAIN = "Record again in this image, into a new manifest."
 _UNSEEN = (
     "torch.compile: the check does not run the program, so it cannot see its code, the settings "
     "that it makes, its inputs, its ranks or its devices' indices. A change in those is a miss."
@@ -33,7 +33,7 @@ def gpus_of(rows: Sequence[Row]) -> list[str]:
 def unmet(rows: Sequence[Row], arch: int) -> Iterator[str | Note]:
     yield Note(GRAPH, _UNSEEN)
     if any(map(is_too_old, rows)):
-        yield f"{_RECORDED} {TOO_OLD}. {_AGAIN}"
+        yield f"{_RECORDED} {TOO_OLD}. {AGAIN}"
     if not (rows := [row for row in rows if not is_too_old(row)]):
         return
     yield from _of_gpus(gpus_of(rows), arch)
@@ -43,7 +43,7 @@ def unmet(rows: Sequence[Row], arch: int) -> Iterator[str | Note]:
         setups = {canonical_json([_versions(row), row.get("environment", {})]) for row in rows}
         for versions, variables in map(json.loads, sorted(setups)):
             for difference in _differences(versions, variables, here):
-                yield f"{_RECORDED} with {difference}. {_AGAIN}"
+                yield f"{_RECORDED} with {difference}. {AGAIN}"
     except JitkernError as error:
         yield str(error)
     else:
@@ -80,14 +80,14 @@ def _of_machine(rows: Sequence[Row], here: Row, is_a_worker: bool) -> Iterator[s
         unseen = "the workers' kind of CPU and count of threads, which must be the recording's"
         yield Note(GRAPH, f"torch.compile: the check cannot see {unseen}.")
     if lacking("ptxas"):
-        yield f"{_RECORDED} with another ptxas than this (see TRITON_PTXAS_PATH). {_AGAIN}"
+        yield f"{_RECORDED} with another ptxas than this (see TRITON_PTXAS_PATH). {AGAIN}"
     if library := lacking("libdevice"):
         if library == here.get("toolkit's libdevice"):
             what = "the toolkit's libdevice, which needs emulate_precision_casts in the program"
             yield Note(GRAPH, f"{_RECORDED} with {what}.")
         else:
             variables = "TRITON_LIBDEVICE_PATH, CUDA_HOME"
-            yield f"{_RECORDED} with another libdevice than this (see {variables}). {_AGAIN}"
+            yield f"{_RECORDED} with another libdevice than this (see {variables}). {AGAIN}"
 
 
 def _versions(row: Row) -> dict[str, str]:

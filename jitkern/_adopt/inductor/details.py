@@ -10,9 +10,9 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor.foreign import fingerprint
 from jitkern._adopt.inductor.nodes import OWN_NAMESPACES, custom_ops, leaves, nodes_of, results
-from jitkern._adopt.patching import Original
 
 _COLLECTIVES = re.compile("c10d|dtensor|symm_mem|fsdp")
 _SWITCHES = re.compile(r"_get_(?!.*benchmark).*(sdp|cudnn|mkldnn|onednn|blas|precision|determin)")

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from jitkern._adopt import uncached
+from jitkern._adopt._shared import uncached
+from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor import pickling
-from jitkern._adopt.inductor.keys import AUTOGRAD_GRAPH, GRAPH
-from jitkern._adopt.inductor.misses import parts_of, why_missing
-from jitkern._adopt.inductor.needs import Needs, of_graph
+from jitkern._adopt.inductor.keys import AUTOGRAD_GRAPH, GRAPH, Artifact, parts_of
+from jitkern._adopt.inductor.needs import of_graph
 from jitkern._adopt.inductor.slots import Slot
 from jitkern._adopt.inductor.tracing import is_saving, may_keep
-from jitkern._adopt.patching import Original
 from jitkern._base.errors import CacheMiss
 from jitkern._base.events import warn_once
-from jitkern._base.settings import current_settings, log
+from jitkern._base.settings import current_settings
+from jitkern._cache.nearest import differences
 from jitkern._compilers.triton import triton_build, triton_release
 
 _NAME = "a graph of torch.compile"
@@ -40,7 +40,7 @@ class _Compilation:
 
     slot: Slot | None = None
     lines: Sequence[str] = ()  # the parts of its key
-    needs: Needs | None = None  # this process's, if a cached graph has others
+    why: str = ""  # the artifacts with its id did not serve
     obstacle: str = "torch's graph cache is turned off"  # if it has no slot, or is never saved
     is_generating = is_generated = is_saved = False
 
@@ -60,14 +60,21 @@ def _graphs_in(saved: Any) -> list[Any]:
     return [graph for graph in held if hasattr(graph, "source_code")]
 
 
-def _fits(saved: Any) -> bool:
-    return all(vars(g).get(_NEEDS) == of_graph(g.source_code) for g in _graphs_in(saved))
+def _unmet(saved: Any) -> list[str]:
+    """How the needs of its kernels differ from those that they would have here."""
+    pairs = ((of_graph(g.source_code), vars(g).get(_NEEDS)) for g in _graphs_in(saved))
+    return [
+        found
+        for here, then in pairs
+        for found in (["their needs"] if then is None else differences(Artifact(), here, then))
+    ]
 
 
 def _candidates(original: Original, *args: Any) -> Iterator[Any]:
     """Those in torch's own folders. One that has no needs is an artifact that the program loads."""
     for candidate in original(*args):
-        if _fits(saved := candidate[0]) or not any(_NEEDS in vars(g) for g in _graphs_in(saved)):
+        saved = candidate[0]
+        if not (_unmet(saved) and any(_NEEDS in vars(g) for g in _graphs_in(saved))):
             yield candidate
 
 
@@ -76,19 +83,24 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
     if op == AUTOGRAD_GRAPH and not may_keep(key):
         return original(cache, key, local, *rest)
     _, guards_hold, sizes = rest
-    slot = Slot(op, key)
+    slot, guards, why = Slot(op, key), [], "" if local else "torch's local graph cache is off."
     for entry in slot.entries() if local else ():
         try:
             graph = pickling.loads(entry.cubin)
         except Exception as error:  # it may name a class or an op that this program lacks
-            warn_once((slot.id, "load"), f"ignoring {slot.key()}: {error!r}")
+            warn_once((entry.sha256, "load"), f"ignoring {slot.key}: {error!r}")
+            why = why or "It is cached, but cannot be loaded; an earlier warning says why."
             continue
-        if not _fits(graph):
-            if current := _compilation.get():
-                current.needs = of_graph(graph.source_code)
+        if unmet := _unmet(graph):
+            why = f"It was recorded for kernels that differ in {'; '.join(unmet)}."
         elif not graph.guards_expr or guards_hold(graph.guards_expr, sizes):
             slot.record(entry)
             return graph, entry.cubin, {"cache_status_detailed": "hit"}
+        else:
+            guards.append(graph.guards_expr)
+    if current := _compilation.get():
+        other_sizes = f"It was recorded for other sizes, where {' or '.join(guards):.600}."
+        current.why = other_sizes if guards else why
     graph, content, details = original(cache, key, local, *rest)
     if content is not None:
         _keep(slot, content)
@@ -113,14 +125,14 @@ def _keep(slot: Slot, content: bytes) -> None:
         reason = f"it is built with {builder[1] or 'cpp_wrapper'}, which jitkern does not keep"
         uncached.forbid_if_strict(GRAPH, _NAME, reason)
         return uncached.note(GRAPH, _NAME, reason)
-    if slot.op == AUTOGRAD_GRAPH:
+    if slot.key.op == AUTOGRAD_GRAPH:
         return slot.keep(content)
     saved._triton_bundle = None  # every candidate, where `kernels` keeps only the winners
     saved.extern_libs_key = None  # its needs say that, and only if it has a Triton kernel
     parts, needed = parts_of(saved._fx_graph_cache_debug_lines or ()), vars(saved)[_NEEDS]
     if threads := parts.get("cpp_runtime_thread_count"):  # in torch's key, for any CPU tensor
         needed = needed | {"threads": threads[1]}
-    slot.keep(pickle.dumps(saved), {"parts": parts, "guards": saved.guards_expr, "needs": needed})
+    slot.keep(pickle.dumps(saved), {"parts": parts, "needs": needed})
 
 
 def _prepare_key(original: Original, *args: Any, **options: Any) -> Any:
@@ -153,10 +165,8 @@ def _compile(original: Original, module: Any, *args: Any, **options: Any) -> Any
 
 def _generate(original: Original, *args: Any, **options: Any) -> Any:
     current = _compilation.get() or _Compilation()
-    if slot := current.slot:
-        slot.count("misses")
-        if current_settings().strict:
-            raise slot.miss(why_missing(slot, current.lines, current.needs))
+    parts = {"parts": parts_of(current.lines)}
+    made = current.slot and current.slot.missed(current_settings(), parts, current.why)
     uncached.forbid_if_strict(GRAPH, _NAME, current.obstacle)
     start, current.is_generating = time.perf_counter(), True
     try:
@@ -168,9 +178,8 @@ def _generate(original: Original, *args: Any, **options: Any) -> Any:
         vars(one)[_NEEDS] = of_graph(one.source_code)
         # A script for bug reports, with every variable that has TORCH or TRITON in its name.
         one.runnable_graph_str = ""
-    if slot:
-        slot.count("compiles", seconds := time.perf_counter() - start)
-        log.info("compiled %s of torch.compile in %.2f s", slot.key(), seconds)
+    if made:
+        made(start)
     return graph
 
 

@@ -14,13 +14,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from jitkern._adopt import uncached
+from jitkern._adopt._shared import uncached
+from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor import needs
 from jitkern._adopt.inductor.graphs import is_generating
 from jitkern._adopt.inductor.keys import GRAPH
-from jitkern._adopt.inductor.misses import why_missing
 from jitkern._adopt.inductor.slots import Slot
-from jitkern._adopt.patching import Original
+from jitkern._base.errors import CacheMiss
 from jitkern._base.files import replacing
 from jitkern._base.settings import current_settings
 from jitkern._model.entry import decode
@@ -40,6 +40,7 @@ _compiler: ContextVar[Callable[..., Any] | None] = ContextVar("compiler", defaul
 class _Kernel:
     def __init__(self, name: str, source: str) -> None:
         self._name, self._source = name, source
+        self._settings = current_settings()  # strict mode counts as it is when torch asks
         self._slot = Slot(name, source, needs=needs.of_triton_kernel())
 
     def _load(self) -> Any:
@@ -68,7 +69,7 @@ class _Kernel:
 
         from jitkern._adopt.triton.kernel import CachedKernel
 
-        kernel = CachedKernel(source, self._slot.key(), decode(binary), {"extern_libs": ()})
+        kernel = CachedKernel(source, self._slot.key, decode(binary), {"extern_libs": ()})
         # It names the file below, in a folder where other workers may put another configuration's.
         kernel.hash = hashlib.sha256(kernel.kernel).hexdigest()
         # torch's own launcher is the faster, but reads a file. Without one, ours is used.
@@ -84,9 +85,10 @@ class _Kernel:
     def run(self, *args: Any, **options: Any) -> Any:
         """Stands for a kernel that a strict worker lacks. A branch may never launch it."""
         if (tuner := self.restore()) is None:
-            self._slot.count("misses")
-            unlaunched = "The recording may never have launched it."
-            raise self._slot.miss(f"{why_missing(self._slot)} {unlaunched}")
+            try:
+                self._slot.missed(self._settings)
+            except CacheMiss as miss:
+                raise CacheMiss(f"{miss} The recording may never have launched it.") from None
         vars(self)["run"] = tuner.run
         return tuner.run(*args, **options)
 
@@ -98,8 +100,7 @@ class _Kernel:
             result = type(tuner).run(tuner, *args, **options)
             if not is_generating() and vars(tuner).pop("run", None):
                 vars(tuner)[_SETTLED] = True
-                self._slot.count("misses")
-                self._slot.count("compiles", time.perf_counter() - start)
+                self._slot.missed(self._settings)(start)
                 self._keep(tuner.launchers[0].config)
             return result
 
@@ -109,7 +110,7 @@ class _Kernel:
     def _keep(self, config: Any) -> None:
         from jitkern._adopt.triton.backend import for_runtime
 
-        compiled = []
+        compiled, key = [], self._slot.key
 
         def compile_and_note(compile: Original, *args: Any, **options: Any) -> Any:
             compiled.append(compile(*args, **options))
@@ -118,11 +119,10 @@ class _Kernel:
         try:
             # The pool may have compiled it, so it is taken from Triton's cache.
             _with_compiler(compile_and_note, lambda: self._load()._precompile_config(config))
-            key = self._slot.key()
             entry = for_runtime(compiled[0], key).entry(key, ARTIFACT_FORMAT)
             content = pickle.dumps((config, entry.encode()))
         except Exception as error:  # the launch has worked, and must not fail for this
-            return uncached.note(self._slot.op, self._name, f"{type(error).__name__}: {error}")
+            return uncached.note(key.op, self._name, f"{type(error).__name__}: {error}")
         self._slot.keep(content, cuda_version=entry.cuda_version)
 
 

@@ -6,7 +6,8 @@ from functools import partial
 
 from jitkern._adopt.inductor.check import gpus_of, unmet
 from jitkern._adopt.inductor.keys import GRAPH, VERSIONS, artifact_key
-from jitkern._manifest.ecosystems import Finding, Gap, Requirement, Row, Section, Wanted
+from jitkern._manifest.ecosystems import Row, Section
+from jitkern._manifest.findings import Finding, Gap, Requirement, Wanted
 from jitkern._manifest.format import Manifest
 from jitkern._model.arch import arch_name
 
@@ -29,7 +30,7 @@ SECTIONS = {
 def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
     name, recorded = arch_name(arch), manifest.rows["inductor"]
     rows = [row for row in recorded if row.get("arch", name) == name]
-    yield from (Wanted(artifact_key(row), manifest.path) for row in rows)
+    yield from (Wanted(artifact_key(row), manifest.path, sha256=row["sha256"]) for row in rows)
     if (gpus := gpus_of(recorded)) and not gpus_of(rows):
         what = f"torch.compile was recorded on {', '.join(gpus)}"
         yield Gap(GRAPH, f"{what}, but on no {name} GPU. Record on one too.")

@@ -2,9 +2,9 @@
 
 import json
 
+from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor.keys import PADDING
 from jitkern._adopt.inductor.slots import Slot
-from jitkern._adopt.patching import Original
 from jitkern._base.settings import current_settings
 
 

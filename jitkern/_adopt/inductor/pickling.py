@@ -9,7 +9,7 @@ import io
 import pickle
 from typing import Any
 
-from jitkern._adopt.patching import Original
+from jitkern._adopt._shared.patching import Original
 
 
 class _Unpickler(pickle.Unpickler):

@@ -15,6 +15,7 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
+from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor.details import backend_switches
 from jitkern._adopt.inductor.foreign import fingerprint, is_foreign
 from jitkern._adopt.inductor.nodes import (
@@ -26,7 +27,6 @@ from jitkern._adopt.inductor.nodes import (
     results,
 )
 from jitkern._adopt.inductor.settings import tracing_settings
-from jitkern._adopt.patching import Original
 from jitkern._base.settings import log
 from jitkern._model.key import digest
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from jitkern._adopt._shared.patching import begin
 from jitkern._adopt.others import cudnn_attention, jiterator
 from jitkern._adopt.others.report import report
-from jitkern._adopt.patching import begin
 from jitkern._base.origins import declaring_module
 
 # The function that compiles, and the variable that names its own cache.

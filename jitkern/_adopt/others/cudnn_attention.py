@@ -6,8 +6,8 @@ torch keeps those plans by their inputs' layouts, so a call with a new layout is
 import warnings
 from typing import Any
 
+from jitkern._adopt._shared.patching import Patches
 from jitkern._adopt.others.report import report
-from jitkern._adopt.patching import Patches
 from jitkern._base.events import warn_once
 
 _OP = "_scaled_dot_product_cudnn_attention"

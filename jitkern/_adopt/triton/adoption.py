@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from jitkern._adopt.patching import begin
+from jitkern._adopt._shared.patching import begin
 from jitkern._base.locking import importing
 from jitkern._base.memo import on_forget
 from jitkern._base.origins import declaring_module

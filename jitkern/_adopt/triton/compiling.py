@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import triton
 from triton.runtime.errors import OutOfResources
 
-from jitkern._adopt import uncached
+from jitkern._adopt._shared import uncached
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.forms import general_forms
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking

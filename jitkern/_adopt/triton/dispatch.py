@@ -19,7 +19,7 @@ from triton.backends.compiler import BaseBackend
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from jitkern._adopt.patching import Patches
+from jitkern._adopt._shared.patching import Patches
 from jitkern._adopt.triton import tuning
 from jitkern._adopt.triton.kernel import CachedKernel
 from jitkern._adopt.triton.problem import Call

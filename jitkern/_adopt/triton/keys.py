@@ -11,10 +11,10 @@ from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import parse_arch
 from jitkern._model.dtypes import parse_dtype
 from jitkern._model.key import NO_DTYPE, NO_TILE, Key, choice_key, digest
-from jitkern._model.kinds import Choice, Kind
+from jitkern._model.kinds import Choice, GpuCode
 
 
-class Specialization(Kind):
+class Specialization(GpuCode):
     name, toolchain, backend = "triton_jit", "triton", "jitkern._adopt.triton.backend"
     label, listed = "{op} ({dtype}, {arch})", ("constants",)
     to_record = "Record this call with JITKERN_RECORD=kernels.json"

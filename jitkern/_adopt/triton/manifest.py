@@ -9,7 +9,8 @@ from jitkern._adopt.triton import promises
 from jitkern._adopt.triton.forms import general_forms, untyped_parameters, varying_constants
 from jitkern._adopt.triton.keys import triton_key, tuning_key
 from jitkern._declare.languages import TRITON_OPTIONS
-from jitkern._manifest.ecosystems import Finding, Gap, Note, Row, Section, Spare, Wanted
+from jitkern._manifest.ecosystems import Row, Section
+from jitkern._manifest.findings import Finding, Gap, Note, Spare, Wanted
 from jitkern._manifest.format import Manifest
 from jitkern._manifest.freshness import has_changed
 from jitkern._model.arch import arch_name

@@ -12,7 +12,8 @@ from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
 from jitkern._compilers.triton import PTXAS_VARIABLES
 from jitkern._cuda.driver import gpu_names
-from jitkern._manifest.ecosystems import Finding, Gap, Note, Requirement, Row
+from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.findings import Finding, Gap, Note, Requirement
 from jitkern._manifest.format import Manifest, Source
 from jitkern._manifest.freshness import changed_context, context_text, doubts
 

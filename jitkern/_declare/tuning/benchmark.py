@@ -38,7 +38,8 @@ def unbuilt(problem: Problem, settings: Settings) -> dict[str, Key]:
     """The keys of the candidates that still need a compiler, by their digests."""
     keys = (one.key(problem.arch) for one in problem.candidates)
     named, tiers = {digest(key.recipe()): key for key in keys}, Tiers(settings)
-    return {n: key for n, key in named.items() if n not in _refusals and not tiers.find_local(key)}
+    untried = ((name, key) for name, key in named.items() if name not in _refusals)
+    return {name: key for name, key in untried if not tiers.find(key, local=True)}
 
 
 def build(keys: Sequence[Key], settings: Settings, jobs: int | None = None) -> Iterator[Outcome]:

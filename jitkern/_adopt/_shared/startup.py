@@ -12,17 +12,11 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from jitkern._base.environment import ADOPT, OFF, adoption_words
-
-
-def known_names() -> list[str]:
-    """The folders of this package. Each names its `LIBRARIES`, and has `adoption.adopt`."""
-    folders = os.scandir(os.path.dirname(__file__))
-    return sorted(f.name for f in folders if f.is_dir() and not f.name.startswith("_"))
+from jitkern._base.environment import ADOPT, OFF, adoption_words, ecosystem_names
 
 
 def chosen_names() -> list[str]:
-    words, known = adoption_words(os.environ), known_names()
+    words, known = adoption_words(os.environ), ecosystem_names()
     if unknown := [word for word in words if word not in {*known, "all", "none", *OFF}]:
         choices = ", ".join([*known, "all"])
         raise ValueError(f"{ADOPT} names {unknown[0]!r:.80}; choose from {choices}")
@@ -49,14 +43,14 @@ def watch() -> None:
         # Raising here would stop pip and every other script. Importing a library raises instead,
         # so that no worker goes on unadopted.
         print(f"jitkern: {error}", file=sys.stderr)
-        names = known_names()
+        names = ecosystem_names()
     for name in names:
-        for library in import_module(f"{__package__}.{name}").LIBRARIES:
+        for library in import_module(f"jitkern._adopt.{name}").LIBRARIES:
             after_import(library, partial(_adopt, name))
 
 
 def _adopt(name: str, library: ModuleType) -> None:
-    import_module(f"{__package__}.{name}.adoption").adopt(owner=__name__)
+    import_module(f"jitkern._adopt.{name}.adoption").adopt(owner=__name__)
 
 
 def after_import(module: str, action: Callable[[ModuleType], None]) -> None:

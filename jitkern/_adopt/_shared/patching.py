@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jitkern._adopt.startup import after_import, pass_on
+from jitkern._adopt._shared.startup import after_import, pass_on
 from jitkern._base.errors import JitkernError
 from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
