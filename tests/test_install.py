@@ -29,6 +29,7 @@ def run(*command, cwd):
 
 
 def copy_checkout(folder):
+    pytest.importorskip("hatchling")
     folder.mkdir(parents=True)
     for name in PACKAGE_FILES:
         (shutil.copytree if (REPO / name).is_dir() else shutil.copy)(REPO / name, folder / name)

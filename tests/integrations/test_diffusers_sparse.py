@@ -35,7 +35,10 @@ def test_sparsity_zero_matches_stock_and_sparsity_changes_the_output(device):
     assert torch.equal(models.denoise(model, inputs), expected)
 
 
-@pytest.mark.parametrize("name", video_models.CASES)
+@pytest.mark.parametrize(
+    "name",
+    video_models.sweep(video_models.CASES, quick=["wan_vace", "hunyuan_video", "minimax_h3"]),
+)
 def test_each_model_follows_the_rule_and_gets_its_bits_back(device, name):
     case, topk = video_models.CASES[name](device), 1 if device == "cpu" else 8
     stock, reference = case.run(), case.by_the_rule(topk)
@@ -49,7 +52,7 @@ def test_each_model_follows_the_rule_and_gets_its_bits_back(device, name):
     assert torch.equal(case.run(), stock)
 
 
-@pytest.mark.parametrize("name", ["wan", "hunyuan_video"])
+@pytest.mark.parametrize("name", video_models.sweep(["wan", "hunyuan_video"], quick=["wan"]))
 def test_a_dense_layer_keeps_the_gated_coarse_term(device, name):
     case = video_models.CASES[name](device)
     stock, gates = case.run(), video_models.random_gates(case)
@@ -85,7 +88,7 @@ def by_step(step, layer):
     return 10 * step + layer
 
 
-@pytest.mark.parametrize("compiled", [None, "blocks", "whole"])
+@pytest.mark.parametrize("compiled", video_models.sweep([None, "blocks", "whole"], [None, "whole"]))
 def test_a_schedule_follows_the_timesteps_and_changes_with_no_recompile(calls, compiled):
     case, graphs = video_models.wan("cpu", num_layers=3), []
 
@@ -129,7 +132,10 @@ def test_minimax_counts_steps_by_its_videos_rising_timestep(calls):
         case.run(position_ids=case.inputs["position_ids"].roll(1, 0))
 
 
-@pytest.mark.parametrize("name", ["wan", "wan_vace", "a timestep for each token"])
+FUSED = ["wan", "wan_vace", "a timestep for each token"]
+
+
+@pytest.mark.parametrize("name", video_models.sweep(FUSED, quick=FUSED[1:]))
 def test_the_fusions_are_no_further_from_fp32_than_stock(device, name, monkeypatch):
     case = video_models.CASES.get(name, video_models.wan)(device)
     if name not in video_models.CASES:
@@ -162,7 +168,7 @@ def test_the_fused_mlp_works_in_parts_and_leaves_a_changed_one_to_stock(device, 
 
 def test_fused_blocks_compile_to_one_graph(device, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "rms_norm", torch.rms_norm)  # the CPU's is in NumPy
-    case = video_models.wan(device)
+    case = video_models.wan(device, **{"num_attention_heads": 1} if device == "cpu" else {})
     enable_wan_fusions(case.model)
     enable_sparse_attention(case.model, topk=2, gates=video_models.random_gates(case))
     eager = case.run()

@@ -26,7 +26,7 @@ def training(inference):
         yield
 
 
-@pytest.mark.parametrize("name", video_models.CASES)
+@pytest.mark.parametrize("name", video_models.sweep(video_models.CASES, quick=["wan"]))
 def test_each_models_gradients_follow_the_rule(device, name):
     case, topk = video_models.CASES[name](device), 1 if device == "cpu" else 8
     # A second layer's inputs would differ by a rounding, and it might then choose other tiles.
@@ -99,6 +99,15 @@ def test_dense_steps_have_no_effect_on_training(trained, checkpoints):
         return found
 
     assert torch.equal(gradients(2), expected := gradients(0)) and expected.any()
+
+
+def test_the_op_of_a_compiled_block_gives_the_eager_gradients():
+    case = video_models.wan("cpu")
+    enable_sparse_attention(case.model, topk=1, dense_layers=[0, 1])
+    expected = case.gradients()
+    torch.compiler.reset()
+    case.model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    assert expected.any() and torch.equal(case.gradients(), expected)
 
 
 @pytest.mark.usefixtures("values_alone")

@@ -9,6 +9,7 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 
 from tests.support import models
@@ -133,6 +134,11 @@ def minimax_h3(device, **changes):
 
 
 CASES = {make.__name__: make for make in (wan, wan_vace, hunyuan_video, minimax_h3)}
+
+
+def sweep(names, quick):
+    """`names` as a test's parameters, of which all but the quick ones are left to CI."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.exhaustive) for x in names]
 
 
 def random_gates(case):
