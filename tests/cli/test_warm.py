@@ -68,6 +68,7 @@ def test_a_bad_variable_exits_2():
 
 
 def test_failures_are_shown_and_the_rest_is_finished(jitkern_cache, project):
+    pytest.importorskip("cupy")
     module = """
 import jitkern
 print("noise")

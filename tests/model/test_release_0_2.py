@@ -56,6 +56,7 @@ def test_everything_opens_whole(app, jitkern_cache):
     ],
 )
 def test_kernels_and_choices_still_serve(app, gpu_machine, request_, op, env, output):
+    pytest.importorskip("cupy")
     # An adopted kernel has always needed its own compiler's entry, which the manifest builds.
     if SAME_COMPILERS != ("3.9.0", "13.5.79_14.2.0_13.5.76"):
         manifest = app / "kernels.json"
@@ -65,6 +66,7 @@ def test_kernels_and_choices_still_serve(app, gpu_machine, request_, op, env, ou
 
 
 def test_a_binary_that_an_arch_flag_spoilt_is_built_again(app):
+    pytest.importorskip("cupy")
     log = serve(app, "cupy", "-arch=sm_80", status=1, JITKERN_ADOPT="cupy").stderr
     assert "CacheMiss" in log and not warm(app, "put", check=True)
 
