@@ -12,51 +12,28 @@ from jitkern._base import environment as _environment
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from jitkern._adopt.cupy.adoption import adopt_cupy
-    from jitkern._adopt.inductor.adoption import adopt_inductor
-    from jitkern._adopt.others.adoption import watch_others
-    from jitkern._adopt.triton.adoption import adopt_triton
-    from jitkern._base.errors import (
-        CacheMiss,
-        CompileError,
-        CompilerMissing,
-        DriverError,
-        JitkernError,
-    )
-    from jitkern._base.metrics import Event, stats, subscribe
-    from jitkern._base.settings import configure
-    from jitkern._cuda.device_cache import device_cache
-    from jitkern._cuda.devices import canonicalize_device, device_info
-    from jitkern._declare.kernel import Kernel
-    from jitkern._declare.preload import preload
-    from jitkern._declare.variant import Variant
-    from jitkern._model.signature import TensorMap
-    from jitkern._warm.warming import WarmResult, warm
-
-__all__ = [
-    "CacheMiss",
-    "CompileError",
-    "CompilerMissing",
-    "DriverError",
-    "Event",
-    "JitkernError",
-    "Kernel",
-    "TensorMap",
-    "Variant",
-    "WarmResult",
-    "adopt_cupy",
-    "adopt_inductor",
-    "adopt_triton",
-    "canonicalize_device",
-    "configure",
-    "device_cache",
-    "device_info",
-    "preload",
-    "stats",
-    "subscribe",
-    "warm",
-    "watch_others",
-]
+    from jitkern._adopt.cupy.adoption import adopt_cupy as adopt_cupy
+    from jitkern._adopt.inductor.adoption import adopt_inductor as adopt_inductor
+    from jitkern._adopt.others.adoption import watch_others as watch_others
+    from jitkern._adopt.triton.adoption import adopt_triton as adopt_triton
+    from jitkern._base.errors import CacheMiss as CacheMiss
+    from jitkern._base.errors import CompileError as CompileError
+    from jitkern._base.errors import CompilerMissing as CompilerMissing
+    from jitkern._base.errors import DriverError as DriverError
+    from jitkern._base.errors import JitkernError as JitkernError
+    from jitkern._base.metrics import Event as Event
+    from jitkern._base.metrics import stats as stats
+    from jitkern._base.metrics import subscribe as subscribe
+    from jitkern._base.settings import configure as configure
+    from jitkern._cuda.device_cache import device_cache as device_cache
+    from jitkern._cuda.devices import canonicalize_device as canonicalize_device
+    from jitkern._cuda.devices import device_info as device_info
+    from jitkern._declare.kernel import Kernel as Kernel
+    from jitkern._declare.preload import preload as preload
+    from jitkern._declare.variant import Variant as Variant
+    from jitkern._model.signature import TensorMap as TensorMap
+    from jitkern._warm.warming import WarmResult as WarmResult
+    from jitkern._warm.warming import warm as warm
 
 # Imported on first use, because pytest imports this package in every suite for the plugin.
 _MODULES = {
@@ -76,6 +53,7 @@ _MODULES = {
     "_warm.warming": "WarmResult warm",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -8,7 +8,8 @@ import typer
 from jitkern import __version__
 from jitkern._base.errors import JitkernError
 from jitkern._cli import contents, doctor, explain, prune, transfer, tune, warm
-from jitkern._cli.common import BadUsage, CacheDir, tell
+from jitkern._cli.options import BadUsage, CacheDir
+from jitkern._cli.output import tell
 
 app = typer.Typer(
     help="Compile GPU kernels ahead of time, and look after the cache that holds them.",

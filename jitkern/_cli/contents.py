@@ -10,17 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from jitkern._base.errors import DamagedEntry
-from jitkern._cli.common import (
-    AsJson,
-    CacheDir,
-    Modules,
-    open_contents,
-    print_counts,
-    print_json,
-    print_table,
-    tell,
-    user_input,
-)
+from jitkern._cli.options import AsJson, CacheDir, Modules, open_contents, user_input
+from jitkern._cli.output import print_counts, print_json, print_table, tell
 from jitkern._declare.registry import discover
 from jitkern._manifest.ecosystems import ecosystems
 from jitkern._model.entry import Entry

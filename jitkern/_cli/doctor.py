@@ -15,8 +15,9 @@ from jitkern._adopt._shared import startup
 from jitkern._base.environment import ADOPT
 from jitkern._base.errors import CompileError, DriverError, RemoteError
 from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings
-from jitkern._cli.common import AsJson, CacheDir, print_json, print_table
 from jitkern._cli.contents import read_all
+from jitkern._cli.options import AsJson, CacheDir
+from jitkern._cli.output import print_json, print_table
 from jitkern._compilers.process import CompilerProcess
 from jitkern._compilers.toolchain import TOOLCHAINS, Toolchain, toolchain
 from jitkern._cuda import driver

@@ -8,17 +8,16 @@ import typer
 from jitkern._base.errors import DriverError
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.explain import diagnose, remedy, warm_command
-from jitkern._cli.common import (
+from jitkern._cli.options import (
     AsJson,
     CacheDir,
     Dtypes,
     Manifests,
     Modules,
     open_store,
-    print_json,
-    tell,
     user_input,
 )
+from jitkern._cli.output import print_json, tell
 from jitkern._cuda.devices import arch_of
 from jitkern._manifest.findings import Wanted
 from jitkern._model.arch import KNOWN, arch_name
@@ -28,7 +27,7 @@ from jitkern._warm.selection import select, select_archs, would_serve
 
 
 def explain(
-    op: Annotated[str, typer.Argument(metavar="OP", help="As `jitkern ops` or a manifest has it.")],
+    op: Annotated[str, typer.Argument(metavar="OP", help="An op, or a function such as na3d.")],
     arch: Annotated[
         list[str] | None,
         typer.Option(metavar="A", help="By default the GPU's; with no GPU, those in the cache."),

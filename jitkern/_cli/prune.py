@@ -8,18 +8,17 @@ import typer
 
 from jitkern._base.settings import current_settings
 from jitkern._base.units import parse_duration, parse_size
-from jitkern._cli.common import (
+from jitkern._cli.contents import remove_all
+from jitkern._cli.options import (
     AsJson,
     BadUsage,
     CacheDir,
     Modules,
     open_contents,
     parse_option,
-    print_counts,
-    tell,
     user_input,
 )
-from jitkern._cli.contents import remove_all
+from jitkern._cli.output import print_counts, tell
 from jitkern._declare.registry import discover
 from jitkern._storage.eviction import Usage, excess, usage
 from jitkern._warm.staleness import staleness

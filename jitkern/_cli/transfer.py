@@ -11,17 +11,9 @@ import typer
 
 from jitkern._base.errors import BadBundle, DamagedEntry, JitkernError
 from jitkern._base.settings import configure, current_settings
-from jitkern._cli.common import (
-    AsJson,
-    BadUsage,
-    CacheDir,
-    open_contents,
-    open_store,
-    print_counts,
-    tell,
-    user_input,
-)
 from jitkern._cli.contents import read_all
+from jitkern._cli.options import AsJson, BadUsage, CacheDir, open_contents, open_store, user_input
+from jitkern._cli.output import print_counts, tell
 from jitkern._model.entry import Entry
 from jitkern._storage.bundle import read_bundle, write_bundle
 from jitkern._storage.eviction import cap_too_small, trim

@@ -12,7 +12,7 @@ import typer
 from jitkern._base.settings import MAX_TIMEOUT, configure, current_settings
 from jitkern._base.units import parse_duration
 from jitkern._cache.limits import default_jobs
-from jitkern._cli.common import (
+from jitkern._cli.options import (
     AsJson,
     CacheDir,
     Dtypes,
@@ -21,13 +21,9 @@ from jitkern._cli.common import (
     Ops,
     open_store,
     parse_option,
-    print_counts,
-    print_json,
-    print_table,
-    progress_bars,
-    tell,
     user_input,
 )
+from jitkern._cli.output import print_counts, print_json, print_table, progress_bars, tell
 from jitkern._cuda.devices import cuda_ordinal, device_info
 from jitkern._declare.tuning.candidates import describe_config
 from jitkern._declare.tuning.problem import Problem, describe_variant

@@ -7,7 +7,7 @@ import typer
 
 from jitkern._base.settings import current_settings
 from jitkern._cache.pool import Outcome
-from jitkern._cli.common import (
+from jitkern._cli.options import (
     AsJson,
     CacheDir,
     Dtypes,
@@ -16,11 +16,9 @@ from jitkern._cli.common import (
     Modules,
     Ops,
     open_store,
-    print_counts,
-    progress_bars,
-    tell,
     user_input,
 )
+from jitkern._cli.output import print_counts, progress_bars, tell
 from jitkern._warm.selection import select, select_archs
 from jitkern._warm.warming import COUNTS, warm_selection
 

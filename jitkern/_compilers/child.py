@@ -24,7 +24,6 @@ from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import arch_name, arch_names
 from jitkern._model.entry import Entry, Launch
 from jitkern._model.key import Key
-from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 
 _LOOK_SECONDS = 0.5
@@ -44,6 +43,8 @@ class Binary(NamedTuple):
 
 
 class Backend(Protocol):
+    """A toolchain's. That of a kind needs only `build`."""
+
     SURE_ARCHS: tuple[int, ...]  # those that it takes in every supported version
 
     def prepare(self, tools: Tools, arch: int | None) -> None:
@@ -88,7 +89,7 @@ def _readable(parent: int, *descriptors: int) -> list[int]:
 def _run_job(folder: Path, statuses: int, parent: int) -> int:
     request = json.loads((folder / "request").read_bytes())
     try:
-        backend = cast(Backend, importlib.import_module(request["backend"]))
+        backend, builder = (cast(Backend, importlib.import_module(m)) for m in request["backends"])
         backend.prepare(request["tools"], Key(*request["key"]).arch if "key" in request else None)
     except Exception as error:
         reply = {"unimportable": f"{type(error).__name__}: {error}"}
@@ -103,7 +104,7 @@ def _run_job(folder: Path, statuses: int, parent: int) -> int:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.chdir(scratch)
             os.environ["TMPDIR"] = tempfile.tempdir = scratch
-            (folder / "reply").write_text(json.dumps(_answer(backend, request, folder)))
+            (folder / "reply").write_text(json.dumps(_answer(backend, builder, request, folder)))
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -120,13 +121,15 @@ def _run_job(folder: Path, statuses: int, parent: int) -> int:
     return status
 
 
-def _answer(backend: Backend, request: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _answer(
+    backend: Backend, builder: Backend, request: dict[str, Any], folder: Path
+) -> dict[str, Any]:
     try:
         if "key" not in request:
             return {"archs": backend.supported_archs()}
         key = Key(*request["key"])
         key = key._replace(args=tuple(Arg(*arg) for arg in key.args))
-        (folder / "entry").write_bytes(_build(backend, key, request["tools"]).encode())
+        (folder / "entry").write_bytes(_build(backend, builder, key, request["tools"]).encode())
         return {}
     except CompileError as error:
         return {"error": str(error)}
@@ -134,14 +137,14 @@ def _answer(backend: Backend, request: dict[str, Any], folder: Path) -> dict[str
         return {"error": traceback.format_exc()}
 
 
-def _build(backend: Backend, key: Key, tools: Tools) -> Entry:
+def _build(backend: Backend, builder: Backend, key: Key, tools: Tools) -> Entry:
     if key.arch not in backend.SURE_ARCHS and key.arch not in (archs := backend.supported_archs()):
         raise CompileError(
             f"{key.kind.toolchain} {tools['version']} does not support {arch_name(key.arch)}, only "
             f"{arch_names(archs)}. Upgrade it, or choose one of those."
         )
     os.environ.update(key.options.get("environment", {}))
-    binary = backend.build(key, tools)
+    binary = builder.build(key, tools)
     if key.args:  # an adopted kernel declares none, and its worker compares the sizes
         _check_parameters(key, binary)
     if "build" in tools:
@@ -150,7 +153,7 @@ def _build(backend: Backend, key: Key, tools: Tools) -> Entry:
 
 
 def _check_parameters(key: Key, binary: Binary) -> None:
-    declared = [struct.calcsize(f"={code}") for code in parameter_codes(key.args, binary.launch)]
+    declared = [struct.calcsize(f"={code}") for code in binary.launch.parameter_codes(key.args)]
     if (compiled := parameter_sizes(binary.ptx, binary.launch.symbol)) != declared:
         raise CompileError(
             f"the compiled kernel takes parameters of {compiled} bytes, "

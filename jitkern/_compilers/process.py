@@ -78,13 +78,8 @@ class CompilerProcess:
         with open(self._folder / "entry", "rb") as file:
             return decode(file.read())
 
-    def supported_archs(self, compiler: str) -> list[int]:
-        if toolchain(compiler) is None:
-            return []
-        return list(self._ask(compiler).get("archs", []))
-
     def probe(self, compiler: str) -> list[int]:
-        """`supported_archs`, but an installed compiler that does not work is an error."""
+        """The archs that an installed compiler takes. One that does not work is an error."""
         reply = self._ask(compiler)
         if "archs" not in reply:
             raise CompileError(reply.get("unimportable") or reply["error"].splitlines()[-1])
@@ -110,7 +105,7 @@ class CompilerProcess:
             child = self._child or self._start()
             os.truncate(self._folder / "log", 0)
             (self._folder / "reply").unlink(missing_ok=True)
-            request.update(backend=KINDS[compiler].backend, tools=tools)
+            request.update(backends=[found.backend, KINDS[compiler].backend], tools=tools)
             (self._folder / "request").write_text(json.dumps(request))
         except OSError as error:
             self._stop()

@@ -36,6 +36,7 @@ class Toolchain:
     """An installed compiler. Kinds name a subclass, and their back ends build with its `tools`."""
 
     name: str
+    backend: str  # the module that loads it in the compiler's process
     probe: tuple[str, dict[str, Any], str]  # the file, options and text of a kernel for `doctor`
     import_path: tuple[Path, ...] = ()  # what the compiler's process must search first
 

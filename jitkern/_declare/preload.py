@@ -6,7 +6,7 @@ from jitkern._base.settings import current_settings, log
 from jitkern._cache.lookup import look_up
 from jitkern._cuda.devices import cuda_ordinal, device_info
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import known_kernels
+from jitkern._declare.registry import choose, known_kernels
 from jitkern._declare.tuning.problem import stored_problems
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
@@ -15,7 +15,7 @@ from jitkern._model.arch import arch_name
 def preload(*kernels: Kernel | str, device: object = "cuda") -> int:
     """Load onto `device` each variant that some tier of the cache holds, and return how many.
 
-    `kernels` are `Kernel`s or op names; by default, the built-in ones and all declared so far.
+    `kernels` are `Kernel`s or names of ops or functions; by default, all that are declared.
     Nothing is compiled. A variant that cannot be loaded is warned of, and left to its first use.
     """
     known = known_kernels()
@@ -35,10 +35,8 @@ def _matching(wanted: Kernel | str, known: list[Kernel]) -> list[Kernel]:
         return [wanted]
     if not isinstance(wanted, str):
         raise TypeError(f"preload takes Kernels, op names and device=, not {wanted!r:.80}")
-    if found := [kernel for kernel in known if kernel.op == wanted]:
-        return found
-    ops = ", ".join(sorted({kernel.op for kernel in known}))
-    raise ValueError(f"unknown op {wanted!r:.120}; choose from {ops}")
+    ops = choose("op", [wanted], (kernel.op for kernel in known))
+    return [kernel for kernel in known if kernel.op in ops]
 
 
 def _chosen_candidates(kernel: Kernel, ordinal: int) -> list[Variant]:

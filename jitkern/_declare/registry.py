@@ -1,9 +1,10 @@
 """Finds the kernels there are: built in, announced by packages, or declared by named modules."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ from jitkern._base.errors import JitkernError
 from jitkern._base.memo import Memo
 from jitkern._declare.declaration import BUILT_IN
 from jitkern._declare.kernel import Kernel, declared
+from jitkern._model.dtypes import parse_dtype
 
 ENTRY_POINT_GROUP = "jitkern.kernels"
 
@@ -22,6 +24,28 @@ def known_kernels() -> list[Kernel]:
     """The built-in kernels, and all others that have been declared so far."""
     import_module(BUILT_IN)
     return list(declared)
+
+
+def choose(what: str, typed: Iterable[str], choices: Iterable[str]) -> set[str]:
+    """The ops or dtypes that people mean by these lists. A public function stands for its ops."""
+
+    def plain(name: str) -> str:
+        return name.lower().replace("-", "_")
+
+    known, chosen = sorted(set(choices)), set[str]()
+    functions = import_module(BUILT_IN).FUNCTIONS if what == "op" else {}
+    meant = {name: {*ops}.intersection(known) for name, ops in functions.items()}
+    # An op's own name prevails, or a check would ask for more than `warm` once built under it.
+    meant |= {plain(one): {other for other in known if plain(other) == plain(one)} for one in known}
+    for word in (w for text in typed for w in re.findall(r"[^\s;,]+", text) or [""]):
+        name = plain(word)
+        with suppress(ValueError):
+            name = parse_dtype(word) if what == "dtype" else name
+        if not meant.get(name):
+            names = ", ".join(dict.fromkeys([*known, *filter(meant.get, functions)]))
+            raise ValueError(f"unknown {what} {word!r:.120}; choose from {names}")
+        chosen |= meant[name]
+    return chosen
 
 
 def discover(modules: Sequence[str]) -> list[Kernel]:

@@ -13,11 +13,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from jitkern._base.files import replacing
-from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.format import (
     FORMAT,
+    Addition,
     Manifest,
-    Source,
     check_manifest_size,
     read_or_start,
     recent_item,
@@ -29,8 +28,6 @@ _OPEN = b',\n  "recent": [\n    '
 _NEXT = b",\n    "
 _CLOSE = b"\n  ]\n}\n"
 _END = b"\n}\n"
-
-Addition = tuple[str, Row, Sequence[Source]]
 
 
 class ManifestFile:

@@ -60,6 +60,9 @@ class Source(NamedTuple):
         return f"{self.file}@{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
 
 
+Addition = tuple[str, Row, Sequence[Source]]  # a row, after its section and before its sources
+
+
 class Manifest:
     def __init__(self, path: Path) -> None:
         self.path = path

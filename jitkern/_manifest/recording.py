@@ -10,11 +10,11 @@ from pathlib import Path
 
 from jitkern._base.environment import AT_START
 from jitkern._base.events import warn_once
+from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.settings import current_settings
 from jitkern._manifest.ecosystems import Row, ecosystems, is_adopted
-from jitkern._manifest.file import Addition, ManifestFile
-from jitkern._manifest.format import Source
+from jitkern._manifest.format import Addition, Source
 from jitkern._model.key import canonical_json
 
 _SHORT_WAIT = 1.0  # seconds, which a live holder of the lock never needs
@@ -22,6 +22,9 @@ _SHORT_WAIT = 1.0  # seconds, which a live holder of the lock never needs
 
 class _Recorder:
     def __init__(self, path: Path) -> None:
+        with importing:  # filelock is slow to import, and most workers record nothing
+            from jitkern._manifest.file import ManifestFile
+
         self.file = ManifestFile(Path(os.path.realpath(path)))
         self.seen: set[str] = set()
         # What a lock or a failed write has kept out so far.
@@ -57,10 +60,9 @@ def record(
 
     A failure only gives a warning, and what it kept out is tried again with each later row.
     """
-    settings, text = current_settings(), canonical_json(row)
-    if (path := settings.record) is None:
+    if (path := (settings := current_settings()).record) is None:
         return
-    recorder = _recorder(path)
+    recorder, text = _recorder(path), canonical_json(row)
     if text in recorder.seen:
         return
     _finish_with_child(os.getpid())

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitkern._base.errors import DamagedEntry
+from jitkern._model.dtypes import DTYPES
 from jitkern._model.key import FORMAT, Key, artifact_digest, canonical_json
+from jitkern._model.signature import Arg
 
 MAX_BYTES = 256 << 20
 
@@ -27,6 +30,17 @@ class Launch(NamedTuple):
     tensor_map_extents: bool = False  # whether shape and strides follow each map, as in Triton
     hidden_pointers: int = 0  # after the declared arguments; the first is scratch memory
     scratch_bytes: int = 0  # for each block
+
+    def parameter_codes(self, args: Sequence[Arg]) -> list[str]:
+        """The `struct` code of each parameter that these arguments become."""
+        codes = []
+        for arg in args:
+            if arg.kind == "tensor_map":
+                rank = len(arg.box) if self.tensor_map_extents else 0
+                codes += ["128s", *"i" * rank, *"q" * rank]
+            else:
+                codes.append("Q" if arg.kind == "pointer" else str(DTYPES[arg.dtype].pack))
+        return codes + ["Q"] * self.hidden_pointers
 
 
 NO_LAUNCH = Launch("", [], 0, [])

@@ -1,7 +1,6 @@
 """Turns the choices of arch, op, dtype, module and manifest into the keys to look for."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from jitkern._base.environment import ADOPT
+from jitkern._base.errors import CompileError
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.tiers import Tiers
 from jitkern._compilers.process import CompilerProcess
@@ -17,13 +17,12 @@ from jitkern._cuda.devices import with_devices_read
 from jitkern._cuda.driver import can_load, gpu_names
 from jitkern._declare.declaration import families
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import discover
+from jitkern._declare.registry import choose, discover
 from jitkern._manifest.ecosystems import ecosystems, is_adopted
 from jitkern._manifest.findings import Finding, Gap, Note, Requirement, Spare, Wanted
 from jitkern._manifest.format import Manifest, read_manifest
 from jitkern._manifest.trust import vouched
 from jitkern._model.arch import KNOWN, OLDEST, arch_name, arch_names, listed_archs, parse_archs
-from jitkern._model.dtypes import parse_dtype
 from jitkern._model.entry import Entry
 from jitkern._model.key import NO_DTYPE, Key, digest
 from jitkern._storage.store import Store
@@ -52,8 +51,10 @@ def select_archs(
     if old := [arch for arch in listed_archs(specs) if arch not in archs]:
         tell(f"skipping {arch_names(old)}: older than sm_{OLDEST}")
     if others := [a for a in archs if a not in KNOWN and not store.has_arch(arch_name(a))]:
-        with CompilerProcess() as process:
-            taken = {*KNOWN, *(a for name in TOOLCHAINS for a in process.supported_archs(name))}
+        taken = set(KNOWN)
+        for name in filter(installed_version, TOOLCHAINS):
+            with CompilerProcess() as process, suppress(CompileError):
+                taken.update(process.probe(name))
         if unknown := [arch for arch in others if arch not in taken]:
             versions = [f"{name} {installed_version(name) or '(absent)'}" for name in TOOLCHAINS]
             raise ValueError(
@@ -92,11 +93,10 @@ def narrowed(
 ) -> list[T]:
     """The items of these ops and dtypes, as people type them. `facts` gives an item's two."""
     if ops:
-        chosen = _choose("op", _words(ops), sorted({facts(item)[0] for item in items}))
+        chosen = choose("op", ops, (facts(item)[0] for item in items))
         items = [item for item in items if facts(item)[0] in chosen]
     if dtypes:
-        words = [_dtype_name(word) for word in _words(dtypes)]
-        chosen = _choose("dtype", words, sorted({facts(item)[1] for item in items}))
+        chosen = choose("dtype", dtypes, (facts(item)[1] for item in items))
         items = [item for item in items if facts(item)[1] in {*chosen, NO_DTYPE}]
     return items
 
@@ -104,7 +104,7 @@ def narrowed(
 def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str]) -> list[_Item]:
     if ops:
         try:
-            chosen = _choose("op", _words(ops), sorted({kernel.op for kernel in kernels}))
+            chosen = choose("op", ops, (kernel.op for kernel in kernels))
         except ValueError as error:
             raise ValueError(f"{error}, or add --module or --manifest") from None
         kernels = [kernel for kernel in kernels if kernel.op in chosen]
@@ -195,26 +195,3 @@ def would_serve(wanted: Wanted, settings: Settings) -> Entry | None:
 def satisfies(entry: Entry, wanted: Wanted) -> bool:
     """A choice must be the recorded one."""
     return (wanted.metadata or {}).items() <= entry.metadata.items()
-
-
-def _words(values: Sequence[str]) -> list[str]:
-    return [word for value in values for word in re.findall(r"[^\s;,]+", value) or [""]]
-
-
-def _dtype_name(word: str) -> str:
-    with suppress(ValueError):
-        return parse_dtype(word)
-    return word
-
-
-def _choose(what: str, words: Sequence[str], choices: Sequence[str]) -> set[str]:
-    def plain(name: str) -> str:
-        return name.lower().replace("-", "_")
-
-    chosen = set()
-    for word in words:
-        matches = {choice for choice in choices if plain(choice) == plain(word)}
-        if not matches:
-            raise ValueError(f"unknown {what} {word!r:.120}; choose from {', '.join(choices)}")
-        chosen |= matches
-    return chosen

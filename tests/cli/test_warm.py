@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import jitkern
 from jitkern._cache.limits import default_jobs
 from tests.support.processes import cli, cli_json, finish, python, start
 from tests.support.project import entries, write
@@ -29,6 +30,24 @@ def test_warm_compiles_what_is_missing_and_check_compiles_nothing(project):
     assert cli_json(*warm, "--check") == counts(cached=4)
     assert len(project.compilers()) == 4
     finish(project.start_worker(JITKERN_STRICT=1))
+
+
+def test_a_functions_name_selects_its_kernels(tmp_path):
+    def missing(op, **options):
+        return jitkern.warm(90, op=op, check=True, **options).problems
+
+    forward, backward = "neighborhood_attention_3d", "neighborhood_attention_backward"
+    assert missing("NA3D") == missing([forward, backward])
+    assert missing("na3d", backward=False) == missing(forward)
+    assert missing("video-sparse-attn-3d", backward=False) == missing("block_sparse_attn")
+    assert {row["op"] for row in cli_json("explain", "na2d", "--arch", 80)} == {forward, backward}
+
+    rows = [{"op": op, "dtype": "bfloat16"} for op in (forward, "fused_pack_qkv")]
+    manifest = tmp_path / "kernels.json"
+    manifest.write_text(json.dumps({"jitkern_manifest": 3, "declared": rows}))
+    assert missing("na3d", manifest=manifest) == missing(forward, dtype="bf16")
+    with pytest.raises(ValueError, match=r"unknown op 'video_sparse_attn'; choose from .* na1d"):
+        missing("video_sparse_attn", manifest=manifest)
 
 
 def test_lists_of_archs_and_the_cache_dir_flag(jitkern_cache, project, tmp_path):

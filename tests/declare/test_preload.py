@@ -48,6 +48,12 @@ def test_what_cannot_be_loaded_is_warned_of(driver, fill, caplog):
     assert "warmed for sm_89" in caplog.messages[-1]
 
 
+def test_a_functions_name_stands_for_its_kernels(driver, jitkern_cache):
+    jitkern.configure(cache_dir=jitkern_cache.path)
+    assert jitkern.warm(90, op="ltx2_residual_add3").compiled == 1
+    assert (jitkern.preload("try_residual_add3_exact"), jitkern.preload("na3d")) == (1, 0)
+
+
 def test_mistakes_are_named(driver):
     with pytest.raises(ValueError, match=r"unknown op 'cuda:0'; choose from .*fused_pack_qkv"):
         jitkern.preload("cuda:0")

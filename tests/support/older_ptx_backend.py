@@ -6,9 +6,6 @@ import subprocess
 from pathlib import Path
 
 from jitkern._compilers.triton import backend as triton_backend
-from jitkern._compilers.triton.backend import SURE_ARCHS, prepare, supported_archs
-
-__all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 
 
 def build(key, tools):

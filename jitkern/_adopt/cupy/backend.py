@@ -5,19 +5,11 @@ from pathlib import Path
 
 from jitkern._adopt.cupy import keys  # noqa: F401 (messages need its kind)
 from jitkern._compilers.child import Binary
-from jitkern._compilers.nvrtc.backend import (
-    SURE_ARCHS,
-    compile_unit,
-    cuda_version,
-    prepare,
-    supported_archs,
-)
+from jitkern._compilers.nvrtc.backend import compile_unit, cuda_version
 from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import NO_LAUNCH
 from jitkern._model.key import Key
-
-__all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 
 
 def build(key: Key, tools: Tools) -> Binary:

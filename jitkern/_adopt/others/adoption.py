@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from jitkern._adopt._shared.patching import begin
+from jitkern._adopt._shared.uncached import report
 from jitkern._adopt.others import cudnn_attention, jiterator
-from jitkern._adopt.others.report import report
 from jitkern._base.origins import declaring_module
 
 # The function that compiles, and the variable that names its own cache.

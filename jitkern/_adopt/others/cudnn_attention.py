@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from jitkern._adopt._shared.patching import Patches
-from jitkern._adopt.others.report import report
+from jitkern._adopt._shared.uncached import report
 from jitkern._base.events import warn_once
 
 _OP = "_scaled_dot_product_cudnn_attention"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jitkern._adopt._shared.patching import Patches, can_write, use_temporary_folder
-from jitkern._adopt.others.report import report
+from jitkern._adopt._shared.uncached import report
 
 _VARIABLE = "PYTORCH_KERNEL_CACHE_PATH"
 _LOOK_SECONDS = 0.5

@@ -16,18 +16,8 @@ from jitkern._compilers.child import Binary
 from jitkern._compilers.ptx import parameter_sizes
 from jitkern._compilers.toolchain import Tools
 from jitkern._compilers.triton import LIBDEVICE_VARIABLE
-from jitkern._compilers.triton.backend import (
-    SURE_ARCHS,
-    binary,
-    compile_source,
-    prepare,
-    source_type,
-    supported_archs,
-    with_ptxas,
-)
+from jitkern._compilers.triton.backend import binary, compile_source, source_type, with_ptxas
 from jitkern._model.key import Key
-
-__all__ = ["SURE_ARCHS", "build", "prepare", "supported_archs"]
 
 
 def build(key: Key, tools: Tools) -> Binary:

@@ -29,6 +29,7 @@ from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import compile_key, get, look_up
 from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.recording import record
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key
 
@@ -145,9 +146,6 @@ def _gist(error: Exception) -> str:
 
 def record_row(section: str, row: Row, extraction: Extraction | None = None) -> None:
     if current_settings().record:
-        with importing:
-            from jitkern._manifest.recording import record
-
         sources = extraction.sources() if extraction else []
         names = {"sources": [source.name for source in sources]} if sources else {}
         record(section, row | names, sources)

@@ -15,7 +15,6 @@ from jitkern._cuda.launcher import Launcher
 from jitkern._cuda.unrolled import generate
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Entry
-from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 
 _SCALARS = {d.triton: name for name, d in DTYPES.items() if d.pack} | {"u1": "bool"}
@@ -64,7 +63,7 @@ def parameters(signature: Mapping[str, Any], metadata: Any, entry: Entry) -> tup
         add(f"a{index}", name, kind)
     # An entry counts a descriptor as one parameter, and the rest of it among the hidden ones.
     launch = entry.launch._replace(hidden_pointers=_SCRATCH_POINTERS)
-    codes = parameter_codes([arg for _, arg in leaves], launch)
+    codes = launch.parameter_codes([arg for _, arg in leaves])
     if [struct.calcsize(f"={code}") for code in codes] != entry.metadata["parameter_bytes"]:
         raise Unsupported("lays its parameters out in an unknown way")
     return leaves, entry._replace(launch=launch)

@@ -12,11 +12,11 @@ from jitkern._adopt.triton.compiling import record_row
 from jitkern._adopt.triton.extraction import Extraction, surprises_as_unreplayable
 from jitkern._adopt.triton.keys import tuning_key
 from jitkern._adopt.triton.recipe import spellings_of, target_arch
-from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import look_up
 from jitkern._cuda.driver import device_facts
 from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.recording import recorded_choice
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry
 from jitkern._model.key import canonical_json, digest
@@ -109,9 +109,6 @@ class Problem:
     def recorded_choice(self) -> Row | None:
         if not current_settings().record:
             return None
-        with importing:
-            from jitkern._manifest.recording import recorded_choice
-
         row, extraction = self.spellings[0]
         sources = [source.name for source in extraction.sources()]
         earlier = recorded_choice("autotuned", row | {"sources": sources})

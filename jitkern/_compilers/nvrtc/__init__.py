@@ -25,7 +25,7 @@ _PROBE = "#include <cuda/std/cstdint>\n__global__ void probe(__nv_bfloat16* x) {
 class Nvrtc(Toolchain):
     """An installed NVRTC. Its paths are wheels' metadata, or a toolkit's library and headers."""
 
-    name, probe = "nvrtc", ("probe.cu", {"threads": 1}, _PROBE)
+    name, backend, probe = "nvrtc", f"{__name__}.backend", ("probe.cu", {"threads": 1}, _PROBE)
 
     def __init__(
         self, cupy: Path, library: Path, runtime: Path, crt: Path | None, version: str

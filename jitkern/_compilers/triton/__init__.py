@@ -26,7 +26,7 @@ _PROBE = "import triton\n@triton.jit\ndef probe(x):\n    triton.language.store(x
 
 
 class Triton(Toolchain):
-    name, probe = "triton", ("probe.py", {}, _PROBE)
+    name, backend, probe = "triton", f"{__name__}.backend", ("probe.py", {}, _PROBE)
 
     def __init__(self, package: Path) -> None:
         self.home, self._programs = package.parent, package / "backends/nvidia/bin"

@@ -30,7 +30,6 @@ from jitkern._model.arch import KNOWN, OLDEST
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
 from jitkern._model.key import Key, Snapshot
-from jitkern._model.parameters import parameter_codes
 from jitkern._model.signature import Arg
 from jitkern._sources.python_inputs import Slice
 
@@ -110,7 +109,7 @@ def binary(kernel: Any, key: Key, visible: int | None = None) -> Binary:
     """Read Triton's output. `visible` counts the parameters if the key declares none."""
     ptx, launch = kernel.asm["ptx"], _launch(kernel.metadata)
     if visible is None:
-        visible = len(parameter_codes(key.args, launch))
+        visible = len(launch.parameter_codes(key.args))
     hidden = max(len(parameter_sizes(ptx, launch.symbol)) - visible, 0)
     launch = launch._replace(hidden_pointers=hidden)
     return Binary(kernel.asm["cubin"], ptx, get_ptxas(key.arch).version, launch)

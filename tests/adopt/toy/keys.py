@@ -7,7 +7,7 @@ from jitkern._model.kinds import Kind
 
 
 class Cc(Toolchain):
-    name = "cc"
+    name, backend = "cc", f"{__package__}.backend"
 
     @classmethod
     def find(cls):
