@@ -7,6 +7,7 @@ from jitkern._builtin.candidates import block_sparse_candidates
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
+from jitkern._model.arch import OLDEST_WITH_FP8, limits_of
 from jitkern._model.signature import TensorMap
 
 FOLDER = SOURCES / "block_sparse"
@@ -16,7 +17,6 @@ COARSE_TILE = 64
 SURVEY_ROWS = 128
 SAMPLE_CHANNELS = 16
 STATISTICS = 4  # rows of them for each head, as block_quantise.py lists
-OLDEST_WITH_FP8 = 89
 TOKEN_AXES = ("batch", "head", "token")
 
 families[OP] = Family(traits=["DIM"], revision=3)
@@ -46,7 +46,7 @@ _ATTENTION = {
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
-    roomy = values["DIM"] == 64 or values["arch"] in (80, 90, 100, 103)
+    roomy = values["DIM"] == 64 or limits_of(values["arch"]).shared_bytes > 99 << 10
     return {"num_warps": values["QUERIES"] // 16, "num_stages": 3 if roomy else 2}
 
 
@@ -105,11 +105,7 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         OP,
         source=FOLDER / file,
         entry="block_sparse::block_sparse_attention",
-        args={
-            **_ATTENTION,
-            **SCHEDULE,
-            **keys,
-        },
+        args={**_ATTENTION, **SCHEDULE, **keys},
         dtypes=ATTENTION_DTYPES,
         tiles=[{"KEYS": 128}],
         constants={"DIM": DIMS},

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-Config = dict[str, int | None]
+from jitkern._model.arch import limits_of
 
-_ASYNCHRONOUS = (90, 100, 103)  # the archs whose matmuls read shared memory while more is loaded
+Config = dict[str, int | None]
 
 # For each default box of 64 keys: one of 32, one of 128, and another of 64.
 _BOXES = {
@@ -26,11 +26,6 @@ class _Shape(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-
-
-def most_shared_bytes(arch: int) -> int:
-    """What a block may have. An arch that is new to us is taken to have the least."""
-    return 1024 * (227 if arch in _ASYNCHRONOUS else 163 if arch in (80, 87) else 99)
 
 
 def block_sparse_candidates(values: dict[str, Any]) -> Iterator[Config]:
@@ -60,11 +55,11 @@ def _configs(
     shapes: Iterable[_Shape], sides: list[str], most_queries: int, size: int, values: dict[str, Any]
 ) -> Iterator[Config]:
     """Those that fit the arch, for elements of `size` bytes."""
-    arch, row_bytes = values["arch"], values["DIM"] * size
+    limits, row_bytes = limits_of(values["arch"]), values["DIM"] * size
     for queries, keys, warps, stages, registers in shapes:
-        buffers = stages if arch in _ASYNCHRONOUS else max(stages - 1, 1)  # of K and V each
+        buffers = stages if limits.has_async_mma else max(stages - 1, 1)  # of K and V each
         shared_bytes = (queries + 2 * buffers * math.prod(keys)) * row_bytes
-        if queries <= most_queries and shared_bytes <= most_shared_bytes(arch):
+        if queries <= most_queries and shared_bytes <= limits.shared_bytes:
             tile = {"QUERIES": queries, **dict(zip(sides, keys, strict=True))}
             config: Config = {name: n for name, n in tile.items() if n != values[name]}
             yield config | {"num_warps": warps, "num_stages": stages, "maxnreg": registers}

@@ -17,6 +17,7 @@ from jitkern._builtin.common import (
 )
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
+from jitkern._model.arch import limits_of
 from jitkern._model.signature import TensorMap
 
 _FOLDER = SOURCES / "neighborhood"
@@ -46,7 +47,6 @@ COLUMN_KV_TILES = {
     128: (_ANY,),
 }
 
-_HOPPER_SHARED_BYTES = 227 * 1024
 _METADATA_BYTES = 2944  # what the general kernel keeps beside its buffers
 _QUEUE_BYTES = 256  # the column kernel's queue of work tiles
 
@@ -65,7 +65,7 @@ def column_block(kv_tile: KvTile, dim: int) -> Block:
     keys = kv_tile.height * kv_tile.width
     kv_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
     fixed_bytes, stage_bytes = consumers * 64 * dim * 2 + _QUEUE_BYTES, kv_rows * dim * 2 + 16
-    stages = (_HOPPER_SHARED_BYTES - fixed_bytes) // stage_bytes
+    stages = (limits_of(90).shared_bytes - fixed_bytes) // stage_bytes
     return Block(consumers, stages, kv_rows, fixed_bytes + stages * stage_bytes)
 
 

@@ -2,23 +2,40 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
-OLDEST = 80
-KNOWN = (80, 86, 89, 90, 100, 103, 120, 121)
 
-_FAMILIES = {
-    "kepler": (35,),
-    "maxwell": (50, 52),
-    "pascal": (60, 61),
-    "volta": (70,),
-    "turing": (75,),
-    "ampere": (80, 86),
-    "ada": (89,),
-    "hopper": (90,),
-    "blackwell": (100, 103, 120, 121),
+class Limits(NamedTuple):
+    """The defaults are the least, which an arch that is new to us is taken to have."""
+
+    family: str = ""
+    shared_bytes: int = 99 << 10  # of one block
+    has_async_mma: bool = False  # whether matmuls read shared memory while more is loaded
+
+
+ARCHS = {
+    35: Limits("kepler"),
+    **dict.fromkeys((50, 52), Limits("maxwell")),
+    **dict.fromkeys((60, 61), Limits("pascal")),
+    70: Limits("volta"),
+    75: Limits("turing"),
+    80: Limits("ampere", 163 << 10),
+    86: Limits("ampere"),
+    87: Limits("", 163 << 10),  # which torch's "Ampere" leaves out
+    89: Limits("ada"),
+    90: Limits("hopper", 227 << 10, has_async_mma=True),
+    **dict.fromkeys((100, 103), Limits("blackwell", 227 << 10, has_async_mma=True)),
+    **dict.fromkeys((120, 121), Limits("blackwell")),
 }
+OLDEST, OLDEST_WITH_FP8 = 80, 89
+KNOWN = tuple(arch for arch, limits in ARCHS.items() if arch >= OLDEST and limits.family)
+
 _SPELLING = r"(?:(?:sm|compute)[_-]?)?([1-9][0-9]?)\.?([0-9])[af]?(?:\+ptx|-real|-virtual)?"
 _NAMES = {f"sm_{arch}": arch for arch in KNOWN}
+
+
+def limits_of(arch: int) -> Limits:
+    return ARCHS.get(arch, Limits())
 
 
 def arch_name(arch: int) -> str:
@@ -49,7 +66,8 @@ def listed_archs(specs: Iterable[object]) -> list[int]:
     archs: list[int] = []
     for spec in specs:
         for word in re.findall(r"[^\s;,]+", str(spec)) or [""]:
-            archs += _FAMILIES.get(word.lower().removesuffix("+ptx")) or [_number(word)]
+            name = word.lower().removesuffix("+ptx") or None
+            archs += [n for n, limits in ARCHS.items() if limits.family == name] or [_number(word)]
     return list(dict.fromkeys(archs))
 
 

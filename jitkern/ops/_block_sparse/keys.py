@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
-from jitkern._model.arch import arch_name
+from jitkern._model.arch import OLDEST_WITH_FP8, arch_name
 from jitkern.ops._block_sparse.launch import Keys, as_int32
 from jitkern.ops._block_sparse.pooling import pool
 from jitkern.ops._shared.checks import needs_gradient
@@ -57,10 +57,10 @@ def pool_keys(
         k, v = (x if copy is None else copy for x, copy in zip((k, v), copies, strict=True))
         return Keys(k, v, sizes), key_means, value_means
 
-    if plan.arch < kernels.OLDEST_WITH_FP8:
+    if plan.arch < OLDEST_WITH_FP8:
         raise ValueError(
             f'precision="8bit" needs FP8, which {arch_name(plan.arch)} lacks; it comes with '
-            f"{arch_name(kernels.OLDEST_WITH_FP8)}"
+            f"{arch_name(OLDEST_WITH_FP8)}"
         )
     statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
     plan.launch(
