@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jitkern._builtin.candidates import block_sparse_candidates
-from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 from jitkern._model.arch import OLDEST_WITH_FP8, limits_of
@@ -25,23 +25,10 @@ HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the 
 _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
 
 
-def token_strides(*tensors: str) -> dict[str, str]:
-    return {f"{x}_{axis}": "i64:8" for x in tensors for axis in TOKEN_AXES}
-
-
-def ints(*names: str) -> dict[str, str]:
-    return dict.fromkeys(names, "i32")
-
-
-_ATTENTION = {
-    **dict.fromkeys(("q", "gate", "out", "fine"), "*T:16"),
-    **dict.fromkeys(("lse", "coarse"), "*f32:16"),
-    "tokens": "*i32",
-    **ints("has_fine", "has_lse", "has_coarse", "has_gate", "has_tokens"),
-    **ints("heads", "key_heads", "query_rows", "block_size"),
-    "scale": "f32",
-    **token_strides("q", "gate", "out"),
-}
+_ATTENTION = typed(
+    "*T:16 q gate out fine; *f32:16 lse coarse; *i32 tokens; i32 has_fine has_lse has_coarse "
+    "has_gate has_tokens heads key_heads query_rows block_size; f32 scale"
+) | per_axis("q gate out", TOKEN_AXES)
 
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +37,7 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     return {"num_warps": values["QUERIES"] // 16, "num_stages": 3 if roomy else 2}
 
 
-_BYTES = {"k": "*i8:16", "v": "*fp8e4nv:16"}
-_SCALES = dict.fromkeys(("key_scales", "statistics"), "*f32:16")
+_BYTES, _SCALES = typed("*i8:16 k; *fp8e4nv:16 v"), typed("*f32:16 key_scales statistics")
 
 
 def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
@@ -60,13 +46,8 @@ def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
         source=FOLDER / "block_sparse.py",
         entry="block_sparse_attention",
         args={
-            **_ATTENTION,
-            **keys,
-            **dict.fromkeys(token_strides("k", "v"), f"i64:{128 // bits}"),
-            **_SCALES,
-            **dict.fromkeys(("pieces", "piece_counts"), "*i32"),
-            **dict.fromkeys(("pieces_batch", "pieces_head"), "i64"),
-            "capacity": "i32",
+            **_ATTENTION | keys | per_axis("k v", TOKEN_AXES, f"i64:{128 // bits}") | _SCALES,
+            **typed("*i32 pieces piece_counts; i64 pieces_batch pieces_head; i32 capacity"),
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
@@ -77,19 +58,14 @@ def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
     )
 
 
-PORTABLE = _portable(16, dict.fromkeys("kv", "*T:16"), "sm_80+")
+PORTABLE = _portable(16, typed("*T:16 k v"), "sm_80+")
 PORTABLE_8BIT = _portable(8, _BYTES, _WITH_FP8)
 
 
-SCHEDULE = {
-    **dict.fromkeys(("chosen", "order", "split_votes", "pace_votes"), "*i32"),
-    **ints("choices_batch", "choices_head", "has_order"),
-    "sizes": "*i32",
-    **ints("key_blocks", "batch_size"),
-    **dict.fromkeys(("counters", "semaphores"), "*i32"),
-    "partials": "*f32:16",
-    "band": "i32",
-}
+SCHEDULE = typed(
+    "*i32 chosen order split_votes pace_votes; i32 choices_batch choices_head has_order; "
+    "*i32 sizes; i32 key_blocks batch_size; *i32 counters semaphores; *f32:16 partials; i32 band"
+)
 
 
 def piece_maps(*tensors: str) -> dict[str, TensorMap]:
@@ -122,51 +98,37 @@ SURVEY = Kernel(
     OP,
     source=FOLDER / "block_survey_sm90.py",
     entry="survey_choices",
-    args={
-        **dict.fromkeys(("chosen", "order", "split_votes", "pace_votes", "sizes"), "*i32"),
-        **ints("sizes_step", "has_order", "query_blocks", "key_blocks", "block_size"),
-        **ints("whole_keys", "paced_keys", "split_keys", "least_keys", "most_splits"),
-    },
+    args=typed(
+        "*i32 chosen order split_votes pace_votes sizes; i32 sizes_step has_order query_blocks "
+        "key_blocks block_size whole_keys paced_keys split_keys least_keys most_splits"
+    ),
     tiles=[{"ROWS": SURVEY_ROWS}],
     archs="sm_90",
     options={"num_warps": 8},
 )
 
 
-def _by_rows(file: str, entry: str, args: dict[str, str], width: int = 256) -> Kernel:
+def _by_rows(entry: str, args: str, width: int = 256, file: str = "block_choices.py") -> Kernel:
     """A kernel in which one warp takes each row of a block map."""
-    tiles, options = [{"WIDTH": width}], {"num_warps": 1}
-    return Kernel(OP, source=FOLDER / file, entry=entry, args=args, tiles=tiles, options=options)
+    tiles, options, source = [{"WIDTH": width}], {"num_warps": 1}, FOLDER / file
+    return Kernel(OP, source=source, entry=entry, args=typed(args), tiles=tiles, options=options)
 
 
-_MAP = {
-    "block_map": "*u8",
-    **ints("heads", "query_blocks", "key_blocks"),
-    **dict.fromkeys(("map_batch", "map_head", "map_query"), "i64"),
-}
-_LISTS = {**dict.fromkeys(("bits", "lists", "counts"), "*i32"), **ints("list_length", "key_blocks")}
-_PIECES = {
-    **dict.fromkeys(("pieces", "piece_counts", "sizes"), "*i32"),
-    **ints("capacity", "block_size"),
-}
-_CHOICES = "block_choices.py"
+_MAP = "*u8 block_map; i32 heads query_blocks key_blocks; i64 map_batch map_head map_query"
+_LISTS = "*i32 bits lists counts; i32 list_length key_blocks"
+_PIECES = "*i32 pieces piece_counts sizes; i32 capacity block_size"
 
-MAP_TO_LISTS = _by_rows(_CHOICES, "map_to_lists", {"lists": "*i32", "counts": "*i32", **_MAP})
-MAP_TO_BITS = _by_rows(_CHOICES, "map_to_bits", {"bits": "*i32", **_MAP})
-MAP_TO_PIECES = _by_rows(_CHOICES, "map_to_pieces", {**_PIECES, **_MAP}, width=128)
-LISTS_TO_BITS = _by_rows(_CHOICES, "lists_to_bits", _LISTS)
-LISTS_TO_PIECES = _by_rows(_CHOICES, "lists_to_pieces", {**_PIECES, **_LISTS}, width=128)
+MAP_TO_LISTS = _by_rows("map_to_lists", f"*i32 lists counts; {_MAP}")
+MAP_TO_BITS = _by_rows("map_to_bits", f"*i32 bits; {_MAP}")
+MAP_TO_PIECES = _by_rows("map_to_pieces", f"{_PIECES}; {_MAP}", width=128)
+LISTS_TO_BITS = _by_rows("lists_to_bits", _LISTS)
+LISTS_TO_PIECES = _by_rows("lists_to_pieces", f"{_PIECES}; {_LISTS}", width=128)
 TOP_BLOCKS = _by_rows(
-    "video_sparse.py",
     "top_blocks",
-    {
-        "ranks": "*i32:16",
-        **dict.fromkeys(("lists", "counts"), "*i32"),
-        **ints("query_blocks", "key_blocks"),
-        "rank_stride": "i32:16",
-        **ints("list_length", "prefix", "topk"),
-    },
+    "*i32:16 ranks; *i32 lists counts; i32 query_blocks key_blocks; i32:16 rank_stride; "
+    "i32 list_length prefix topk",
     width=512,
+    file="video_sparse.py",
 )
 
 
@@ -175,15 +137,11 @@ def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
         OP,
         source=FOLDER / "video_sparse.py",
         entry="pool_blocks",
-        args={
-            "x": "*T:16",
-            "means": "*MEAN:16",
-            **dict.fromkeys(("sizes", "tokens"), "*i32"),
-            "tiled": tiled,
-            **_SCALES,
-            **ints("has_tokens", "has_tiled", "is_second_try", "heads", "blocks", "block_size"),
-            **token_strides("x"),
-        },
+        args=typed(
+            f"*T:16 x; *MEAN:16 means; *i32 sizes tokens; {tiled} tiled; *f32:16 key_scales "
+            "statistics; i32 has_tokens has_tiled is_second_try heads blocks block_size; "
+            "i64:8 x_batch x_head x_token"
+        ),
         dtypes=ATTENTION_DTYPES,
         tiles=[{"ROWS": 64}],
         constants={"DIM": DIMS},
@@ -204,13 +162,10 @@ SAMPLE = Kernel(
     OP,
     source=FOLDER / "block_quantise.py",
     entry="sample_statistics",
-    args={
-        **dict.fromkeys("kv", "*T:16"),
-        "statistics": "*f32:16",
-        **dict.fromkeys(("sizes", "tokens"), "*i32"),
-        **ints("has_tokens", "heads", "blocks", "block_size"),
-        **token_strides("k", "v"),
-    },
+    args=typed(
+        "*T:16 k v; *f32:16 statistics; *i32 sizes tokens; i32 has_tokens heads blocks block_size; "
+        "i64:8 k_batch k_head k_token v_batch v_head v_token"
+    ),
     dtypes=ATTENTION_DTYPES,
     tiles=[{"SAMPLES": 256, "CHANNELS": SAMPLE_CHANNELS}],
     constants={"DIM": DIMS},
@@ -222,14 +177,10 @@ COARSE = Kernel(
     OP,
     source=FOLDER / "video_sparse.py",
     entry="coarse_attention",
-    args={
-        **dict.fromkeys("qkv", "*T:16"),
-        **dict.fromkeys(("coarse", "lse"), "*f32:16"),
-        "ranks": "*i32:16",
-        **ints("heads_per_key", "query_blocks", "key_blocks"),
-        "rank_stride": "i32:16",
-        "scale": "f32",
-    },
+    args=typed(
+        "*T:16 q k v; *f32:16 coarse lse; *i32:16 ranks; i32 heads_per_key query_blocks "
+        "key_blocks; i32:16 rank_stride; f32 scale"
+    ),
     dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": COARSE_TILE, "KEYS": COARSE_TILE}],
     constants={"DIM": DIMS},

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from jitkern._builtin.block_sparse import (
-    FOLDER,
-    HOPPER_SHARED_BYTES,
-    SCHEDULE,
-    ints,
-    piece_maps,
-    token_strides,
+from jitkern._builtin import block_sparse as forward
+from jitkern._builtin.block_sparse import FOLDER, SCHEDULE, TOKEN_AXES, piece_maps
+from jitkern._builtin.common import (
+    ATTENTION_DTYPES,
+    BACKWARD_HELPERS,
+    DIMS,
+    HOPPER_HEADERS,
+    per_axis,
+    typed,
 )
-from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, DIMS, HOPPER_HEADERS
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 
@@ -36,40 +37,29 @@ def _with_heads(entry: str, args: dict[str, str], **more: Any) -> Kernel:
 
 PREPARE = _with_heads(
     "prepare_queries",
-    {
-        **dict.fromkeys(("row_lse", "row_delta"), "*f32"),
-        "slice_sizes": "*i32",
-        **dict.fromkeys(("tiled", "d_out", "out"), "*T:16"),
-        **dict.fromkeys(("lse", "d_lse"), "*f32"),
-        **dict.fromkeys(("sizes", "tokens"), "*i32"),
-        **ints("has_d_lse", "has_sizes", "has_tokens"),
-        **ints("heads", "slices", "block_size", "last_multiple"),
-        **token_strides("d_out", "out"),
-    },
+    typed(
+        "*f32 row_lse row_delta; *i32 slice_sizes; *T:16 tiled d_out out; *f32 lse d_lse; *i32 "
+        "sizes tokens; i32 has_d_lse has_sizes has_tokens heads slices block_size last_multiple"
+    )
+    | per_axis("d_out out", TOKEN_AXES),
 )
 SPLIT_COARSE = _with_heads(
     "split_coarse_term",
-    {
-        **dict.fromkeys(("d_gate", "d_coarse"), "*T:16"),
-        **dict.fromkeys(("delta", "lse"), "*f32"),
-        **dict.fromkeys(("d_out", "gate"), "*T:16"),
-        "coarse": "*f32:16",
-        **dict.fromkeys(("sizes", "tokens"), "*i32"),
-        **ints("has_gate", "has_tokens", "heads", "blocks", "block_size"),
-        **token_strides("d_out", "gate", "d"),
-    },
+    typed(
+        "*T:16 d_gate d_coarse; *f32 delta lse; *T:16 d_out gate; *f32:16 coarse; "
+        "*i32 sizes tokens; i32 has_gate has_tokens heads blocks block_size"
+    )
+    | per_axis("d_out gate d", TOKEN_AXES),
 )
 
 LINK = Kernel(
     OP,
     source=FOLDER / "block_links.py",
     entry="link_slices",
-    args={
-        **dict.fromkeys(("by_query", "by_key", "key_sizes"), "*i32"),
-        **dict.fromkeys(("chosen", "query_sizes", "sizes"), "*i32"),
-        **ints("heads", "query_slices", "key_slices", "block_size"),
-        **dict.fromkeys(("chosen_batch", "chosen_head"), "i64"),
-    },
+    args=typed(
+        "*i32 by_query by_key key_sizes chosen query_sizes sizes; "
+        "i32 heads query_slices key_slices block_size; i64 chosen_batch chosen_head"
+    ),
     tiles=[{"WORDS": LINK_WORDS}],
     options={"num_warps": 4},
 )
@@ -77,12 +67,9 @@ LIST_LINKS = Kernel(
     OP,
     source=FOLDER / "block_links.py",
     entry="list_links",
-    args={
-        "entries": "*i32",
-        **dict.fromkeys(("spans", "taken"), "*i64"),
-        **dict.fromkeys(("links", "sizes"), "*i32"),
-        **ints("own_slices", "other_slices", "sizes_step"),
-    },
+    args=typed(
+        "*i32 entries; *i64 spans taken; *i32 links sizes; i32 own_slices other_slices sizes_step"
+    ),
     tiles=[{"WORDS": 8}],
     options={"num_warps": 1},
 )
@@ -90,35 +77,24 @@ PACK_SLICES = Kernel(
     OP,
     source=FOLDER / "block_packing_sm90.py",
     entry="pack_slices",
-    args={
-        **dict.fromkeys(("quarters", "joint_links", "links", "sizes"), "*i32"),
-        **ints("sizes_step", "slices", "words", "per_block"),
-    },
+    args=typed("*i32 quarters joint_links links sizes; i32 sizes_step slices words per_block"),
     tiles=[{"ROWS": PACK_ROWS}],
     archs="sm_90",
     options={"num_warps": 8},
 )
 
-_OWN = {
-    **dict.fromkeys(("own_qk", "own_ov", "d_qk", "d_v", "d_qk_means", "d_v_means"), "*T:16"),
-    **dict.fromkeys(("lse", "delta"), "*f32:16"),
-    **dict.fromkeys(("own_sizes", "block_sizes", "tokens"), "*i32"),
-    **ints("has_means", "has_tokens", "heads", "own_heads", "other_heads"),
-    **ints("own_slices", "block_size", "own_sizes_step"),
-    "scale": "f32",
-    **token_strides("own_qk", "own_ov", "d"),
-}
+_OWN = typed(
+    "*T:16 own_qk own_ov d_qk d_v d_qk_means d_v_means; *f32:16 lse delta; "
+    "*i32 own_sizes block_sizes tokens; i32 has_means has_tokens heads own_heads other_heads "
+    "own_slices block_size own_sizes_step; f32 scale"
+) | per_axis("own_qk own_ov d", TOKEN_AXES)
 _SIDES = {"DIM": DIMS, "FOR_KEYS": [False, True]}
 
 PORTABLE = _with_heads(
     "block_sparse_backward",
     {
-        **_OWN,
-        **dict.fromkeys(("qk", "ov"), "*T:16"),
-        **token_strides("qk", "ov"),
-        "entries": "*i32",
-        "spans": "*i64",
-        **ints("has_links", "own_rows", "other_rows"),
+        **_OWN | typed("*T:16 qk ov") | per_axis("qk ov", TOKEN_AXES),
+        **typed("*i32 entries; *i64 spans; i32 has_links own_rows other_rows"),
     },
     constants=_SIDES | {"STEP": [32]},
     options={"num_warps": 4, "num_stages": 2},
@@ -134,5 +110,5 @@ HOPPER = Kernel(
     constants=_SIDES,
     archs="sm_90",
     include_dirs=[HOPPER_HEADERS],
-    options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},
+    options={"threads": 384, "shared_bytes": forward.HOPPER_SHARED_BYTES},
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.common import HOPPER_HEADERS, RASTER_AXES, SOURCES
+from jitkern._builtin.common import HOPPER_HEADERS, RASTER_AXES, SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 from jitkern._model.signature import TensorMap
@@ -35,14 +35,11 @@ QK_NORM_ROPE = Kernel(
     "ltx2_qk_norm_rope",
     source=_FOLDER / "ltx2_qk_rope.py",
     entry="qk_norm_rope",
-    args={
-        **dict.fromkeys(("q", "k", "q_weight", "k_weight"), "*T:16"),
-        "cos_sin": "*f32:16",
-        **dict.fromkeys(("q_out", "k_out"), "*T:16"),
-        **dict.fromkeys(("eps", "query_scale"), "f32"),
-        **dict.fromkeys(("frames", "height", "width", "heads", "h_channel", "w_channel"), "i32"),
-        **{f"{x}_{axis}": "i64:8" for x in "qk" for axis in RASTER_AXES},
-    },
+    args=typed(
+        "*T:16 q k q_weight k_weight; *f32:16 cos_sin; *T:16 q_out k_out; f32 eps query_scale; "
+        "i32 frames height width heads h_channel w_channel"
+    )
+    | per_axis("q k", RASTER_AXES),
     dtypes=_BF16,
     tiles=[{"ROWS": QK_ROWS}],
     options=_EXACT,
@@ -52,13 +49,10 @@ RESIDUAL_NORM = Kernel(
     "ltx2_residual_norm",
     source=_FOLDER / "ltx2_residual.py",
     entry="residual_norm",
-    args={
-        **dict.fromkeys(("x", "a", "b", "weight", "scale", "shift", "out"), "*T:16"),
-        "eps": "f32",
-        **dict.fromkeys(("has_b", "rows"), "i32"),
-        **{f"{x}_{axis}": "i64:8" for x in "xab" for axis in ("batch", "row")},
-        **dict.fromkeys(("scale_batch", "shift_batch"), "i64:8"),
-    },
+    args=typed(
+        "*T:16 x a b weight scale shift out; f32 eps; i32 has_b rows; "
+        "i64:8 x_batch x_row a_batch a_row b_batch b_row scale_batch shift_batch"
+    ),
     dtypes=_BF16,
     tiles=[{"ROWS": NORM_ROWS}],
     options=_EXACT,
@@ -68,13 +62,9 @@ RESIDUAL_ADD3 = Kernel(
     "ltx2_residual_add3",
     source=_FOLDER / "ltx2_residual.py",
     entry="residual_add3",
-    args={
-        **dict.fromkeys(("x", "a", "b", "c", "out"), "*T:16"),
-        "whole": "i64:8",
-        "leftover": "i32",
-        "width": "i32:8",
-        **{f"{x}_row": "i64:8" for x in "xabc"},
-    },
+    args=typed(
+        "*T:16 x a b c out; i64:8 whole; i32 leftover; i32:8 width; i64:8 x_row a_row b_row c_row"
+    ),
     dtypes=_BF16,
     tiles=[{"ROWS": ADD3_ROWS}],
     options=_EXACT,
@@ -84,7 +74,7 @@ SILU_MULTIPLY = Kernel(
     "ltx2_swiglu",
     source=_FOLDER / "ltx2_activation.py",
     entry="silu_multiply",
-    args={"gate": "*T:16", "up": "*T:16", "count": "i64:4"},
+    args=typed("*T:16 gate up; i64:4 count"),
     dtypes=_BF16,
     tiles=[{"BLOCK": ACTIVATION_BLOCK}],
     options=_EXACT,
@@ -94,13 +84,8 @@ HOPPER_SWIGLU = Kernel(
     "ltx2_swiglu",
     source=_FOLDER / "ltx2_swiglu_sm90.cu",
     entry="swiglu::swiglu",
-    args={
-        **dict.fromkeys(("x", "gate", "up", "down"), _PANELS),
-        "out": "*T:16",
-        "out_batch": "i64:8",
-        **dict.fromkeys(("tiles", "tiles_per_batch"), "i32"),
-        "counter": "*i32",
-    },
+    args=dict.fromkeys(("x", "gate", "up", "down"), _PANELS)
+    | typed("*T:16 out; i64:8 out_batch; i32 tiles tiles_per_batch; *i32 counter"),
     dtypes=_BF16,
     tiles=[{"ROWS": SWIGLU_ROWS}],
     archs="sm_90",

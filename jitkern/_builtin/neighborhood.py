@@ -14,6 +14,8 @@ from jitkern._builtin.common import (
     RASTER_AXES,
     SOURCES,
     ceil_div,
+    per_axis,
+    typed,
 )
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
@@ -93,19 +95,16 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     return {"num_warps": 4, "num_stages": 3 if small else 2}
 
 
-_TENSORS = dict.fromkeys(("q", "k", "v", "out"), "*T:16")
-_SCHEDULER = {"work_tiles": "i32", "counter": "*i32"}
 TILED_AXES = ("batch", "row", "head")
 SIZES = ("frames", "height", "width", "window_t", "window_h", "window_w", "heads")
 AXIS_FIELDS = ("length", "window", "stride", "dilation", "causal", "tile", "tiles")
 
+AXIS_ARGS = {f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS}
+
 _SOURCES = ("q", "k", "v", "more_k", "more_v")
 _GENERAL_ARGS = {
-    "out": "*T:16",
-    "lse": "*f32",
-    **{f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS},
-    **dict.fromkeys(("heads", "heads_per_key", "additional", "has_lse"), "i32"),
-    "scale": "f32",
+    **typed("*T:16 out; *f32 lse") | AXIS_ARGS,
+    **typed("i32 heads heads_per_key additional has_lse; f32 scale"),
 }
 
 
@@ -116,11 +115,8 @@ def _portable(op: str, tiled: bool) -> Kernel:
         source=_FOLDER / "neighborhood.py",
         entry="neighborhood_attention",
         args={
-            **dict.fromkeys(_SOURCES, "*T:16"),
-            **_GENERAL_ARGS,
-            **dict.fromkeys(("per_row", "per_frame"), "i32"),
-            **{f"{x}_{axis}": "i64:8" for x in "qkv" for axis in RASTER_AXES},
-            **{f"more_{x}_{axis}": "i64:8" for x in "kv" for axis in TILED_AXES},
+            **dict.fromkeys(_SOURCES, "*T:16") | _GENERAL_ARGS | typed("i32 per_row per_frame"),
+            **per_axis("q k v", RASTER_AXES) | per_axis("more_k more_v", TILED_AXES),
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in boxes],
@@ -142,12 +138,8 @@ def _column(
         source=_FOLDER / f"neighborhood_{layout}_sm90.cu",
         entry=f"neighborhood::neighborhood_{layout}",
         args={
-            **_TENSORS,
-            **dict.fromkeys(SIZES, "i32"),
-            "scale": "f32",
-            "tiles_per_run": "i32",
-            **_SCHEDULER,
-            **args,
+            **typed("*T:16 q k v out") | dict.fromkeys(SIZES, "i32"),
+            **typed("f32 scale; i32 tiles_per_run work_tiles; *i32 counter") | args,
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_KV_TILES[64]],
@@ -174,11 +166,8 @@ HOPPER_GENERAL = Kernel(
     args={
         # A plan gives each map its own box.
         **dict.fromkeys(_SOURCES, TensorMap("T", (1, 1, 1, "KEYS", 32), swizzle=64)),
-        **_GENERAL_ARGS,
-        **dict.fromkeys(("box_t", "box_h", "box_w"), "i32"),
-        **_SCHEDULER,
-        **{f"{x}_{axis}": "i32:8" for x in "qkv" for axis in RASTER_AXES[1:]},
-        **dict.fromkeys(("more_k_head", "more_v_head"), "i32:8"),
+        **_GENERAL_ARGS | typed("i32 box_t box_h box_w work_tiles; *i32 counter"),
+        **per_axis("q k v", RASTER_AXES[1:], "i32:8") | typed("i32:8 more_k_head more_v_head"),
     },
     dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": queries, "KEYS": HOPPER_KEYS} for queries in (64, 128)],
@@ -194,8 +183,7 @@ HOPPER_RASTER = _column(
     {"DIM": [64], "SQUARE_PATCH": [True]},
     {
         **dict.fromkeys("kv", TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)),
-        **{f"q_{axis}": "i64:8" for axis in RASTER_AXES},
-        **dict.fromkeys(("k_head", "v_head"), "i32:8"),
+        **per_axis("q", RASTER_AXES) | typed("i32:8 k_head v_head"),
     },
 )
 HOPPER_TILED = _column(
@@ -208,21 +196,11 @@ HOPPER_TILED = _column(
 MERGE = Kernel(
     "merge_attentions",
     source=_FOLDER / "merge.py",
-    args={
-        **{
-            f"{name}{i}": kind
-            for i in range(MERGE_PARTS)
-            for name, kind in (("part", "*T:16"), ("lse", "*f32"))
-        },
-        "earlier": "*f32:16",
-        "earlier_lse": "*f32",
-        "out": "*T:16",
-        "wide_out": "*f32:16",
-        "lse": "*f32",
-        **dict.fromkeys(("parts", "has_earlier", "is_last"), "i32"),
-        "chunks": "i64",
-        "chunks_per_row": "i32",
-    },
+    args=typed("; ".join(f"*T:16 part{i}; *f32 lse{i}" for i in range(MERGE_PARTS)))
+    | typed(
+        "*f32:16 earlier; *f32 earlier_lse; *T:16 out; *f32:16 wide_out; *f32 lse; "
+        "i32 parts has_earlier is_last; i64 chunks; i32 chunks_per_row"
+    ),
     dtypes=(*ATTENTION_DTYPES, "float32"),
     tiles=[{"CHUNKS": MERGE_CHUNKS}],
     options={"num_warps": 4},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.common import SOURCES
+from jitkern._builtin.common import SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 
@@ -24,14 +24,11 @@ _SHARED: dict[str, Any] = {
 
 PACK = Kernel(
     "fused_pack_qkv",
-    args={
-        **dict.fromkeys(("q", "k", "v"), "*T"),
-        **dict.fromkeys(("q_out", "k_out", "v_out"), "*T:16"),
-        "indices": "*INDEX",
-        "total_units": "i64",
-        **dict.fromkeys(("row_units", "head_units", "seqlen", "source_rows"), "i32"),
-        **{f"{x}_{axis}": "i64" for x in "qkv" for axis in ("batch", "token", "head")},
-    },
+    args=typed(
+        "*T q k v; *T:16 q_out k_out v_out; *INDEX indices; i64 total_units; "
+        "i32 row_units head_units seqlen source_rows"
+    )
+    | per_axis("q k v", ("batch", "token", "head"), "i64"),
     tiles=[{"BLOCK": PACK_BLOCK}],
     options={"num_warps": 8},
     **_SHARED,
@@ -39,14 +36,10 @@ PACK = Kernel(
 
 SCATTER = Kernel(
     "fused_scatter_to_padded",
-    args={
-        "packed": "*T",
-        "out": "*T:16",
-        "inverse": "*INDEX",
-        "total_units": "i64",
-        **dict.fromkeys(("row_units", "head_units", "source_rows"), "i32"),
-        **dict.fromkeys(("packed_token", "packed_head"), "i64"),
-    },
+    args=typed(
+        "*T packed; *T:16 out; *INDEX inverse; i64 total_units; "
+        "i32 row_units head_units source_rows; i64 packed_token packed_head"
+    ),
     tiles=[{"BLOCK": SCATTER_BLOCK}],
     options={"num_warps": 4},
     **_SHARED,
@@ -56,14 +49,10 @@ SUM_ROWS = Kernel(
     BACKWARD_OP,
     source=_FOLDER / "varlen.py",
     entry="sum_rows",
-    args={
-        "source": "*T",
-        "out": "*T:16",
-        **dict.fromkeys(("order", "starts"), "*i64"),
-        "total_units": "i64",
-        **dict.fromkeys(("row_units", "head_units"), "i32"),
-        **dict.fromkeys(("source_token", "source_head"), "i64"),
-    },
+    args=typed(
+        "*T source; *T:16 out; *i64 order starts; i64 total_units; i32 row_units head_units; "
+        "i64 source_token source_head"
+    ),
     dtypes=DTYPES,
     tiles=[{"BLOCK": SCATTER_BLOCK}],
     constants={"WIDE": [True, False]},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, SOURCES
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 
@@ -23,16 +23,10 @@ RESIDUAL_NORM = Kernel(
     OP,
     entry="residual_norm",
     args={
-        "x": "*T:16",
-        "wide_x": "*f32:16",
-        "branch": "*T:16",
-        **dict.fromkeys(("gate", "scale", "shift", "wide_total"), "*f32:16"),
-        "out": "*T:16",
-        **dict.fromkeys(("has_wide_x", "has_branch", "has_gate", "has_scale", "tokens"), "i32"),
-        "width": "i32:8",
-        "eps": "f32",
-        **{f"{x}_{axis}": "i64:8" for x in ("x", "branch") for axis in AXES},
-        **{f"{x}_{axis}": "i64:4" for x in ("gate", "scale", "shift") for axis in AXES},
+        **typed("*T:16 x; *f32:16 wide_x; *T:16 branch; *f32:16 gate scale shift wide_total"),
+        **typed("*T:16 out; i32 has_wide_x has_branch has_gate has_scale tokens"),
+        **typed("i32:8 width; f32 eps") | per_axis("x branch", AXES),
+        **per_axis("gate scale shift", AXES, "i64:4"),
     },
     **_SHARED,
 )
@@ -40,15 +34,10 @@ RESIDUAL_NORM = Kernel(
 NORM_ROPE = Kernel(
     OP,
     entry="norm_rope",
-    args={
-        **dict.fromkeys(("x", "weight"), "*T:16"),
-        **dict.fromkeys(("cos", "sin"), "*f32:16"),
-        "out": "*T:16",
-        **dict.fromkeys(("tokens", "heads"), "i32"),
-        "eps": "f32",
-        **dict.fromkeys(("x_batch", "x_token"), "i64:8"),
-        **dict.fromkeys(("cos_token", "sin_token"), "i64:4"),
-    },
+    args=typed(
+        "*T:16 x weight; *f32:16 cos sin; *T:16 out; i32 tokens heads; f32 eps; "
+        "i64:8 x_batch x_token; i64:4 cos_token sin_token"
+    ),
     constants={"DIM": DIMS},
     **_SHARED,
 )
