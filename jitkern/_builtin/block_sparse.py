@@ -21,9 +21,13 @@ TOKEN_AXES = ("batch", "head", "token")
 
 families[OP] = Family(traits=["DIM"], revision=3)
 
-HOPPER_SHARED_BYTES = 7 * 2**15 + 2816  # seven of the largest buffers, and the queue
+ON_HOPPER: dict[str, Any] = {
+    "archs": "sm_90",
+    "include_dirs": [HOPPER_HEADERS],
+    # Seven of the largest buffers, and the queue.
+    "options": {"threads": 384, "shared_bytes": 7 * 2**15 + 2816},
+}
 _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
-
 
 _ATTENTION = typed(
     "*T:16 q gate out fine; *f32:16 lse coarse; *i32 tokens; i32 has_fine has_lse has_coarse "
@@ -85,9 +89,7 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         dtypes=ATTENTION_DTYPES,
         tiles=[{"KEYS": 128}],
         constants={"DIM": DIMS},
-        archs="sm_90",
-        include_dirs=[HOPPER_HEADERS],
-        options={"threads": 384, "shared_bytes": HOPPER_SHARED_BYTES},
+        **ON_HOPPER,
     )
 
 

@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from jitkern._builtin import block_sparse as forward
-from jitkern._builtin.block_sparse import FOLDER, SCHEDULE, TOKEN_AXES, piece_maps
-from jitkern._builtin.common import (
-    ATTENTION_DTYPES,
-    BACKWARD_HELPERS,
-    DIMS,
-    HOPPER_HEADERS,
-    per_axis,
-    typed,
-)
+from jitkern._builtin.block_sparse import FOLDER, ON_HOPPER, SCHEDULE, TOKEN_AXES, piece_maps
+from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, DIMS, per_axis, typed
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 
@@ -108,7 +100,5 @@ HOPPER = Kernel(
     dtypes=ATTENTION_DTYPES,
     tiles=[{"KEYS": 64}],
     constants=_SIDES,
-    archs="sm_90",
-    include_dirs=[HOPPER_HEADERS],
-    options={"threads": 384, "shared_bytes": forward.HOPPER_SHARED_BYTES},
+    **ON_HOPPER,
 )

@@ -85,7 +85,17 @@ def assert_travels(worker, assert_served, _session_cache, tmp_path):
 
 
 def test_every_op_that_launches_a_kernel_has_a_program():
-    plain_torch = ("build_", "get_", "construct_", "sliding_", "is_", "VSA_", "LTX2")
+    plain_torch = (
+        "build_",
+        "get_",
+        "construct_",
+        "sliding_",
+        "is_",
+        "VSA_",
+        "LTX2",
+        "expl",
+        "Expl",
+    )
     assert [name for name in PUBLIC if name not in NAMES and not name.startswith(plain_torch)] == []
 
 

@@ -20,7 +20,7 @@ def rotated_qkv(attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     is_fused = getattr(attn, "is_fused", False) and dim in DIMS and is_bare(nn.RMSNorm, *norms)
     for i, norm in enumerate(norms):
         if is_fused and fusions.suits(qkv[i]):
-            tables = (table.float().reshape(-1, dim) for table in (cos, sin))
+            tables = cos.float().reshape(-1, dim), sin.float().reshape(-1, dim)
             qkv[i] = fusions.norm_rope(qkv[i], norm.weight.to(qkv[i].dtype), *tables, norm.eps)
         else:
             qkv[i] = _rotate(norm(qkv[i]).unflatten(-1, (-1, dim)), cos, sin).to(qkv[2].dtype)

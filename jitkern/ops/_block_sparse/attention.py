@@ -1,24 +1,22 @@
 """Block-sparse attention, from a bool map or from index lists."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from jitkern.ops._block_sparse.backward import Results, Side, attend_backward
+from jitkern.ops._block_sparse.backward import Backward, attend_backward, both_sides
 from jitkern.ops._block_sparse.choices import (
     MAP_AXES,
     Choices,
-    as_bits,
     from_lists,
     from_map,
     with_all_axes,
     without_repeats,
 )
 from jitkern.ops._block_sparse.keys import check_precision, parse_precision, prepare_keys
-from jitkern.ops._block_sparse.launch import as_int32, attend, check_blocks, check_qkv
+from jitkern.ops._block_sparse.launch import Call, as_int32, attend, check_blocks, check_qkv
 from jitkern.ops._shared.checks import (
     BHSD,
     INTEGERS,
@@ -81,16 +79,36 @@ def check_choices(op: str, name: str, x: Tensor, q: Tensor, rest: list[int]) -> 
         )
 
 
-def _check_map(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    block_map: Tensor,
-    sizes: Tensor,
-    scale: float | None,
-    precision: str,
-) -> None:
-    op = "block_sparse_attn"
+class _WithMap(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    block_map: Tensor
+    variable_block_sizes: Tensor
+    scale: float | None
+    precision: str = "16bit"
+
+    def choices(self, plan: Plan) -> Choices:
+        return from_map(plan, *without_repeats(self.block_map))
+
+
+class _WithLists(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q2k_idx: Tensor
+    q2k_num: Tensor
+    variable_block_sizes: Tensor
+    scale: float | None
+    precision: str = "16bit"
+
+    def choices(self, plan: Plan) -> Choices:
+        idx, num = (as_int32(plan, x) for x in without_repeats(self.q2k_idx, self.q2k_num))
+        return from_lists(idx, num, len(self.variable_block_sizes))
+
+
+def _check_map(args: _WithMap) -> None:
+    op, (q, k, v, block_map, sizes, scale, precision) = "block_sparse_attn", args
     check_qkv(op, BHSD, q, k, v)
     block = check_blocks(op, q, k, sizes)
     check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
@@ -100,17 +118,8 @@ def _check_map(
     check_precision(op, precision, q, k, v)
 
 
-def _check_lists(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    idx: Tensor,
-    num: Tensor,
-    sizes: Tensor,
-    scale: float | None,
-    precision: str,
-) -> None:
-    op = "block_sparse_attn_from_indices"
+def _check_lists(args: _WithLists) -> None:
+    op, (q, k, v, idx, num, sizes, scale, precision) = "block_sparse_attn_from_indices", args
     check_qkv(op, BHSD, q, k, v)
     block = check_blocks(op, q, k, sizes)
     check_tensor(op, "q2k_idx", idx, (*MAP_AXES[:3], "entries"), INTEGERS)
@@ -124,65 +133,32 @@ def _check_lists(
     check_precision(op, precision, q, k, v)
 
 
-def _allocate(q: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-    return like_first(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _allocate(args: _WithMap | _WithLists) -> tuple[Tensor, Tensor]:
+    return like_first(args.q), args.q.new_empty(args.q.shape[:3], dtype=torch.float32)
 
 
-def _choices_of_map(plan: Plan, block_map: Tensor, sizes: Tensor) -> Choices:
-    return from_map(plan, *without_repeats(block_map))
-
-
-def _choices_of_lists(plan: Plan, idx: Tensor, num: Tensor, sizes: Tensor) -> Choices:
-    idx, num = (as_int32(plan, x) for x in without_repeats(idx, num))
-    return from_lists(idx, num, len(sizes))
-
-
-def _plan(choose: Callable[..., Choices], plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, *choice, sizes, scale, precision = args
-    choices = choose(plan, *choice, sizes)
+def _plan(plan: Plan, args: _WithMap | _WithLists) -> tuple[Tensor, Tensor]:
+    q, choices = args.q, args.choices(plan)
     out, lse = plan.empty(q.shape, q.dtype), plan.empty(q.shape[:3], torch.float32)
     if out.numel():
-        attend(plan, q, prepare_keys(plan, k, v, sizes, precision), out, choices, scale, lse=lse)
+        keys = prepare_keys(plan, args.k, args.v, args.variable_block_sizes, args.precision)
+        attend(plan, Call(q, keys, out, choices, args.scale, lse))
     return out, lse
 
 
 def _plan_backward(
-    choose: Callable[..., Choices], plan: Plan, given: Sequence[Tensor], *args: Any
+    plan: Plan, given: Sequence[Tensor], args: _WithMap | _WithLists
 ) -> list[Tensor]:
-    (d_out, d_lse, out, lse), (q, k, v, *choice, sizes, scale, _) = given, args
+    (d_out, d_lse, out, lse), (q, k, v), sizes = given, args[:3], args.variable_block_sizes
     dq, dk, dv = gradients = [for_each_head(plan, x, q.shape[1], 1) for x in (q, k, v)]
-    choices, results = choose(plan, *choice, sizes), Results(out, lse, d_lse)
-    fill_gradients(plan, (q, d_out, k, v), gradients, results, choices, sizes, scale)
+    sides = both_sides(plan, (q, d_out, k, v), gradients, args.choices(plan), sizes)
+    attend_backward(plan, Backward(*sides, out, lse, d_lse, args.scale))
     return [dq, sum_groups(plan, dk, k, 1), sum_groups(plan, dv, v, 1)]
 
 
-def fill_gradients(
-    plan: Plan,
-    tensors: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    results: Results,
-    choices: Choices,
-    sizes: Tensor,
-    scale: float | None = None,
-) -> None:
-    q, d_out, k, v = map(plan.aligned, tensors)
-    queries, keys = Side(q, d_out, gradients[:1]), Side(k, v, gradients[1:], as_int32(plan, sizes))
-    attend_backward(plan, queries, keys, results, as_bits(plan, choices, len(sizes)), scale)
-
-
 _with_map = register_attention(
-    "block_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor block_map, "
-    "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
-    check=_check_map,
-    allocate=_allocate,
-    plan=partial(_plan, _choices_of_map),
-    backward=partial(_plan_backward, _choices_of_map),
+    "block_sparse_attn", _WithMap, _check_map, _allocate, _plan, _plan_backward
 )
 _with_lists = register_attention(
-    "block_sparse_attn_from_indices(Tensor q, Tensor k, Tensor v, Tensor q2k_idx, Tensor q2k_num, "
-    "Tensor variable_block_sizes, float? scale, str precision='16bit') -> (Tensor, Tensor)",
-    check=_check_lists,
-    allocate=_allocate,
-    plan=partial(_plan, _choices_of_lists),
-    backward=partial(_plan_backward, _choices_of_lists),
+    "block_sparse_attn_from_indices", _WithLists, _check_lists, _allocate, _plan, _plan_backward
 )

@@ -1,33 +1,21 @@
 """Block-sparse attention on BSHD tensors whose last blocks are padding."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from jitkern.ops._block_sparse.attention import check_choices, fill_gradients
-from jitkern.ops._block_sparse.backward import Results
-from jitkern.ops._block_sparse.choices import (
-    MAP_AXES,
-    Choices,
-    from_map,
-    with_all_axes,
-    without_repeats,
-)
+from jitkern.ops._block_sparse.attention import check_choices
+from jitkern.ops._block_sparse.backward import Backward, attend_backward, both_sides
+from jitkern.ops._block_sparse.choices import MAP_AXES, from_map, with_all_axes, without_repeats
 from jitkern.ops._block_sparse.keys import check_precision, parse_precision, prepare_keys
-from jitkern.ops._block_sparse.launch import attend, check_blocks, check_qkv
-from jitkern.ops._shared.checks import (
-    BSHD,
-    MAX_COUNT,
-    check_gpu_inputs,
-    check_tensor,
-    whole_number,
-)
+from jitkern.ops._block_sparse.launch import Call, attend, check_blocks, check_qkv
+from jitkern.ops._shared.checks import BSHD, MAX_COUNT, check_gpu_inputs, check_tensor, whole_number
 from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import like_first
+from jitkern.ops._shared.registration import allocate_like_first
 
 
 def block_sparse_attn_bshd(
@@ -49,10 +37,18 @@ def block_sparse_attn_bshd(
     return _bshd(query, key, value, block_map, variable_block_sizes, logical, precision)
 
 
-def _check(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, logical: int, precision: str
-) -> None:
-    op = "block_sparse_attn_bshd"
+class _Arguments(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    block_map: Tensor
+    variable_block_sizes: Tensor
+    logical_blocks: int
+    precision: str = "16bit"
+
+
+def _check(args: _Arguments) -> None:
+    op, (q, k, v, block_map, sizes, logical, precision) = "block_sparse_attn_bshd", args
     check_precision(op, precision, q, k, v)
     if isinstance(q, FakeTensor):  # shapes are propagated through toy models on the CPU
         return
@@ -78,46 +74,40 @@ def _zero_padding(plan: Plan, x: Tensor, rows: int) -> Tensor:
     return _unpadded(x, rows)
 
 
-def _logical_choices(plan: Plan, block_map: Tensor, query_blocks: int, logical: int) -> Choices:
-    return from_map(plan, *without_repeats(block_map[..., :query_blocks, :logical]))
-
-
-def _allocate_lse(q: Tensor, k: Tensor, *others: Any) -> list[Tensor]:
+def _allocate_lse(args: _Arguments) -> list[Tensor]:
     """Room for every row, of which those before the padding come first."""
-    return [q.new_empty([q.shape[0] * q.shape[1] * q.shape[2]], dtype=torch.float32)]
+    batch, tokens, heads, _ = args.query.shape
+    return [args.query.new_empty([batch * tokens * heads], dtype=torch.float32)]
 
 
-def _plan(plan: Plan, *args: Any, kept: Sequence[Tensor] = ()) -> Tensor:
+def _plan(plan: Plan, args: _Arguments, kept: Sequence[Tensor] = ()) -> Tensor:
     q, k, v, block_map, sizes, logical, precision = args
     out, block = plan.empty(q.shape, q.dtype), k.shape[1] // len(sizes)
     used = _zero_padding(plan, out, logical * block)
     q, k, v = (_unpadded(x, logical * block) for x in (q, k, v))
-    choices = _logical_choices(plan, block_map, q.shape[2] // block, logical)
+    choices = from_map(plan, *without_repeats(block_map[..., : q.shape[2] // block, :logical]))
     lse = plan.zero(kept[0]) if kept else None
     if used.numel():
         keys = prepare_keys(plan, k, v, sizes[:logical], precision)
-        attend(plan, q, keys, used, choices, lse=lse)
+        attend(plan, Call(q, keys, used, choices, lse=lse))
     return out
 
 
-def _plan_backward(plan: Plan, given: Sequence[Tensor], *args: Any) -> list[Tensor]:
+def _plan_backward(plan: Plan, given: Sequence[Tensor], args: _Arguments) -> list[Tensor]:
     (d_out, out, lse), (q, k, v, block_map, sizes, logical, _) = given, args
     block = k.shape[1] // len(sizes)
     dq, dk, dv = (for_each_head(plan, x, q.shape[2], 2) for x in (q, k, v))
     gradients = [_zero_padding(plan, x, logical * block) for x in (dq, dk, dv)]
     *tensors, out = (_unpadded(x, logical * block) for x in (q, d_out, k, v, out))
     if logical:
-        choices = _logical_choices(plan, block_map, out.shape[2] // block, logical)
-        fill_gradients(plan, tensors, gradients, Results(out, lse), choices, sizes[:logical])
+        used = block_map[..., : out.shape[2] // block, :logical]
+        choices = from_map(plan, *without_repeats(used))
+        sides = both_sides(plan, tensors, gradients, choices, sizes[:logical])
+        attend_backward(plan, Backward(*sides, out, lse))
     return [dq, sum_groups(plan, dk, k, 2), sum_groups(plan, dv, v, 2)]
 
 
+_kept = Kept(_allocate_lse, _plan)
 _bshd = register_attention(
-    "block_sparse_attn_bshd(Tensor query, Tensor key, Tensor value, Tensor block_map, "
-    "Tensor variable_block_sizes, SymInt logical_blocks, str precision='16bit') -> Tensor",
-    check=_check,
-    allocate=like_first,
-    plan=_plan,
-    backward=_plan_backward,
-    kept=Kept(_allocate_lse),
+    "block_sparse_attn_bshd", _Arguments, _check, allocate_like_first, _plan, _plan_backward, _kept
 )

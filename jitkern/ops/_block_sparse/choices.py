@@ -81,7 +81,12 @@ def map_to_index(block_map: Tensor) -> tuple[Tensor, Tensor]:
     return _map_to_index(with_all_axes(block_map))
 
 
-def _check(block_map: Tensor) -> None:
+class _Arguments(NamedTuple):
+    block_map: Tensor
+
+
+def _check(args: _Arguments) -> None:
+    block_map = args.block_map
     check_tensor("map_to_index", "block_map", block_map, MAP_AXES, [torch.bool])
     check_gpu_inputs("map_to_index", block_map)
     batch, heads, query_blocks, key_blocks = block_map.shape
@@ -89,20 +94,15 @@ def _check(block_map: Tensor) -> None:
         raise ValueError(f"map_to_index takes at most {MAX_COUNT} rows of {MAX_COUNT // 2} blocks")
 
 
-def _allocate_lists(block_map: Tensor) -> tuple[Tensor, Tensor]:
-    lists = block_map.new_empty(block_map.shape, dtype=torch.int32)
+def _allocate(args: _Arguments) -> tuple[Tensor, Tensor]:
+    lists = args.block_map.new_empty(args.block_map.shape, dtype=torch.int32)
     return lists, lists.new_empty(lists.shape[:3])
 
 
-def _plan(plan: Plan, block_map: Tensor) -> tuple[Tensor, Tensor]:
-    lists, counts = (plan.empty(block_map.shape[:n], torch.int32) for n in (4, 3))
-    from_map(plan, block_map).convert(plan, kernels.MAP_TO_LISTS, lists=lists, counts=counts)
+def _plan(plan: Plan, args: _Arguments) -> tuple[Tensor, Tensor]:
+    lists, counts = (plan.empty(x.shape, x.dtype) for x in _allocate(args))
+    from_map(plan, args.block_map).convert(plan, kernels.MAP_TO_LISTS, lists=lists, counts=counts)
     return lists, counts
 
 
-_map_to_index = register(
-    "map_to_index(Tensor block_map) -> (Tensor, Tensor)",
-    check=_check,
-    allocate=_allocate_lists,
-    plan=_plan,
-)
+_map_to_index = register("map_to_index", _Arguments, _check, _allocate, _plan)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,14 @@ from jitkern.ops._block_sparse.launch import check_qkv, check_rows
 from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
 from jitkern.ops._block_sparse.video import check_gate, kept_tiles, sparsity_or_topk
-from jitkern.ops._shared.checks import BSHD, MAX_COUNT, check_gpu_inputs, triple, whole_number
+from jitkern.ops._shared.checks import (
+    BSHD,
+    MAX_COUNT,
+    Triple,
+    check_gpu_inputs,
+    triple,
+    whole_number,
+)
 
 MAX_SEGMENTS = 1024
 
@@ -37,12 +44,10 @@ def joint_video_sparse_attn(
     `before` and `after` are the lengths of their segments. They see every token, and every token
     sees them. With no `gate`, the coarse term is left out.
     """
-    layout = (
-        *(triple("grid", grid), triple("tile_size", tile_size)),
-        *(_lengths("before", before), _lengths("after", after)),
-    )
+    sides = triple("grid", grid), triple("tile_size", tile_size)
+    segments = _lengths("before", before), _lengths("after", after)
     kept = sparsity_or_topk(_OP, sparsity, topk)
-    return _joint(q, k, v, gate, *layout, *kept, parse_precision(precision))
+    return _joint(q, k, v, gate, *sides, *segments, *kept, parse_precision(precision))
 
 
 def _lengths(name: str, lengths: Any) -> tuple[int, ...]:
@@ -52,11 +57,41 @@ def _lengths(name: str, lengths: Any) -> tuple[int, ...]:
     return tuple([whole_number(f"each length in {name}", n, 0, MAX_COUNT) for n in lengths])
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any) -> None:
+class _Coarse(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+    grid: Triple
+    tile_size: Triple
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+class _Joint(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+    grid: Triple
+    tile_size: Triple
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    sparsity: float
+    topk: int | None
+    precision: str
+
+
+def _layout(args: _Coarse | _Joint) -> Layout:
+    return Layout(args.grid, args.tile_size, args.before, args.after)
+
+
+def _check(args: _Coarse | _Joint) -> None:
+    q, k, v, gate = args.q, args.k, args.v, args.gate
     check_qkv(_OP, BSHD, q, k, v)
     check_gpu_inputs(_OP, q, k, v)
     check_gate(_OP, "gate", gate, q, BSHD)
-    (t, h, w), tile, before, after = layout = Layout(*settings[:4])
+    (t, h, w), tile, before, after = layout = _layout(args)
     if not q.shape[1] == k.shape[1] == (tokens := sum(before) + t * h * w + sum(after)):
         raise ValueError(
             f"{_OP}: the grid {(t, h, w)} with {list(before)} before and {list(after)} after has "
@@ -64,32 +99,19 @@ def _check(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any)
         )
     rows = (layout.tiles + layout.other_blocks) * tile_volume(tile)
     check_rows(_OP, q.shape[0] * q.shape[2], rows)
+    if isinstance(args, _Joint):
+        check_precision(_OP, args.precision, q, k, v, gate)
 
 
-def _check_joint(*args: Any) -> None:
-    _check(*args)
-    check_precision(_OP, args[-1], *args[:4])
+def _describe(args: _Joint) -> Video:
+    layout, has_coarse = _layout(args), args.gate is not None
+    kept = partial(kept_tiles, layout, args.sparsity, args.topk)
+    return Video(*args[:4], layout, kept, args.precision, has_coarse, layout.other_blocks)
 
 
-def _describe(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *settings: Any) -> Video:
-    layout, (sparsity, topk, precision) = Layout(*settings[:4]), settings[4:]
-    kept = partial(kept_tiles, layout, sparsity, topk)
-    return Video(q, k, v, gate, layout, kept, precision, gate is not None, layout.other_blocks)
+def _describe_coarse(args: _Coarse) -> Video:
+    return Video(*args[:4], _layout(args), lambda: 0, "16bit")
 
 
-def _describe_coarse(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *layout: Any) -> Video:
-    return Video(q, k, v, gate, Layout(*layout), lambda: 0, "16bit")
-
-
-_TENSORS_AND_LAYOUT = (
-    "Tensor q, Tensor k, Tensor v, Tensor? gate, SymInt[] grid, SymInt[] tile_size, "
-    "SymInt[] before, SymInt[] after"
-)
-_joint = register_video(
-    f"{_OP}({_TENSORS_AND_LAYOUT}, float sparsity, SymInt? topk, str precision) -> Tensor",
-    _check_joint,
-    _describe,
-)
-gated_coarse_term = register_video(
-    f"gated_coarse_term({_TENSORS_AND_LAYOUT}) -> Tensor", _check, _describe_coarse
-)
+_joint = register_video(_OP, _Joint, _check, _describe)
+gated_coarse_term = register_video("gated_coarse_term", _Coarse, _check, _describe_coarse)

@@ -1,4 +1,4 @@
-"""What the block-sparse ops share: checks on Q, K and V, and the launch of either kernel."""
+"""What the block-sparse ops share: checks on Q, K and V, and attention's implementations."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from jitkern.ops._shared.checks import (
     HALF_DTYPES,
     INTEGERS,
     MAX_COUNT,
-    MAX_SCALE,
     check_alike,
     check_head_size,
     check_tensor,
+    require_positive,
 )
+from jitkern.ops._shared.implementations import first_applicable
 from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.tuning import bucket
 
@@ -95,62 +96,72 @@ def as_int32(plan: Plan, indices: Tensor) -> Tensor:
     return plan.made_by(narrow, indices.shape, torch.int32, indices)
 
 
-def attend(
-    plan: Plan,
-    q: Tensor,
-    keys: Keys,
-    out: Tensor,
-    choices: Choices,
-    scale: float | None = None,
-    lse: Tensor | None = None,  # to fill: fp32 [batch, heads, rows]
-    coarse: Tensor | None = None,  # to add to the result: fp32 [batch, heads, query blocks, dim]
-    gate: Tensor | None = None,  # to multiply `coarse` by, of q's shape
-    fine: Tensor | None = None,  # to fill with the result before `coarse`, laid out as `out`
-    tokens: Tensor | None = None,  # int32 [rows]: each row's token in q, gate and out, or -1
-) -> None:
-    """Fill `out` from checked BHSD tensors that are not empty."""
-    q, gate = plan.aligned(q), None if gate is None else plan.aligned(gate)
-    batch, heads, rows, dim = q.shape
-    rows, block = rows if tokens is None else len(tokens), keys.k.shape[2] // len(keys.sizes)
-    scale = dim**-0.5 if scale is None else scale
+class Call(NamedTuple):
+    """Checked BHSD tensors that are not empty, and what to fill from them."""
+
+    q: Tensor
+    keys: Keys
+    out: Tensor
+    choices: Choices
+    scale: float | None = None
+    lse: Tensor | None = None  # to fill: fp32 [batch, heads, rows]
+    coarse: Tensor | None = None  # to add to the result: fp32 [batch, heads, query blocks, dim]
+    gate: Tensor | None = None  # to multiply `coarse` by, of q's shape
+    fine: Tensor | None = None  # to fill with the result before `coarse`, laid out as `out`
+    tokens: Tensor | None = None  # int32 [rows]: each row's token in q, gate and out, or -1
+
+
+def attend(plan: Plan, call: Call) -> None:
+    q, gate = plan.aligned(call.q), None if call.gate is None else plan.aligned(call.gate)
+    _, heads, rows, dim = q.shape
     common = {
         "q": q,
-        "out": out,
+        "out": call.out,
         "heads": heads,
-        "key_heads": keys.k.shape[1],
-        "query_rows": rows,
-        "block_size": block,
-        "scale": scale * math.log2(math.e),
-        **optional(fine=fine, lse=lse, coarse=coarse, gate=gate, tokens=tokens),
-        **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=out),
+        "key_heads": call.keys.k.shape[1],
+        "query_rows": rows if call.tokens is None else len(call.tokens),
+        "block_size": call.keys.k.shape[2] // len(call.keys.sizes),
+        "scale": (dim**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
+        **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
+        **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),
     }
+    first_applicable({"hopper": _hopper, "portable": _portable}, plan, call, common)
 
-    is_8bit = keys.key_scales is not None
-    hopper = (kernels.HOPPER_8BIT if is_8bit else kernels.HOPPER).variant(q.dtype, DIM=dim)
-    # That kernel scales after masking with -inf, which only a positive scale preserves.
-    if scale > 1 / MAX_SCALE and plan.can_use(hopper):
-        blocks = min(batch * heads * ceil_div(rows, WORK_ROWS), plan.multiprocessors)
-        # A thread has DIM / 2 of the accumulator, and a max and a sum for each of two rows.
-        sums, reuse = dim // 2 + 4, block / SLICE  # larger blocks share their loads
-        work = schedule(plan, choices, keys.k, keys.sizes, batch * heads, sums, reuse)
-        sources = {"k": keys.k, "v": keys.v, **keys.scales} if is_8bit else _boxes(keys)
-        plan.launch(hopper, blocks, **common, **work, **sources)
+
+def _hopper(plan: Plan, call: Call, common: dict[str, Any]) -> None:
+    (batch, heads, _, dim), keys = call.q.shape, call.keys
+    kernel = kernels.HOPPER if keys.key_scales is None else kernels.HOPPER_8BIT
+    require_positive(call.scale)
+    plan.require(variant := kernel.variant(call.q.dtype, DIM=dim))
+    blocks = min(batch * heads * ceil_div(common["query_rows"], WORK_ROWS), plan.multiprocessors)
+    # A thread has DIM / 2 of the accumulator, and a max and a sum for each of two rows.
+    sums, reuse = dim // 2 + 4, common["block_size"] / SLICE  # larger blocks share their loads
+    work = schedule(plan, call.choices, keys.k, keys.sizes, batch * heads, sums, reuse)
+    if keys.key_scales is None:
+        work |= piece_maps(len(keys.sizes), k=keys.k, v=keys.v)
     else:
-        kernel = kernels.PORTABLE_8BIT if is_8bit else kernels.PORTABLE
-        all_rows = batch * heads * rows
-        default = kernel.variant(q.dtype, min(block, WORK_ROWS), DIM=dim)
-        portable = plan.choose(default, tuning_key(block, keys.k.shape[2], all_rows))
-        programs = all_rows // int(portable.constants["QUERIES"])
-        plan.launch(portable, programs, **common, **_pieces(plan, keys, choices))
+        work |= {"k": keys.k, "v": keys.v, **keys.scales}
+    plan.launch(variant, blocks, **common, **work)
+
+
+def _portable(plan: Plan, call: Call, common: dict[str, Any]) -> None:
+    (batch, heads, _, dim), keys, block = call.q.shape, call.keys, common["block_size"]
+    kernel = kernels.PORTABLE if keys.key_scales is None else kernels.PORTABLE_8BIT
+    all_rows = batch * heads * common["query_rows"]
+    default = kernel.variant(call.q.dtype, min(block, WORK_ROWS), DIM=dim)
+    variant = plan.choose(default, tuning_key(block, keys.k.shape[2], all_rows))
+    programs = all_rows // int(variant.constants["QUERIES"])
+    plan.launch(variant, programs, **common, **_pieces(plan, keys, call.choices))
 
 
 def tuning_key(block: int, keys: int, rows: int) -> tuple[object, ...]:
     return "block", block, "keys", bucket(keys, LONG_KEYS), "rows", bucket(rows, FULL_ROWS)
 
 
-def _boxes(keys: Keys) -> dict[str, Any]:
-    k, v = (x.unflatten(2, (len(keys.sizes), -1)) for x in (keys.k, keys.v))
-    return {"k_tall": k, "k_short": k, "v_tall": v, "v_short": v}
+def piece_maps(blocks: int, **tensors: Tensor) -> dict[str, Tensor]:
+    """The Hopper kernels' tensor maps of BHSD tensors, one for each height of piece."""
+    cut = {name: x.unflatten(2, (blocks, -1)) for name, x in tensors.items()}
+    return {f"{name}_{height}": x for name, x in cut.items() for height in ("tall", "short")}
 
 
 def _pieces(plan: Plan, keys: Keys, choices: Choices) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The mean of each block's real rows."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from jitkern._builtin.common import DIMS
 from jitkern.ops._block_sparse.launch import as_int32, check_rows, check_sizes
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import BSHD, HALF_DTYPES, MAX_COUNT, check_tensor, whole_number
+from jitkern.ops._shared.implementations import note_choice
 from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.registration import register
 
@@ -26,11 +29,19 @@ def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:
     check_tensor(_OP, "x", x, BSHD, _DTYPES)
     if checks.on_gpu(x) and x.dtype in HALF_DTYPES and x.shape[-1] in DIMS:
         return _on_gpu(x, sizes, block)
-    _check_sizes(x, sizes, block)
-    return _in_torch(x, sizes, block)
+    _check_sizes(args := _Arguments(x, sizes, block))
+    return _in_torch(args)
 
 
-def _in_torch(x: Tensor, sizes: Tensor, block: int) -> Tensor:
+class _Arguments(NamedTuple):
+    x: Tensor
+    sizes: Tensor
+    block_size: int
+
+
+def _in_torch(args: _Arguments) -> Tensor:
+    note_choice("torch", {"portable": "it needs a GPU, 16-bit heads of 64 or 128, and no gradient"})
+    x, sizes, block = args
     sizes = sizes.long().clamp(0, block)[:, None]
     real = (torch.arange(block, device=x.device) < sizes)[..., None]
     rows = x.transpose(1, 2).unflatten(2, (sizes.shape[0], block))
@@ -76,7 +87,8 @@ def pool(
     return means
 
 
-def _check_sizes(x: Tensor, sizes: Tensor, block: int) -> None:
+def _check_sizes(args: _Arguments) -> None:
+    x, sizes, block = args
     check_sizes(_OP, "sizes", sizes)
     if sizes.device != x.device:
         raise ValueError(f"{_OP} takes tensors on one device, not on {x.device}, {sizes.device}")
@@ -84,24 +96,19 @@ def _check_sizes(x: Tensor, sizes: Tensor, block: int) -> None:
         raise ValueError(f"{_OP}: {x.shape[1]} tokens are not {sizes.shape[0]} blocks of {block}")
 
 
-def _check(x: Tensor, sizes: Tensor, block: int) -> None:
-    _check_sizes(x, sizes, block)
-    checks.check_gpu_inputs(_OP, x)
-    check_rows(_OP, x.shape[0] * x.shape[2], x.shape[1])
+def _check(args: _Arguments) -> None:
+    _check_sizes(args)
+    checks.check_gpu_inputs(_OP, args.x)
+    check_rows(_OP, args.x.shape[0] * args.x.shape[2], args.x.shape[1])
 
 
-def _allocate(x: Tensor, sizes: Tensor, block: int) -> Tensor:
-    return x.new_empty((x.shape[0], x.shape[2], sizes.shape[0], x.shape[3]), dtype=torch.float32)
+def _allocate(args: _Arguments) -> Tensor:
+    batch, _, heads, dim = args.x.shape
+    return args.x.new_empty((batch, heads, args.sizes.shape[0], dim), dtype=torch.float32)
 
 
-def _plan(plan: Plan, x: Tensor, sizes: Tensor, block: int) -> Tensor:
-    return pool(plan, x.transpose(1, 2), sizes, block, torch.float32)
+def _plan(plan: Plan, args: _Arguments) -> Tensor:
+    return pool(plan, args.x.transpose(1, 2), args.sizes, args.block_size, torch.float32)
 
 
-_on_gpu = register(
-    "mean_pool_tiles(Tensor x, Tensor sizes, SymInt block_size) -> Tensor",
-    check=_check,
-    allocate=_allocate,
-    plan=_plan,
-    train=_in_torch,
-)
+_on_gpu = register(_OP, _Arguments, _check, _allocate, _plan, _in_torch)

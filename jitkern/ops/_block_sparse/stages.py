@@ -10,16 +10,16 @@ from torch import Tensor
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.block_sparse_backward import SPLIT_COARSE
 from jitkern._builtin.common import ceil_div
-from jitkern.ops._block_sparse.backward import Results, Side, attend_all_backward, attend_backward
+from jitkern.ops._block_sparse.backward import Backward, Side, attend_all_backward, attend_backward
 from jitkern.ops._block_sparse.choices import Bits
 from jitkern.ops._block_sparse.coarse import attend_means, choose_blocks, most_chosen
 from jitkern.ops._block_sparse.keys import pool_keys
-from jitkern.ops._block_sparse.launch import as_int32, attend
+from jitkern.ops._block_sparse.launch import Call, as_int32, attend
 from jitkern.ops._block_sparse.pooling import pool
 from jitkern.ops._block_sparse.tiles import Layout, tile_volume, tiled_tokens
 from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan, optional, strides
-from jitkern.ops._shared.registration import like_first
+from jitkern.ops._shared.registration import A, P, allocate_like_first
 
 
 class Video(NamedTuple):
@@ -64,20 +64,22 @@ class Video(NamedTuple):
 
 
 def register_video(
-    schema: str, check: Callable[..., None], describe: Callable[..., Video]
-) -> Callable[..., Tensor]:
-    """`describe` takes the op's arguments, of which Q, K, V and the gate come in that order."""
-    return register_attention(
-        schema,
-        check=check,
-        allocate=like_first,
-        plan=lambda plan, *args, kept=None: _forward(plan, describe(*args), kept),
-        backward=lambda plan, given, *args: _backward(plan, describe(*args), *given),
-        kept=Kept(
-            lambda *args: _allocate_kept(describe(*args)),
-            lambda out, fine, *others: (fine if fine.dim() > 1 else out, *others),
-        ),
-    )
+    name: str, arguments: Callable[P, A], check: Callable[[A], None], describe: Callable[[A], Video]
+) -> Callable[P, Tensor]:
+    """Among the op's arguments, Q, K, V and the gate must come in that order."""
+
+    def forward(plan: Plan, args: A, kept: Sequence[Tensor] = ()) -> Tensor:
+        return _forward(plan, describe(args), kept)
+
+    def backward(plan: Plan, given: Sequence[Tensor], args: A) -> list[Tensor]:
+        return _backward(plan, describe(args), *given)
+
+    kept: Kept[A] = Kept(lambda args: _allocate_kept(describe(args)), forward, _saved)
+    return register_attention(name, arguments, check, allocate_like_first, forward, backward, kept)
+
+
+def _saved(out: Tensor, fine: Tensor, lse: Tensor, bits: Tensor) -> Sequence[Tensor]:
+    return fine if fine.dim() > 1 else out, lse, bits
 
 
 def _allocate_kept(video: Video) -> list[Tensor]:
@@ -91,7 +93,7 @@ def _allocate_kept(video: Video) -> list[Tensor]:
     ]
 
 
-def _forward(plan: Plan, video: Video, kept: Sequence[Tensor] | None) -> Tensor:
+def _forward(plan: Plan, video: Video, kept: Sequence[Tensor]) -> Tensor:
     if video.q.numel() == 0:
         return plan.empty(video.q.shape, video.q.dtype)
     q, k, v = (video.by_head(plan, x) for x in (video.q, video.k, video.v))
@@ -108,7 +110,7 @@ def _forward(plan: Plan, video: Video, kept: Sequence[Tensor] | None) -> Tensor:
         fine, more["lse"], bits = kept
         more["fine"] = video.by_head(plan, fine) if video.has_coarse else None
         choices.convert(plan, choices.to_bits, bits=plan.zero(bits))
-    attend(plan, q, keys, video.by_head(plan, out), choices, **more)
+    attend(plan, Call(q, keys, video.by_head(plan, out), choices, **more))
     return out
 
 
@@ -135,14 +137,11 @@ def _backward(
 
     dq, dk, dv = (for_each_head(plan, x, heads, axis) for x in (video.q, video.k, video.v))
     gradients = [video.by_head(plan, x) for x in (dq, dk, dv)]
-    attend_backward(
-        plan,
-        Side(rows[0], d_out, gradients[:1], query_sizes, d_means[:1]),
-        Side(rows[1], rows[2], gradients[1:], key_sizes, d_means[1:]),
-        Results(video.by_head(plan, fine), lse),
-        Bits(plan.contiguous(bits), most_chosen(len(key_sizes), video.topk(), video.prefix)),
-        tokens=tokens,
-    )
+    queries = Side(rows[0], d_out, gradients[:1], query_sizes, d_means[:1])
+    keys = Side(rows[1], rows[2], gradients[1:], key_sizes, d_means[1:])
+    fine = video.by_head(plan, fine)
+    chosen = Bits(plan.contiguous(bits), most_chosen(len(key_sizes), video.topk(), video.prefix))
+    attend_backward(plan, Backward(queries, keys, chosen, fine, lse, tokens=tokens))
     return [dq, *(sum_groups(plan, x, video.k, axis) for x in (dk, dv)), *d_gates]
 
 

@@ -11,7 +11,7 @@ from jitkern._declare.tuning.autotuner import Autotuner
 from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import from_map
 from jitkern.ops._block_sparse.keys import prepare_keys
-from jitkern.ops._block_sparse.launch import FULL_ROWS, LONG_KEYS, attend, tuning_key
+from jitkern.ops._block_sparse.launch import FULL_ROWS, LONG_KEYS, Call, attend, tuning_key
 from jitkern.ops._block_sparse.scheduler import WORK_ROWS
 from jitkern.ops._shared.plan import Plan, planned
 from jitkern.ops._shared.tuning import example_generator, normal
@@ -22,7 +22,7 @@ def _run(plan: Plan, candidate: Variant, *tensors: Tensor) -> Tensor:
     q, k, v, block_map, sizes = tensors
     plan.force(candidate)
     keys = prepare_keys(plan, k, v, sizes, f"{candidate.constants['BITS']}bit")
-    attend(plan, q, keys, out := plan.empty(q.shape, q.dtype), from_map(plan, block_map))
+    attend(plan, Call(q, keys, out := plan.empty(q.shape, q.dtype), from_map(plan, block_map)))
     return out
 
 

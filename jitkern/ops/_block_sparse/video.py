@@ -3,17 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from jitkern.ops._block_sparse.keys import check_precision, parse_precision
-from jitkern.ops._block_sparse.launch import (
-    check_blocks,
-    check_qkv,
-    check_rows,
-    check_sizes,
-)
+from jitkern.ops._block_sparse.launch import check_blocks, check_qkv, check_rows, check_sizes
 from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
 from jitkern.ops._shared.checks import (
@@ -98,18 +93,20 @@ def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Seque
         check_gpu_inputs(op, q, gate)
 
 
-def _check_tiled(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sizes: Tensor,
-    q_sizes: Tensor,
-    topk: int,
-    block: int,
-    gate: Tensor | None,
-    precision: str,
-) -> None:
-    op = "video_sparse_attn"
+class _Tiled(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    variable_block_sizes: Tensor
+    q_variable_block_sizes: Tensor
+    topk: int
+    block_size: int
+    gate: Tensor | None
+    precision: str = "16bit"
+
+
+def _check_tiled(args: _Tiled) -> None:
+    op, (q, k, v, sizes, q_sizes, _, block, gate, precision) = "video_sparse_attn", args
     check_qkv(op, BHSD, q, k, v)
     check_sizes(op, "q_variable_block_sizes", q_sizes)
     if check_blocks(op, q, k, sizes) != block or q.shape[2] != q_sizes.shape[0] * block:
@@ -122,17 +119,19 @@ def _check_tiled(
     check_precision(op, precision, q, k, v, gate)
 
 
-def _check_raster(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sparsity: float,
-    tile: Triple,
-    gate: Tensor | None,
-    precision: str,
-    topk: int | None,
-) -> None:
-    op = "video_sparse_attn_3d"
+class _Raster(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sparsity: float
+    tile_size: Triple
+    gate: Tensor | None
+    precision: str = "16bit"
+    topk: int | None = None
+
+
+def _check_raster(args: _Raster) -> None:
+    op, (q, k, v, sparsity, tile, gate, precision, _) = "video_sparse_attn_3d", args
     check_qkv(op, RASTER, q, k, v)
     check_gpu_inputs(op, q, k, v)
     grid = triple("the grid", q.shape[1:4])
@@ -145,27 +144,16 @@ def _check_raster(
     check_precision(op, precision, q, k, v, gate)
 
 
-def _describe_tiled(*args: Any) -> Video:
+def _describe_tiled(args: _Tiled) -> Video:
     q, k, v, sizes, q_sizes, topk, _, gate, precision = args
     return Video(q, k, v, gate, (q_sizes, sizes), lambda: topk, precision)
 
 
-def _describe_raster(*args: Any) -> Video:
+def _describe_raster(args: _Raster) -> Video:
     q, k, v, sparsity, tile, gate, precision, topk = args
-    layout = Layout(tuple(q.shape[1:4]), tile)
+    layout = Layout((q.shape[1], q.shape[2], q.shape[3]), tile)
     return Video(q, k, v, gate, layout, partial(kept_tiles, layout, sparsity, topk), precision)
 
 
-_tiled = register_video(
-    "video_sparse_attn(Tensor q, Tensor k, Tensor v, Tensor variable_block_sizes, "
-    "Tensor q_variable_block_sizes, SymInt topk, SymInt block_size, Tensor? gate, "
-    "str precision='16bit') -> Tensor",
-    _check_tiled,
-    _describe_tiled,
-)
-_raster = register_video(
-    "video_sparse_attn_3d(Tensor q, Tensor k, Tensor v, float sparsity, SymInt[] tile_size, "
-    "Tensor? gate, str precision='16bit', SymInt? topk=None) -> Tensor",
-    _check_raster,
-    _describe_raster,
-)
+_tiled = register_video("video_sparse_attn", _Tiled, _check_tiled, _describe_tiled)
+_raster = register_video("video_sparse_attn_3d", _Raster, _check_raster, _describe_raster)

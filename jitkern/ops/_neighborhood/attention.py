@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.columns import QUERY_TILE, total_tiles
-from jitkern.ops._neighborhood.launch import attend
+from jitkern.ops._neighborhood.launch import Call, attend
 from jitkern.ops._neighborhood.natten import with_options
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import (
@@ -25,7 +26,7 @@ from jitkern.ops._shared.checks import (
     triple,
 )
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import like_first, register
+from jitkern.ops._shared.registration import allocate_like_first, register
 
 KEY_TILE = (4, 4, 8)
 
@@ -73,8 +74,24 @@ def _check_problem(op: str, q: Tensor, grid: Sequence[int], window: Sequence[int
         raise ValueError(f"{op} takes at most {MAX_COUNT} padded tokens, and as many tiles in all")
 
 
-def _check_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> None:
-    op = "neighborhood_attention_3d"
+class _Raster(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    window: Triple
+    scale: float | None
+
+
+class _Tiled(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    shape: Triple
+    window: Triple
+
+
+def _check_raster(args: _Raster) -> None:
+    op, (q, k, v, window, scale) = "neighborhood_attention_3d", args
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(op, name, tensor, RASTER, HALF_DTYPES)
     check_gpu_inputs(op, q, k, v)
@@ -83,8 +100,8 @@ def _check_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float 
     check_scale(op, scale)
 
 
-def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> None:
-    op = "fna3d"
+def _check_tiled(args: _Tiled) -> None:
+    op, (q, k, v, grid, window) = "fna3d", args
     check_tensor(op, "query", q, _TILED, HALF_DTYPES)
     check_gpu_inputs(op, q, k, v)
     _check_problem(op, q, grid, window)
@@ -97,42 +114,29 @@ def _check_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
             )
 
 
-def _plan_raster(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None
-) -> Tensor:
-    return _plan(plan, q, k, v, q.shape[1:4], window, scale)
+def _plan(plan: Plan, args: _Raster | _Tiled) -> Tensor:
+    q, k, v = args[:3]
+    grid, scale = (args.shape, 1.0) if isinstance(args, _Tiled) else (q.shape[1:4], args.scale)
+    t, h, w = map(Axis, grid, args.window)
+    return attend(plan, Call(q, k, v, (t, h, w), plan.empty(q.shape, q.dtype), scale))
 
 
-def _plan(
-    plan: Plan,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grid: Sequence[int],
-    window: Triple,
-    scale: float | None = 1.0,
-) -> Tensor:
-    t, h, w = map(Axis, grid, window)
-    attend(plan, (q, k, v), (t, h, w), scale, out=(out := plan.empty(q.shape, q.dtype)))
-    return out
-
-
-def _train_raster(q: Tensor, k: Tensor, v: Tensor, window: Triple, scale: float | None) -> Tensor:
-    ones, causal = (1, 1, 1), (False, False, False)
+def _train_raster(args: _Raster) -> Tensor:
+    (q, k, v, window, scale), ones, causal = args, (1, 1, 1), (False, False, False)
     return with_options(q, k, v, window, ones, ones, causal, scale, None, None, False)[0]
 
 
-def _train_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) -> Tensor:
+def _train_tiled(args: _Tiled) -> Tensor:
     """On copies in raster order."""
+    q, k, v, grid, window = args
 
     def untiled(x: Tensor, tile: Triple) -> Tensor:
         (t, h, w), (a, b, c) = tile_counts(grid, tile), tile
         x = x.unflatten(1, (w, h, t, c, b, a)).permute(0, 3, 6, 2, 5, 1, 4, 7, 8)
         return x.flatten(5, 6).flatten(3, 4).flatten(1, 2)[:, : grid[0], : grid[1], : grid[2]]
 
-    out = _train_raster(
-        untiled(q, QUERY_TILE), untiled(k, KEY_TILE), untiled(v, KEY_TILE), window, 1.0
-    )
+    copies = untiled(q, QUERY_TILE), untiled(k, KEY_TILE), untiled(v, KEY_TILE)
+    out = _train_raster(_Raster(*copies, window, 1.0))
     (t, h, w), (a, b, c) = tile_counts(grid, QUERY_TILE), QUERY_TILE
     out = F.pad(out, (0, 0, 0, 0, 0, w * c - grid[2], 0, h * b - grid[1], 0, t * a - grid[0]))
     out = out.reshape(q.shape[0], t, a, h, b, w, c, *q.shape[2:])
@@ -140,18 +144,12 @@ def _train_tiled(q: Tensor, k: Tensor, v: Tensor, grid: Triple, window: Triple) 
 
 
 _raster = register(
-    "neighborhood_attention_3d(Tensor q, Tensor k, Tensor v, SymInt[] window, float? scale) "
-    "-> Tensor",
-    check=_check_raster,
-    allocate=like_first,
-    plan=_plan_raster,
-    train=_train_raster,
+    "neighborhood_attention_3d",
+    _Raster,
+    _check_raster,
+    allocate_like_first,
+    _plan,
+    _train_raster,
     autocasts=True,
 )
-_tiled = register(
-    "fna3d(Tensor query, Tensor key, Tensor value, SymInt[] shape, SymInt[] window) -> Tensor",
-    check=_check_tiled,
-    allocate=like_first,
-    plan=_plan,
-    train=_train_tiled,
-)
+_tiled = register("fna3d", _Tiled, _check_tiled, allocate_like_first, _plan, _train_tiled)

@@ -1,4 +1,4 @@
-"""Plans a call of neighbourhood attention on the best kernel that can run it."""
+"""The implementations of neighbourhood attention: two Hopper kernels, and a portable one."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ from jitkern.ops._neighborhood.columns import (
     suits_columns,
 )
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
-from jitkern.ops._shared.checks import MAX_COUNT, MAX_SCALE, Triple
+from jitkern.ops._shared.checks import MAX_COUNT, Triple, require_positive
+from jitkern.ops._shared.implementations import first_applicable, require
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
 from jitkern.ops._shared.tile_scheduler import work_counter
 from jitkern.ops._shared.tuning import bucket
@@ -36,11 +37,15 @@ class Call(NamedTuple):
     k: Tensor
     v: Tensor
     axes: Axes
-    scale: float  # times log2(e)
-    more_k: Tensor | None
-    more_v: Tensor | None
     out: Tensor
-    lse: Tensor | None
+    scale: float | None = None
+    more_k: Tensor | None = None
+    more_v: Tensor | None = None
+    lse: Tensor | None = None  # to fill
+
+    @property
+    def log2_scale(self) -> float:
+        return (self.q.shape[-1] ** -0.5 if self.scale is None else self.scale) * math.log2(math.e)
 
     @property
     def is_tiled(self) -> bool:
@@ -51,37 +56,15 @@ class Call(NamedTuple):
         return 0 if self.more_k is None else self.more_k.shape[1]
 
 
-def attend(
-    plan: Plan,
-    tensors: Sequence[Tensor],
-    axes: Axes,
-    scale: float | None,
-    more_k: Tensor | None = None,
-    more_v: Tensor | None = None,
-    lse: Tensor | None = None,
-    *,
-    out: Tensor,
-) -> None:
-    """Plan the launch that fills `out`, and `lse` if it is given."""
-    if not out.numel():
-        return
-    q, k, v = map(plan.aligned, tensors)
-    more_k, more_v = (
-        plan.aligned(x) if x is not None and x.numel() else None for x in (more_k, more_v)
-    )
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    call = Call(q, k, v, axes, scale * math.log2(math.e), more_k, more_v, out, lse)
-    # The Hopper kernels scale after masking with -inf, which only a positive scale preserves.
-    on_hopper = scale > 1 / MAX_SCALE
-    # Each kernel that the window may need is asked for, so that one grid's recording serves all.
-    on_hopper = on_hopper and (call.is_tiled or plan.can_use(_general_variant(q)))
-    if on_hopper and _suits_columns(call) and _in_columns(plan, call):
-        return
-    if not call.is_tiled:
-        call = _with_fewest_axes(call)
-        if on_hopper and _in_boxes(plan, call):
-            return
-    _portable(plan, call)
+def attend(plan: Plan, call: Call) -> Tensor:
+    """Plan the launch that fills `call.out`, and return that."""
+    if call.out.numel():
+        q, k, v = map(plan.aligned, call[:3])
+        more = (x if x is not None and x.numel() else None for x in (call.more_k, call.more_v))
+        more_k, more_v = (None if x is None else plan.aligned(x) for x in more)
+        ranked = {"hopper_column": _in_columns, "hopper_general": _in_boxes, "portable": _portable}
+        first_applicable(ranked, plan, call._replace(q=q, k=k, v=v, more_k=more_k, more_v=more_v))
+    return call.out
 
 
 def _with_fewest_axes(call: Call) -> Call:
@@ -105,16 +88,16 @@ def on_three_axes(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> tuple[list
     return [x[(slice(None), *[None] * missing)] for x in tensors], (t, h, w)
 
 
-def _suits_columns(call: Call) -> bool:
-    if call.is_tiled:
-        return True
-    is_plain = call.lse is None and call.more_k is None and call.k.shape == call.q.shape
-    return is_plain and suits_columns(call.axes, call.q.shape[-1])
-
-
-def _in_columns(plan: Plan, call: Call) -> bool:
-    """Plan the Hopper column kernel, unless it cannot run or the general one is faster."""
-    q, k, v, (t, h, w), *_ = call
+def _in_columns(plan: Plan, call: Call) -> None:
+    q, k, v, (t, h, w) = call[:4]
+    require_positive(call.scale)
+    if not call.is_tiled:
+        # Another grid may need that kernel, and one grid's recording is to serve all.
+        plan.require(_general_variant(q))
+        is_plain = call.lse is None and call.more_k is None and k.shape == q.shape
+        require(is_plain, "it has no lse (gradients need one), additional keys or grouped heads")
+        is_faster = suits_columns(call.axes, q.shape[-1])
+        require(is_faster, "it is faster only with heads of 64, on some plain 3D windows")
     batch, *_, heads, dim = q.shape
     grid, window = (t.length, h.length, w.length), (t.window, h.window, w.window)
     kv_tile, runs, tiles_per_run = column_schedule(
@@ -122,10 +105,9 @@ def _in_columns(plan: Plan, call: Call) -> bool:
     )
     kernel = kernels.HOPPER_TILED if call.is_tiled else kernels.HOPPER_RASTER
     variant = kernel.variant(q.dtype, kv_tile[:2], DIM=dim, SQUARE_PATCH=kv_tile.square)
-    if not plan.can_use(variant):
-        return False
-    if not (call.is_tiled or fills_columns(call.axes, batch * heads, plan.multiprocessors)):
-        return False
+    plan.require(variant)
+    is_faster = call.is_tiled or fills_columns(call.axes, batch * heads, plan.multiprocessors)
+    require(is_faster, "it is slower on a grid that is narrow or fills its tiles badly")
     args: dict[str, Any] = dict(zip(kernels.SIZES, (*grid, *window, heads), strict=True))
     if call.is_tiled:
         args |= strides(kernels.TILED_AXES, q=q, k=k, v=v) | {"k": k, "v": v}
@@ -133,9 +115,8 @@ def _in_columns(plan: Plan, call: Call) -> bool:
         args |= strides(RASTER_AXES, q=q)
         for name, x in (("k", k), ("v", v)):
             args[name], (*_, args[f"{name}_head"]) = _mapped(plan, x)
-    args |= {"scale": call.scale, "tiles_per_run": tiles_per_run, "q": q, "out": call.out}
+    args |= {"scale": call.log2_scale, "tiles_per_run": tiles_per_run, "q": q, "out": call.out}
     _launch_persistent(plan, variant, runs, 1, args)
-    return True
 
 
 def _general_variant(q: Tensor) -> Variant:
@@ -143,14 +124,16 @@ def _general_variant(q: Tensor) -> Variant:
     return kernels.HOPPER_GENERAL.variant(q.dtype, tile, DIM=dim)
 
 
-def _in_boxes(plan: Plan, call: Call) -> bool:
-    """Plan the general Hopper kernel, unless the dilation is too wide for it."""
-    q, k, v, axes, *_ = call
-    variant, queries = _general_variant(q), kernels.HOPPER_TILES[q.shape[-1]]
+def _in_boxes(plan: Plan, call: Call) -> None:
+    require(not call.is_tiled, "it does not read tiled tensors")
+    require_positive(call.scale)
+    plan.require(variant := _general_variant(call.q))
+    call = _with_fewest_axes(call)
+    (q, k, v, axes), queries = call[:4], kernels.HOPPER_TILES[call.q.shape[-1]]
     dilations = axes[0].dilation, axes[1].dilation, axes[2].dilation
     # If even a contiguous tensor's lines lie too far apart for a map, no copy would help.
-    if _channel_span(call.out.view(q.shape), dilations) > MAX_COUNT:
-        return False
+    span = _channel_span(call.out.view(q.shape), dilations)
+    require(span <= MAX_COUNT, "the dilation is too wide for a tensor map")
     shapes = hopper_shapes(axes, queries, call.additional)
     args = _general_arguments(call, shapes)
     args |= {f"box_{name}": side for name, side in zip("thw", shapes.box, strict=True)}
@@ -164,7 +147,6 @@ def _in_boxes(plan: Plan, call: Call) -> bool:
             args[f"more_{name}"], (*_, args[f"more_{name}_head"]) = line
     pipelines = kernels.HOPPER_BLOCK_QUERIES // queries
     _launch_persistent(plan, variant, _count_work_tiles(call, shapes), pipelines, args)
-    return True
 
 
 def _launch_persistent(
@@ -177,6 +159,7 @@ def _launch_persistent(
 
 
 def _portable(plan: Plan, call: Call) -> None:
+    call = call if call.is_tiled else _with_fewest_axes(call)
     views, axes, is_tiled = {"q": call.q, "k": call.k, "v": call.v}, call.axes, call.is_tiled
     if is_tiled:  # which passes as a raster whose rows all lie along W
         views = {name: x[:, None, None] for name, x in views.items()}
@@ -226,7 +209,7 @@ def _general_arguments(call: Call, shapes: Shapes) -> dict[str, Any]:
     heads = call.q.shape[-2]
     args = {"out": call.out, **optional(lse=call.lse)}
     args |= {"heads": heads, "heads_per_key": heads // call.k.shape[-2]}
-    args |= {"additional": call.additional, "scale": call.scale}
+    args |= {"additional": call.additional, "scale": call.log2_scale}
     return args | axis_arguments(call.axes, shapes.tile)
 
 

@@ -1,7 +1,7 @@
 """Joins results of attention over disjoint keys."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,10 +34,15 @@ def merge_attentions(
             f"{_OP} takes two or more outputs and as many lse_tensors, "
             f"not {len(outputs)} and {len(lse_tensors)}"
         )
-    return _merge(*[x for part in zip(outputs, lse_tensors, strict=True) for x in part])
+    return _merge([x for part in zip(outputs, lse_tensors, strict=True) for x in part])
 
 
-def _check(*parts: Tensor) -> None:
+class _Arguments(NamedTuple):
+    parts: Sequence[Tensor]  # each output, followed by its lse
+
+
+def _check(args: _Arguments) -> None:
+    parts = args.parts
     outputs, lse_tensors = parts[::2], parts[1::2]
     # The tokens may lie on several axes, as na2d and na3d leave them.
     rows = ("batch", *["tokens"] * max(getattr(parts[0], "ndim", 0) - 3, 1), "heads")
@@ -55,13 +60,13 @@ def _check(*parts: Tensor) -> None:
         raise ValueError(f"{_OP} takes a head size that is a multiple of {_CHUNK}, not {dim}")
 
 
-def _allocate(out: Tensor, lse: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    return out.new_empty(out.shape), lse.new_empty(lse.shape)
+def _allocate(args: _Arguments) -> tuple[Tensor, Tensor]:
+    return like_first(args.parts[0]), like_first(args.parts[1])
 
 
-def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    shape, dtype = tensors[0].shape, tensors[0].dtype
-    parts = list(zip(tensors[::2], tensors[1::2], strict=True))
+def _plan(plan: Plan, call: _Arguments) -> tuple[Tensor, Tensor]:
+    shape, dtype = call.parts[0].shape, call.parts[0].dtype
+    parts = list(zip(call.parts[::2], call.parts[1::2], strict=True))
     chunks = shape.numel() // _CHUNK
     args: dict[str, Any] = {"earlier_lse": None, **optional(earlier=None)}
     while True:
@@ -83,7 +88,8 @@ def _plan(plan: Plan, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         args |= {"earlier_lse": lse, **optional(earlier=out)}
 
 
-def _plan_backward(plan: Plan, *tensors: Tensor) -> list[Tensor]:
+def _plan_backward(plan: Plan, args: _Arguments) -> list[Tensor]:
+    tensors = args.parts  # the merged pair's gradients and that pair come first
     d_out, d_lse, out, lse, *parts = (plan.aligned(plan.contiguous(x).view(-1)) for x in tensors)
     gradients = [plan.empty(x.shape, x.dtype) for x in tensors[4:]]
     # Not from the merged lse, whose rounding would show in them if it is large.
@@ -110,21 +116,14 @@ def _softmax(*lse_tensors: Tensor) -> Tensor:
     return torch.stack(lse_tensors).softmax(0)
 
 
-def _forward(*parts: Tensor) -> tuple[Any, Sequence[Tensor]]:
-    return (merged := _merge(*parts)), (*merged, *parts)
+def _forward(args: _Arguments) -> tuple[tuple[Tensor, Tensor], Sequence[Tensor], tuple[()]]:
+    return (merged := _merge(args.parts)), (*merged, *args.parts), ()
 
 
-# Each output is followed by its lse. Here the merged pair's gradients and that pair come first.
-_backward = register(
-    f"{_OP}_backward(Tensor[] parts) -> Tensor[]",
-    check=_check,
-    allocate=lambda *parts: [like_first(x) for x in parts[4:]],
-    plan=_plan_backward,
-)
-_merge = register(
-    f"{_OP}(Tensor[] parts) -> (Tensor, Tensor)",
-    check=_check,
-    allocate=_allocate,
-    plan=_plan,
-    train=differentiable(_OP, _forward, _backward),
-)
+def _allocate_gradients(args: _Arguments) -> list[Tensor]:
+    return [like_first(x) for x in args.parts[4:]]
+
+
+_backward = register(f"{_OP}_backward", _Arguments, _check, _allocate_gradients, _plan_backward)
+_train = differentiable(_OP, _forward, _backward)
+_merge = register(_OP, _Arguments, _check, _allocate, _plan, _train)

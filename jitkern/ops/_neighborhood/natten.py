@@ -1,7 +1,7 @@
 """Neighbourhood attention in one, two and three dimensions, with NATTEN's interface."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from jitkern._builtin.neighborhood import HEAD_SIZES
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.backward import attend_backward
-from jitkern.ops._neighborhood.launch import attend, on_three_axes
+from jitkern.ops._neighborhood.launch import Call, attend, on_three_axes
 from jitkern.ops._shared.checks import (
     BSHD,
     HALF_DTYPES,
@@ -107,19 +107,26 @@ def _flags(op: str, value: Any, rank: int) -> tuple[bool, ...]:
     return tuple([bool(flag) for flag in flags])
 
 
-def _check(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    dilation: Sequence[int],
-    is_causal: Sequence[bool],
-    scale: float | None,
-    additional_keys: Tensor | None,
-    additional_values: Tensor | None,
-    return_lse: bool,
-) -> None:
+class _Arguments(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    is_causal: tuple[bool, ...]
+    scale: float | None
+    additional_keys: Tensor | None
+    additional_values: Tensor | None
+    return_lse: bool
+
+    def axes(self) -> list[Axis]:
+        options = self.kernel_size, self.stride, self.dilation, self.is_causal
+        return list(map(Axis, self.query.shape[1:-2], *options))
+
+
+def _check(args: _Arguments) -> None:
+    query, key, value, kernel_size, stride, dilation, _, scale, more_k, more_v, _ = args
     op, names = f"na{len(kernel_size)}d", _GRIDS[len(kernel_size)]
     for name, x in (("query", query), ("key", key), ("value", value)):
         check_tensor(op, name, x, ("batch", *names, "heads", "dim"), HALF_DTYPES)
@@ -140,8 +147,8 @@ def _check(
         raise ValueError(f"{op} takes at most {MAX_COUNT} queries over all heads and batches")
     for name, *settings in zip(names, grid, kernel_size, stride, dilation, strict=True):
         _check_axis(f"{op}: on axis {name}," if len(names) > 1 else f"{op}:", *settings)
-    if additional_keys is not None or additional_values is not None:
-        _check_additional(op, key, additional_keys, additional_values)
+    if more_k is not None or more_v is not None:
+        _check_additional(op, key, more_k, more_v)
 
 
 def _check_axis(where: str, length: int, window: int, stride: int, dilation: int) -> None:
@@ -171,48 +178,37 @@ def _check_additional(op: str, key: Tensor, keys: Tensor | None, values: Tensor 
         )
 
 
-def _lse_shape(query: Tensor, return_lse: bool) -> Sequence[int]:
-    return query.shape[:-1] if return_lse else (0,)
+def _allocate(args: _Arguments) -> tuple[Tensor, Tensor]:
+    q = args.query
+    lse = q.new_empty(q.shape[:-1] if args.return_lse else (0,), dtype=torch.float32)
+    return q.new_empty(q.shape), lse
 
 
-def _allocate(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    lse = query.new_empty(_lse_shape(query, args[-1]), dtype=torch.float32)
-    return query.new_empty(query.shape), lse
-
-
-def _plan(plan: Plan, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    *options, scale, more_k, more_v, return_lse = args
-    out = plan.empty(query.shape, query.dtype)
-    lse = plan.empty(_lse_shape(query, return_lse), torch.float32)
-    tensors, axes = on_three_axes((query, key, value), [*map(Axis, query.shape[1:-2], *options)])
-    attend(plan, tensors, axes, scale, more_k, more_v, lse if return_lse else None, out=out)
+def _plan(plan: Plan, args: _Arguments) -> tuple[Tensor, Tensor]:
+    out, lse = (plan.empty(x.shape, x.dtype) for x in _allocate(args))
+    (q, k, v), axes = on_three_axes(args[:3], args.axes())
+    more = args.additional_keys, args.additional_values
+    attend(plan, Call(q, k, v, axes, out, args.scale, *more, lse if args.return_lse else None))
     return out, lse
 
 
-def _plan_backward(plan: Plan, given: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    query, key, value, *options, scale, more_k, more_v, _ = args
-    axes = [*map(Axis, query.shape[1:-2], *options)]
-    more = [] if more_k is None else [more_k, more_v]
-    return attend_backward(plan, given, (query, key, value), more, axes, scale)
+def _plan_backward(plan: Plan, given: Sequence[Tensor], args: _Arguments) -> list[Tensor]:
+    more = [x for x in (args.additional_keys, args.additional_values) if x is not None]
+    return attend_backward(plan, given, args[:3], more, args.axes(), args.scale)
 
 
-def _train(*args: Any) -> tuple[Tensor, Tensor]:
+def _train(args: _Arguments) -> tuple[Tensor, Tensor]:
     """The backward pass needs the lse, whether or not the caller does."""
-    out, lse = _with_lse(*args[:-1], True)
-    return out, lse if args[-1] else lse.detach().new_empty([0])
+    out, lse = _with_lse(args._replace(return_lse=True))
+    return out, lse if args.return_lse else lse.detach().new_empty([0])
 
 
-def _forward(*args: Any) -> tuple[Any, Sequence[Any]]:
-    return (outputs := with_options(*args)), (*outputs, *args)
+def _forward(args: _Arguments) -> tuple[tuple[Tensor, Tensor], Sequence[Tensor], _Arguments]:
+    return (outputs := with_options(*args)), outputs, args
 
 
-_SCHEMA = (
-    "neighborhood_attention(Tensor query, Tensor key, Tensor value, SymInt[] kernel_size, "
-    "SymInt[] stride, SymInt[] dilation, bool[] is_causal, float? scale, Tensor? additional_keys, "
-    "Tensor? additional_values, bool return_lse) -> (Tensor, Tensor)"
+_OP = "neighborhood_attention"
+_with_lse = differentiable(
+    _OP, _forward, register_backward(_OP, _Arguments, _check, _plan_backward)
 )
-_backward = register_backward(_SCHEMA, _check, _plan_backward)
-_with_lse = differentiable("neighborhood_attention", _forward, _backward)
-with_options = register(
-    _SCHEMA, check=_check, allocate=_allocate, plan=_plan, train=_train, autocasts=True
-)
+with_options = register(_OP, _Arguments, _check, _allocate, _plan, _train, autocasts=True)

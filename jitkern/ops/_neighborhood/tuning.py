@@ -11,7 +11,7 @@ from jitkern._declare.variant import Variant
 from jitkern.ops._neighborhood.attention import KEY_TILE
 from jitkern.ops._neighborhood.axis import Axes, Axis
 from jitkern.ops._neighborhood.columns import QUERY_TILE, total_tiles
-from jitkern.ops._neighborhood.launch import attend, default_box, tuning_key
+from jitkern.ops._neighborhood.launch import Call, attend, default_box, tuning_key
 from jitkern.ops._shared.checks import Triple
 from jitkern.ops._shared.plan import Plan, planned
 from jitkern.ops._shared.tuning import example_generator, normal
@@ -46,8 +46,7 @@ _TYPICAL = [
 @planned
 def _run(plan: Plan, candidate: Variant, q: Tensor, k: Tensor, v: Tensor, *axes: Triple) -> Tensor:
     plan.force(candidate)
-    attend(plan, (q, k, v), _axes(*axes), None, out=(out := plan.empty(q.shape, q.dtype)))
-    return out
+    return attend(plan, Call(q, k, v, _axes(*axes), plan.empty(q.shape, q.dtype)))
 
 
 def _axes(grid: Triple, window: Triple, stride: Triple) -> Axes:

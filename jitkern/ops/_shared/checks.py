@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, ceil_div
+from jitkern.ops._shared.implementations import explanation_for, require
 
 Triple = tuple[int, int, int]
 
@@ -25,7 +26,7 @@ RASTER = ("batch", "T", "H", "W", "heads", "dim")
 
 
 def on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+    return tensor.is_cuda or explanation_for(tensor) is not None
 
 
 def needs_gradient(*args: object) -> bool:
@@ -70,6 +71,11 @@ def check_head_size(op: str, q: Tensor, sizes: Sequence[int] = DIMS) -> None:
 def check_scale(op: str, scale: float | None) -> None:
     if scale is not None and not -MAX_SCALE <= scale <= MAX_SCALE:
         raise ValueError(f"{op}: scale must lie within ±{MAX_SCALE}, not {scale}")
+
+
+def require_positive(scale: float | None) -> None:
+    """The Hopper kernels scale after masking with -inf, which only a positive scale preserves."""
+    require(scale is None or scale > 1 / MAX_SCALE, "it needs a positive scale")
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:

@@ -1,122 +1,125 @@
 """Gives ops their backward passes, which are ops too, so that tracers see them."""
 
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import is_floating, like_first, register
+from jitkern.ops._shared.registration import A, P, R, is_floating, like_first, register
 
 Function = Callable[..., Any]
-R = TypeVar("R")
+# From a plan, the outputs' gradients followed by what was saved, and the op's arguments.
+BackwardPlanner = Callable[[Plan, Sequence[Tensor], A], list[Tensor]]
 
 
-def differentiable(name: str, forward: Function, backward: Function) -> Function:
-    """An op's `train`. `forward(*args)` gives the result, and a sequence of anything to save.
+def differentiable(
+    name: str,
+    forward: Callable[[A], tuple[R, Sequence[Tensor], Sequence[Any]]],
+    backward: Callable[..., list[Tensor]],
+) -> Callable[[A], R]:
+    """An op's `train`. `forward` gives the result, tensors to save, and other arguments to save.
 
-    `backward` takes the result's gradients and then what was saved. It gives a gradient for each
-    floating-point tensor among the arguments.
+    `backward` takes a list of the result's gradients and those tensors, and then the others. It
+    gives a gradient for each floating-point tensor among the op's arguments.
     """
 
     def refuse(ctx: Any, *_: Tensor) -> None:
         raise RuntimeError(f"{name} has no second derivative")
 
-    def run_forward(ctx: Any, *args: Any) -> Any:
-        result, saved = forward(*args)
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in saved))
-        ctx.others = [None if isinstance(x, Tensor) else x for x in saved]
-        ctx.are_floating = [is_floating(x) for x in args]
+    def run_forward(ctx: Any, args: A, *flat: Any) -> R:
+        result, tensors, others = forward(args)
+        ctx.save_for_backward(*tensors, *(x if isinstance(x, Tensor) else None for x in others))
+        ctx.others = [None if isinstance(x, Tensor) else x for x in others]
+        ctx.are_floating = [False, *map(is_floating, flat)]
         return result
 
     def run_backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        args = *d_results, *(other if x is None else x for x, other in pairs)
-        gradients = iter(once(*args) if torch.is_grad_enabled() else backward(*args))
-        return tuple([next(gradients) if is_one else None for is_one in ctx.are_floating])
+        given = [*d_results, *ctx.saved_tensors]
+        count = len(given) - len(ctx.others)
+        pairs = zip(given[count:], ctx.others, strict=True)
+        args = given[:count], *(other if x is None else x for x, other in pairs)
+        found = iter(once(args, *given) if torch.is_grad_enabled() else backward(*args))
+        return tuple([next(found) if is_one else None for is_one in ctx.are_floating])
 
     def applied(forward: Function, backward: Function) -> Function:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
         return function.apply  # type: ignore[no-any-return]
 
-    once = applied(lambda ctx, *args: tuple(backward(*args)), refuse)
-    return applied(run_forward, run_backward)
+    # Autograd sees only the tensors that are arguments of their own, so each is given twice.
+    once = applied(lambda ctx, args, *_: tuple(backward(*args)), refuse)
+    apply = applied(run_forward, run_backward)
+
+    def train(args: A) -> Any:
+        first = args[:1] if isinstance(args[0], Tensor) else args[0]
+        return apply(args, *first, *args[1:])
+
+    return train
 
 
-class Kept(NamedTuple):
+class Kept(NamedTuple, Generic[A]):
     """Tensors that a forward pass fills beside its one output, when gradients are needed."""
 
-    allocate: Callable[..., list[Tensor]]  # from the op's arguments
+    allocate: Callable[[A], list[Tensor]]
+    plan: Callable[[Plan, A, Sequence[Tensor]], Tensor]  # which fills them
     saved: Callable[..., Sequence[Tensor]] = lambda *results: results  # from the output and those
 
 
-def _name_and_parameters(schema: str) -> list[str]:
-    """Without the defaults."""
-    return re.sub(r"=[^,)]*", "", schema).partition(") ->")[0].split("(")
+def register_backward(
+    name: str, arguments: Callable[..., A], check: Callable[[A], None], backward: BackwardPlanner[A]
+) -> Callable[..., list[Tensor]]:
+    """Define `<name>_backward` for an attention op. The op's arguments follow a list of tensors."""
 
-
-def register_backward(schema: str, check: Callable[..., None], backward: Function) -> Function:
-    """Define `<name>_backward` for an attention op. Its arguments follow a list of tensors.
-
-    Those are the gradients of the op's outputs, and then whatever was saved. `backward` takes a
-    `Plan`, that list and the op's arguments, and gives their gradients.
-    """
-    name, parameters = _name_and_parameters(schema)
-    count = parameters.count(",") + 1
-
-    def plan_gradients(plan: Plan, *args: Any) -> list[Tensor]:
-        given, args = args[:-count], args[-count:]
+    def plan_gradients(plan: Plan, both: tuple[Any, ...]) -> list[Tensor]:
+        given, args = both[0], arguments(*both[1:])
         if not given[0].numel():
             return [plan.zero(plan.empty(x.shape, x.dtype)) for x in filter(is_floating, args)]
-        return list(backward(plan, given, *args))
+        return backward(plan, given, args)
 
+    define: Function = NamedTuple
     return register(
-        f"{name}_backward(Tensor[] given, {parameters}) -> Tensor[]",
-        check=lambda *args: check(*args[-count:]),
-        allocate=lambda *args: [like_first(x) for x in filter(is_floating, args[-count:])],
+        f"{name}_backward",
+        define("Arguments", [("given", list[Tensor]), *arguments.__annotations__.items()]),
+        check=lambda both: check(arguments(*both[1:])),
+        allocate=lambda both: [like_first(x) for x in filter(is_floating, both)],
         plan=plan_gradients,
     )
 
 
 def register_attention(
-    schema: str,
-    *,
-    check: Callable[..., None],
-    allocate: Callable[..., R],
-    plan: Callable[..., R],
-    backward: Function,
-    kept: Kept | None = None,
-) -> Callable[..., R]:
+    name: str,
+    arguments: Callable[P, A],
+    check: Callable[[A], None],
+    allocate: Callable[[A], R],
+    plan: Callable[[Plan, A], R],
+    backward: BackwardPlanner[A],
+    kept: Kept[A] | None = None,
+) -> Callable[P, R]:
     """`register` and `register_backward`. The outputs are what is saved, unless there is `kept`.
 
-    Then `<name>_forward` is defined too, which gives `plan` those tensors to fill.
+    Then `<name>_forward` is defined too, which returns those tensors after the output.
     """
-    name, parameters = _name_and_parameters(schema)
 
-    def plan_forward(steps: Plan, *args: Any) -> list[Any]:
+    def plan_forward(steps: Plan, args: A) -> list[Tensor]:
         assert kept
-        tensors = [steps.empty(x.shape, x.dtype) for x in kept.allocate(*args)]
-        return [plan(steps, *args, kept=tensors), *tensors]
+        tensors = [steps.empty(x.shape, x.dtype) for x in kept.allocate(args)]
+        return [kept.plan(steps, args, tensors), *tensors]
 
-    def forward(*args: Any) -> tuple[Any, Sequence[Any]]:
-        if kept is None:
-            outputs: Any = call(*args)
-            return outputs, (*outputs, *args)
-        results = with_kept(*args)
-        return results[0], (*kept.saved(*results), *args)
+    def allocate_forward(args: A) -> list[Any]:
+        assert kept
+        return [allocate(args), *kept.allocate(args)]
 
+    def forward(args: A) -> tuple[Any, Sequence[Tensor], A]:
+        results = for_training(*args)
+        return (results[0], kept.saved(*results), args) if kept else (results, results, args)
+
+    train = differentiable(name, forward, register_backward(name, arguments, check, backward))
+    call = register(name, arguments, check, allocate, plan, train, autocasts=True)
+    for_training: Function = call
     if kept:
-        with_kept = register(
-            f"{name}_forward({parameters}) -> Tensor[]",
-            check=check,
-            allocate=lambda *args: [allocate(*args), *kept.allocate(*args)],
-            plan=plan_forward,
-        )
-    train = differentiable(name, forward, register_backward(schema, check, backward))
-    call = register(schema, check=check, allocate=allocate, plan=plan, train=train, autocasts=True)
+        for_training = register(f"{name}_forward", arguments, check, allocate_forward, plan_forward)
     return call
 
 

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,16 +19,19 @@ from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
 from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.variant import Variant
+from jitkern.ops._shared.implementations import explanation_for, require, require_specialised
 
 MAX_PLANS = 256  # of each op
 
 _META = torch.device("meta")
 _ALIGNMENT = 16
+_USUAL_MULTIPROCESSORS = 132  # an H100's, for `explain` on an arch that was only named
 # An allocation costs as much host time as a launch, so temporaries up to this size share one.
 _SMALL_BYTES = 256 << 10
 _WORKSPACE_ALIGNMENT = 128
 
 R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
 Sizes = Sequence[int]
 
 
@@ -39,7 +42,9 @@ class Plan:
         self._inputs = [slot for slot, x in enumerate(args, 1) if isinstance(x, Tensor)]
         first = args[self._inputs[0] - 1]
         self.device, self._ordinal = first.device, first.get_device()
+        self._explanation = explanation_for(first)
         self._answers: list[tuple[Callable[[], object], object]] = []  # on which the plan rests
+        self._loaded: dict[Variant, bool] = {}
         self._forced: Variant | None = None
         # The slot that a step fills (none for a launch), its work, and the slots to free after it.
         self._steps: list[tuple[int, Callable[[Any], Any], list[int]]] = []
@@ -52,6 +57,9 @@ class Plan:
             like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
             stand_ins[slot - 1] = self._stand_in(slot, like, x.data_ptr() % _ALIGNMENT)
         result = planner(self, *stand_ins)
+        self.unfilled = result if self._explanation else None  # for `explain`, in place of a run
+        if self._explanation:
+            return
         outputs = [self._use(x) for x in ([result] if isinstance(result, Tensor) else result)]
         self._result: Callable[[list[Any]], Any] = operator.itemgetter(*outputs)
         if isinstance(result, list):
@@ -96,21 +104,30 @@ class Plan:
 
     @property
     def multiprocessors(self) -> int:
-        return device_info(self._ordinal).multiprocessors
+        device = self._explanation.device if self._explanation else self._ordinal
+        return _USUAL_MULTIPROCESSORS if device is None else device_info(device).multiprocessors
 
     @property
     def arch(self) -> int:
-        return device_info(self._ordinal).arch
+        return (self._explanation and self._explanation.arch) or device_info(self._ordinal).arch
 
-    def can_use(self, specialised: Variant) -> bool:
-        ordinal = self._ordinal
-        return not self._forced and self._ask(lambda: specialised.try_load(ordinal))
+    def require(self, specialised: Variant) -> None:
+        """Decline the call unless this variant loads."""
+        require(not self._forced, "a portable candidate is being measured")
+        require_specialised(specialised, self.arch, partial(self._try_load, specialised))
+
+    def _try_load(self, variant: Variant) -> bool:
+        if variant not in self._loaded:  # so that `holds` asks only once
+            ordinal = self._ordinal
+            self._loaded[variant] = self._ask(lambda: variant.try_load(ordinal))
+        return self._loaded[variant]
 
     def choose(self, default: Variant, key: Hashable) -> Variant:
         """What autotuning chose in place of a portable variant, or that variant."""
-        tuner, ordinal = autotuners.get(default.kernel), self._ordinal
-        assert tuner
-        return self._forced or self._ask(lambda: tuner.choose(default, key, ordinal))
+        if self._forced or self._explanation:
+            return self._forced or default
+        tuner, ordinal = autotuners[default.kernel], self._ordinal
+        return self._ask(lambda: tuner.choose(default, key, ordinal))
 
     def force(self, candidate: Variant) -> None:
         """Use no specialised kernel, and choose this candidate, so that it can be measured."""
@@ -122,6 +139,9 @@ class Plan:
 
     def launch(self, variant: Variant, grid: int, /, **named: Any) -> None:
         """Add a launch, with every argument named. A pointer that goes unused may be None."""
+        if self._explanation:
+            self._explanation.kernels += [variant] if grid else []
+            return
         args = list(in_order(variant.kernel.op, variant.args, (), named))
         for i, (arg, x) in enumerate(zip(variant.args, args, strict=True)):
             if x is None:
@@ -208,15 +228,15 @@ class Plan:
 
 
 def planned(
-    planner: Callable[..., R], check: Callable[..., None] | None = None
-) -> Callable[..., R]:
+    planner: Callable[[Plan, *Ts], R], check: Callable[[*Ts], None] | None = None
+) -> Callable[[*Ts], R]:
     """A function that runs the plan for its arguments, made with `planner(plan, *args)` if new.
 
     `check(*args)` runs before planning, so it too may look at nothing but what tells plans apart.
     """
     plans: Memo[Hashable, Plan] = Memo()
 
-    def run(*args: Any) -> R:
+    def run(*args: *Ts) -> R:
         facts: list[Any] = []
         for x in args:
             if isinstance(x, Tensor):
@@ -228,7 +248,8 @@ def planned(
         if plan is None or not plan.holds():
             if check:
                 check(*args)
-            plan = Plan(planner, args)
+            if (plan := Plan(planner, args)).unfilled is not None:
+                return cast(R, plan.unfilled)
             with plans.lock():
                 plans[key] = plan
                 if len(plans) > MAX_PLANS:

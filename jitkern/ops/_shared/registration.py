@@ -5,7 +5,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -13,12 +14,15 @@ from torch.autograd import forward_ad
 
 from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
 from jitkern.ops._shared.checks import HALF_DTYPES, needs_gradient
-from jitkern.ops._shared.plan import planned
+from jitkern.ops._shared.plan import Plan, planned
 
+P = ParamSpec("P")
+A = TypeVar("A", bound=tuple[Any, ...])  # an op's arguments
 R = TypeVar("R")
 
 _LIBRARY = torch.library.Library("jitkern", "FRAGMENT")
 _BELOW_AUTOGRAD: Any = torch._C._after_autograd_keyset
+_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
 
 def has_tangent(tensor: Tensor) -> bool:
@@ -30,8 +34,26 @@ def is_floating(x: object) -> bool:
 
 
 def like_first(first: Tensor, *others: object) -> Tensor:
-    """The `allocate` of an op whose one output is contiguous, and shaped like its first input."""
+    """A contiguous tensor shaped like the first."""
     return first.new_empty(first.shape)
+
+
+def allocate_like_first(args: Sequence[Any]) -> Tensor:
+    return like_first(args[0])
+
+
+def _schema_type(kind: Any) -> str:
+    if kind in _SCHEMA_TYPES:
+        return _SCHEMA_TYPES[kind]
+    return _schema_type(get_args(kind)[0]) + ("?" if NoneType in get_args(kind) else "[]")
+
+
+def _derived_schema(name: str, arguments: Any, result: Any) -> str:
+    defaults = {field: f"={value!r}" for field, value in arguments._field_defaults.items()}
+    fields = arguments.__annotations__.items()
+    listed = ", ".join(f"{_schema_type(kind)} {x}{defaults.get(x, '')}" for x, kind in fields)
+    results = get_args(result) if get_origin(result) is tuple else [result]
+    return f"{name}({listed}) -> ({', '.join(map(_schema_type, results))})"
 
 
 @cache
@@ -51,75 +73,82 @@ def _autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def register(
-    schema: str,
-    *,
-    check: Callable[..., None],
-    allocate: Callable[..., R],
-    plan: Callable[..., R],
-    train: Callable[..., R] | None = None,
+    name: str,
+    arguments: Callable[P, A],
+    check: Callable[[A], None],
+    allocate: Callable[[A], R],
+    plan: Callable[[Plan, A], R],
+    train: Callable[[A], R] | None = None,
     autocasts: bool = False,
-) -> Callable[..., R]:
+) -> Callable[P, R]:
     """Define `torch.ops.jitkern.<name>`, and return the function that the public op calls.
 
-    The functions take the op's arguments, `plan` after a `Plan`. `allocate` is the fake kernel: it
-    gives the outputs without filling them. `train` takes the op's place when an input needs a
-    gradient (see gradients.py). If the first parameter is a list of tensors, they and the returned
-    function take its items as their first arguments.
+    `arguments` is a `NamedTuple`, of which only the first field may be a list of tensors. Its
+    fields and the return type of `plan` make the schema. `allocate` is the fake kernel: it gives
+    the outputs without filling them. `train` takes the op's place when an input needs a gradient
+    (see gradients.py). The returned function takes every field, by position: building the tuple
+    would slow a call that has a plan.
     """
-    run, name = planned(plan, check), _LIBRARY.define(schema)
+    _LIBRARY.define(_derived_schema(name, arguments, plan.__annotations__["return"]))
     op: Any = getattr(torch.ops.jitkern, name).default
-    parameters = op._schema.arguments
-    defaults = tuple(x.default_value for x in parameters)
-    takes_list = isinstance(parameters[0].type, torch.ListType)
+    make: Callable[..., A] = arguments
+    defaults = tuple(parameter.default_value for parameter in op._schema.arguments)
+    kinds = [str(parameter.type) for parameter in op._schema.arguments]
+    takes_list, rest = kinds[0] == "List[Tensor]", len(kinds) - 1
     # Counted from the end, where a list's length makes no difference.
-    tensors = [i - len(parameters) for i, x in enumerate(parameters) if "Tensor" in str(x.type)]
-    rest = len(parameters) - 1
+    tensors = [i - len(kinds) for i, kind in enumerate(kinds) if "Tensor" in kind]
 
-    def flat(args: tuple[Any, ...]) -> list[Any]:
-        args += defaults[len(args) :]  # the dispatcher leaves out what equals its default
-        args = (*args[0], *args[1:]) if takes_list else args
-        return [tuple(x) if isinstance(x, list) else x for x in args]
+    def typed(flat: Sequence[Any]) -> A:
+        listed = len(flat) - rest
+        return make(flat[:listed], *flat[listed:]) if takes_list else make(*flat)
+
+    def flatten(given: tuple[Any, ...]) -> list[Any]:
+        given += defaults[len(given) :]  # the dispatcher leaves out what equals its default
+        given = (*given[0], *given[1:]) if takes_list else given
+        return [tuple(x) if isinstance(x, list) else x for x in given]
+
+    run = planned(lambda steps, *flat: plan(steps, typed(flat)), lambda *flat: check(typed(flat)))
 
     def refuse_tangents(args: Sequence[Any]) -> None:
         if forward_ad._current_level >= 0 and any(is_floating(x) and has_tangent(x) for x in args):
             raise RuntimeError(f"{name} has no forward-mode derivative, but an input has a tangent")
 
     def at_autograd(keys: Any, *given: Any) -> Any:
-        refuse_tangents(args := flat(given))
-        if needs_gradient(*args):
-            check(*args)
+        refuse_tangents(flat := flatten(given))
+        if needs_gradient(*flat):
+            check(args := typed(flat))
             if train is None:
                 raise RuntimeError(
                     f"{name} has no backward pass, but an input requires a gradient; "
                     "call it under torch.no_grad() or detach the input"
                 )
-            return train(*args)
+            return train(args)
         if _is_cuda_next(keys.raw_repr()):
-            return run(*args)  # a second trip through the dispatcher would cost as much as this
+            return run(*flat)  # a second trip through the dispatcher would cost as much as this
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & _BELOW_AUTOGRAD, *given)
 
     _LIBRARY.impl(name, at_autograd, "Autograd", with_keyset=True)
-    _LIBRARY.impl(name, lambda *given: run(*flat(given)), "CUDA")
-    _LIBRARY.impl(name, lambda *given: allocate(*flat(given)), "Meta")
+    _LIBRARY.impl(name, lambda *given: run(*flatten(given)), "CUDA")
+    _LIBRARY.impl(name, lambda *given: allocate(typed(flatten(given))), "Meta")
 
     def call(*args: Any) -> R:
         if autocasts and torch.is_autocast_enabled("cuda"):
             args = _autocast(args)
+        flat = (*args[0], *args[1:]) if takes_list else args
         if not is_traced() and forward_ad._current_level < 0:
             is_recorded = torch.is_grad_enabled()
-            for i in [*range(len(args) - rest), *tensors[1:]] if takes_list else tensors:
+            for i in [*range(len(args[0])), *tensors[1:]] if takes_list else tensors:
                 # The dispatcher resolves subclasses, and views whose memory holds their negation.
-                if (x := args[i]) is not None and (
+                if (x := flat[i]) is not None and (
                     type(x) not in PLAIN_TENSORS or x.is_neg() or (is_recorded and x.requires_grad)
                 ):
                     break
             else:
-                return run(*args)
-        check(*args)
-        refuse_tangents(args)
-        listed = len(args) - rest
-        result: R = op(list(args[:listed]), *args[listed:]) if takes_list else op(*args)
+                return run(*flat)
+        check(make(*args))
+        refuse_tangents(flat)
+        result: R = op(*args)
         return result
 
-    return call
+    return cast(Callable[P, R], call)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,8 +87,15 @@ def _in_units(
     return width > 1, inputs | {name: n // width for name, n in (sizes | steps).items()}
 
 
-def _check_pack(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> None:
-    op = "fused_pack_qkv"
+class _Pack(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    indices: Tensor
+
+
+def _check_pack(args: _Pack) -> None:
+    op, (q, k, v, indices) = "fused_pack_qkv", args
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(op, name, tensor, BSHD, _DTYPES)
     check_tensor(op, "indices", indices, ("n",), _INDEX_DTYPES)
@@ -98,14 +105,13 @@ def _check_pack(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> None:
     _check_size(op, batch * seqlen, heads, dim)
 
 
-def _allocate_packed(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Three:
-    _, _, heads, dim = q.shape
-    packed = q.new_empty((indices.shape[0], heads, dim))
+def _allocate_packed(args: _Pack) -> Three:
+    packed = args.q.new_empty((args.indices.shape[0], *args.q.shape[2:]))
     return packed, torch.empty_like(packed), torch.empty_like(packed)
 
 
-def _plan_pack(plan: Plan, q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Three:
-    batch, seqlen, heads, dim = q.shape
+def _plan_pack(plan: Plan, args: _Pack) -> Three:
+    (q, k, v, indices), (batch, seqlen, heads, dim) = args, args.q.shape
     q_out, k_out, v_out = (plan.empty((len(indices), heads, dim), q.dtype) for _ in range(3))
     wide, units = _in_units(plan, q_out, ("batch", "token", "head"), q=q, k=k, v=v)
     plan.launch(
@@ -122,8 +128,15 @@ def _plan_pack(plan: Plan, q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> 
     return q_out, k_out, v_out
 
 
-def _check_scatter(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> None:
-    op = "fused_scatter_to_padded"
+class _Scatter(NamedTuple):
+    out_unpad: Tensor
+    inv_indices: Tensor
+    batch_size: int
+    seqlen: int
+
+
+def _check_scatter(args: _Scatter) -> None:
+    op, (packed, inverse, batch, seqlen) = "fused_scatter_to_padded", args
     check_tensor(op, "out_unpad", packed, ("n", "heads", "dim"), _DTYPES)
     check_tensor(op, "inv_indices", inverse, ("batch_size * seqlen",), _INDEX_DTYPES)
     check_gpu_inputs(op, packed, inverse)
@@ -135,11 +148,12 @@ def _check_scatter(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> 
     _check_size(op, *packed.shape)
 
 
-def _allocate_padded(packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> Tensor:
-    return packed.new_empty((batch, seqlen, *packed.shape[1:]))
+def _allocate_padded(args: _Scatter) -> Tensor:
+    return args.out_unpad.new_empty((args.batch_size, args.seqlen, *args.out_unpad.shape[1:]))
 
 
-def _plan_scatter(plan: Plan, packed: Tensor, inverse: Tensor, batch: int, seqlen: int) -> Tensor:
+def _plan_scatter(plan: Plan, args: _Scatter) -> Tensor:
+    packed, inverse, batch, seqlen = args
     out = plan.empty((batch, seqlen, *packed.shape[1:]), packed.dtype)
     wide, units = _in_units(plan, out, ("token", "head"), packed=packed)
     variant = SCATTER.variant(packed.dtype, WIDE=wide, INDEX=inverse.dtype)
@@ -148,9 +162,15 @@ def _plan_scatter(plan: Plan, packed: Tensor, inverse: Tensor, batch: int, seqle
     return out
 
 
-def _plan_sums(plan: Plan, *args: Any) -> list[Tensor]:
+class _Sums(NamedTuple):
+    gradients: Sequence[Tensor]  # of the gathered rows
+    indices: Tensor
+    rows: tuple[int, ...]  # the shape of the source's
+
+
+def _plan_sums(plan: Plan, args: _Sums) -> list[Tensor]:
     """Sorting keeps the sums right, and in a fixed order, where an index is repeated."""
-    *sources, indices, rows = args
+    sources, indices, rows = args
     shape, dtype = (*rows, *sources[0].shape[-2:]), sources[0].dtype
 
     def sort(indices: Tensor) -> Tensor:
@@ -170,35 +190,26 @@ def _plan_sums(plan: Plan, *args: Any) -> list[Tensor]:
     return sums
 
 
-# It takes the gathered rows' gradients, their indices, and the shape of the source's rows.
 _sums = register(
-    "varlen_backward(Tensor[] gradients, Tensor indices, SymInt[] rows) -> Tensor[]",
-    check=lambda *args: check_gpu_inputs("varlen_backward", *args[:-1]),
-    allocate=lambda *args: [x.new_empty((*args[-1], *x.shape[-2:])) for x in args[:-2]],
+    SUM_ROWS.op,
+    _Sums,
+    check=lambda args: check_gpu_inputs(SUM_ROWS.op, *args.gradients, args.indices),
+    allocate=lambda args: [x.new_empty((*args.rows, *x.shape[-2:])) for x in args.gradients],
     plan=_plan_sums,
 )
 
 
-def _pack_forward(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> tuple[Three, Any]:
-    return _pack(q, k, v, indices), (indices, tuple(q.shape[:2]))
+def _pack_forward(args: _Pack) -> tuple[Three, Sequence[Tensor], Sequence[Any]]:
+    return _pack(*args), (), (args.indices, tuple(args.q.shape[:2]))
 
 
-def _scatter_forward(packed: Tensor, inverse: Tensor, *shape: int) -> tuple[Tensor, Any]:
-    return _scatter(packed, inverse, *shape), (inverse, (packed.shape[0],))
+def _scatter_forward(args: _Scatter) -> tuple[Tensor, Sequence[Tensor], Sequence[Any]]:
+    return _scatter(*args), (), (args.inv_indices, (args.out_unpad.shape[0],))
 
 
-_pack = register(
-    "fused_pack_qkv(Tensor q, Tensor k, Tensor v, Tensor indices) -> (Tensor, Tensor, Tensor)",
-    check=_check_pack,
-    allocate=_allocate_packed,
-    plan=_plan_pack,
-    train=differentiable("fused_pack_qkv", _pack_forward, _sums),
-)
+_train_pack = differentiable(PACK.op, _pack_forward, _sums)
+_train_scatter = differentiable(SCATTER.op, _scatter_forward, _sums)
+_pack = register(PACK.op, _Pack, _check_pack, _allocate_packed, _plan_pack, _train_pack)
 _scatter = register(
-    "fused_scatter_to_padded(Tensor out_unpad, Tensor inv_indices, SymInt batch_size, "
-    "SymInt seqlen) -> Tensor",
-    check=_check_scatter,
-    allocate=_allocate_padded,
-    plan=_plan_scatter,
-    train=differentiable("fused_scatter_to_padded", _scatter_forward, _sums),
+    SCATTER.op, _Scatter, _check_scatter, _allocate_padded, _plan_scatter, _train_scatter
 )

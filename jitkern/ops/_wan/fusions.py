@@ -1,6 +1,6 @@
 """The ops behind `enable_wan_fusions`, on `[B, tokens, channels]`. Ask `suits` first."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from jitkern._cuda.torch_state import PLAIN_TENSORS
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import HALF_DTYPES, MAX_COUNT, check_gpu_inputs
 from jitkern.ops._shared.plan import Plan, optional, strides
-from jitkern.ops._shared.registration import like_first, register
+from jitkern.ops._shared.registration import allocate_like_first, like_first, register
 
 
 def suits(x: Tensor) -> bool:
@@ -23,7 +23,24 @@ def suits(x: Tensor) -> bool:
     return fits and not torch.is_grad_enabled()
 
 
-def _check(*args: Any) -> None:
+class _ResidualNorm(NamedTuple):
+    x: Tensor
+    branch: Tensor | None
+    gate: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    eps: float
+
+
+class _NormRope(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    cos: Tensor
+    sin: Tensor
+    eps: float
+
+
+def _check(args: _ResidualNorm | _NormRope) -> None:
     check_gpu_inputs(kernels.OP, *(x for x in args if isinstance(x, Tensor)))
 
 
@@ -31,20 +48,20 @@ def _width(x: Tensor) -> int:
     return next(width for width in kernels.WIDTHS if width >= x.shape[-1])
 
 
-def _allocate(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    branch, _, scale, *_ = args
-    shape = [0] if branch is None or scale is None else x.shape
+def _allocate(args: _ResidualNorm) -> tuple[Tensor, Tensor]:
+    """The sum in fp32, which is empty unless there are a branch and a norm, and the last result."""
+    x, branch = args.x, args.branch
+    shape = [0] if branch is None or args.scale is None else x.shape
     return x.new_empty(shape, dtype=torch.float32), like_first(x if branch is None else branch)
 
 
-def _plan_residual_norm(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
-    shape, eps = args[0].shape, args[-1]
+def _plan_residual_norm(plan: Plan, args: _ResidualNorm) -> tuple[Tensor, Tensor]:
+    shape, is_wide = args.x.shape, args.x.dtype == torch.float32
     x, branch, gate, scale, shift = inputs = [
         None if one is None else plan.aligned(one.expand(shape)) for one in args[:-1]
     ]
-    total, out = (plan.empty(one.shape, one.dtype) for one in _allocate(*args))
+    total, out = (plan.empty(one.shape, one.dtype) for one in _allocate(args))
     named = zip(("x", "branch", "gate", "scale", "shift"), inputs, strict=True)
-    is_wide = args[0].dtype == torch.float32
     plan.launch(
         kernels.RESIDUAL_NORM.variant(out.dtype, _width(out)),
         shape[0] * shape[1],
@@ -56,14 +73,13 @@ def _plan_residual_norm(plan: Plan, *args: Any) -> tuple[Tensor, Tensor]:
         out=out,
         tokens=shape[1],
         width=shape[2],
-        eps=eps,
+        eps=args.eps,
     )
     return total, out
 
 
-def _plan_norm_rope(
-    plan: Plan, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float
-) -> Tensor:
+def _plan_norm_rope(plan: Plan, args: _NormRope) -> Tensor:
+    x, weight, cos, sin, eps = args
     (batch, tokens, width), dim = x.shape, cos.shape[-1]
     x, cos, sin = map(plan.aligned, (x, cos.expand(tokens, dim), sin.expand(tokens, dim)))
     plan.launch(
@@ -83,17 +99,5 @@ def _plan_norm_rope(
     return out
 
 
-# The sum in fp32, which is empty unless there are a branch and a norm, and the last result.
-residual_norm = register(
-    "wan_residual_norm(Tensor x, Tensor? branch, Tensor? gate, Tensor? scale, Tensor? shift, "
-    "float eps) -> (Tensor, Tensor)",
-    check=_check,
-    allocate=_allocate,
-    plan=_plan_residual_norm,
-)
-norm_rope = register(
-    "wan_norm_rope(Tensor x, Tensor weight, Tensor cos, Tensor sin, float eps) -> Tensor",
-    check=_check,
-    allocate=like_first,
-    plan=_plan_norm_rope,
-)
+residual_norm = register("wan_residual_norm", _ResidualNorm, _check, _allocate, _plan_residual_norm)
+norm_rope = register("wan_norm_rope", _NormRope, _check, allocate_like_first, _plan_norm_rope)

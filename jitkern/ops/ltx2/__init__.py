@@ -1,10 +1,7 @@
 """Fusions for LTX-2's diffusion decoder that equal eager PyTorch bit for bit. See docs/ltx2.md."""
 
 from jitkern.ops.ltx2._qk_rope import try_qk_rms_norm_scale_rope_3d_exact
-from jitkern.ops.ltx2._residual import (
-    try_residual_add3_exact,
-    try_residual_rms_norm_modulate_exact,
-)
+from jitkern.ops.ltx2._residual import try_residual_add3_exact, try_residual_rms_norm_modulate_exact
 from jitkern.ops.ltx2._resolver import (
     LTX2VAEOperatorSet,
     is_ltx2_fna_eligible,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.variant import record_declared
 from jitkern.ops._shared import checks
+from jitkern.ops._shared.implementations import (
+    Declined,
+    explaining,
+    note_choice,
+    require,
+    would_load,
+)
 from jitkern.ops._shared.registration import has_tangent
 
 P = ParamSpec("P")
@@ -24,11 +31,9 @@ FUSION_ARCHS = (90, 100, 103)
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-class Declined(Exception):
-    """Makes a `fusion` return None. The reason names no sizes, so that there are few to log."""
-
-
 def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
+    """A function that returns None where this one declines."""
+
     @functools.wraps(function)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> R | None:
         if torch.compiler.is_compiling():  # logging would break the graph
@@ -36,6 +41,7 @@ def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
         try:
             return function(*args, **kwargs)
         except Declined as reason:
+            note_choice("torch", {"portable": str(reason)})
             _log_once("cpu", function.__name__, str(reason))
             return None
 
@@ -54,15 +60,10 @@ def _record_once(device: torch.device, kernel: Kernel, arch: int) -> None:
     record_declared(kernel.variant(), arch)
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Declined(reason)
-
-
 def nvidia_arch(device: torch.device) -> int | None:
     """The arch of an NVIDIA GPU, else None. A ROCm torch calls its devices "cuda" too."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
-        return None
+        return explanation.arch if (explanation := explaining.get()) else None
     return device_info(device).arch
 
 
@@ -72,6 +73,7 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
     require(not torch.is_grad_enabled(), "grad mode is on")
     # Whether autocast takes the norm to fp32 depends on the version of torch.
     require(not torch.is_autocast_enabled("cuda"), "autocast is on")
+    device: Any = getattr(tensors[0], "device", None)
     for tensor in tensors:
         require(type(tensor) in PLAIN_TENSORS, "an input is not a plain tensor")
         require(tensor.layout == torch.strided and not tensor.is_nested, "an input is not dense")
@@ -79,15 +81,16 @@ def require_usable(kernel: Kernel, *tensors: Tensor) -> None:
         require(not tensor.is_neg(), "an input is a view with the negative bit")
         require(not has_tangent(tensor), "an input has a forward-mode tangent")
         require(tensor.numel(), "an input is empty")
-        on_one_gpu = checks.on_gpu(tensor) and tensor.device == tensors[0].device
+        on_one_gpu = checks.on_gpu(tensor) and tensor.device == device
         require(on_one_gpu, "the inputs are not on one CUDA device")
-    device = tensors[0].device
+    explanation = explaining.get()
     if (arch := nvidia_arch(device)) not in FUSION_ARCHS:
-        if arch is not None:
+        if arch is not None and not explanation:
             _record_once(device, kernel, arch)
         raise Declined("the device is not sm_90, sm_100 or sm_103")
     # These kernels are portable already, so the `portable` setting leaves them on.
-    loads = kernel.variant().loads(tensors[0].get_device())
+    variant, ordinal = kernel.variant(), tensors[0].get_device()
+    loads = would_load(variant, explanation) if explanation else variant.loads(ordinal)
     require(loads, "its kernel cannot be built or loaded")
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from jitkern._builtin.common import RASTER_AXES, ceil_div
 from jitkern._builtin.ltx2 import HEAD_SIZE, QK_NORM_ROPE, QK_ROWS
 from jitkern._cuda.device_cache import device_cache
+from jitkern.ops._shared.implementations import require
 from jitkern.ops._shared.plan import Plan, planned, strides
-from jitkern.ops.ltx2._guards import fusion, is_float32, require, require_known_norm, require_usable
+from jitkern.ops.ltx2._guards import fusion, is_float32, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 
 SAMPLE_SHAPE = (2, 9, 23, 53, 3, HEAD_SIZE)
@@ -86,12 +87,7 @@ def _fused(tensors: Sequence[Tensor], settings: _Settings) -> tuple[Tensor, Tens
 
 @planned
 def _launch(
-    plan: Plan,
-    eps: float,
-    scale: float,
-    dim_split: Sequence[int],
-    cos_sin: Tensor,
-    *tensors: Tensor,
+    plan: Plan, eps: float, scale: float, split: Sequence[int], cos_sin: Tensor, *tensors: Tensor
 ) -> tuple[Tensor, Tensor]:
     q, k, q_weight, k_weight = map(plan.aligned, tensors)
     q_out, k_out = plan.empty(q.shape, q.dtype), plan.empty(q.shape, q.dtype)
@@ -112,8 +108,8 @@ def _launch(
         height=height,
         width=width,
         heads=heads,
-        h_channel=dim_split[0],
-        w_channel=sum(dim_split[:2]),
+        h_channel=split[0],
+        w_channel=sum(split[:2]),
         **strides(RASTER_AXES, q=q, k=k),
     )
     return q_out, k_out

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ADD3_ROWS, NORM_ROWS, RESIDUAL_ADD3, RESIDUAL_NORM, WIDTH
+from jitkern.ops._shared.implementations import require
 from jitkern.ops._shared.plan import Plan, planned, strides
-from jitkern.ops.ltx2._guards import fusion, require, require_known_norm, require_usable
+from jitkern.ops.ltx2._guards import fusion, require_known_norm, require_usable
 from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 
 SAMPLE_ROWS = 10_007

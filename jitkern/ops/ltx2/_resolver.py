@@ -14,10 +14,7 @@ from jitkern._declare.variant import record_declared
 from jitkern.ops._neighborhood.attention import fna3d
 from jitkern.ops.ltx2 import _guards
 from jitkern.ops.ltx2._qk_rope import try_qk_rms_norm_scale_rope_3d_exact
-from jitkern.ops.ltx2._residual import (
-    try_residual_add3_exact,
-    try_residual_rms_norm_modulate_exact,
-)
+from jitkern.ops.ltx2._residual import try_residual_add3_exact, try_residual_rms_norm_modulate_exact
 from jitkern.ops.ltx2._swiglu import try_swiglu_tiled_exact
 
 FNA_ARCHS = (90,)

@@ -8,7 +8,7 @@ from torch import Tensor
 from jitkern._base.settings import log
 from jitkern._cuda import torch_state
 from jitkern._cuda.device_cache import device_cache
-from jitkern.ops.ltx2._guards import require
+from jitkern.ops._shared.implementations import explaining, require
 
 # What was compared, the fusion's result, and eager's.
 Comparisons = Iterator[tuple[str, Tensor, Tensor]]
@@ -64,7 +64,7 @@ def _rank(x: Tensor) -> Tensor:
 
 
 @device_cache(maxsize=256)
-def is_exact(
+def _is_exact(
     device: torch.device, compare: Callable[..., Comparisons], *configuration: Hashable
 ) -> bool:
     """Whether all of `compare(samples, *configuration)` agree."""
@@ -83,7 +83,11 @@ def is_exact(
 def require_exact(
     device: torch.device, compare: Callable[..., Comparisons], *configuration: Hashable
 ) -> None:
+    if explanation := explaining.get():
+        if explanation.device is None:  # only a GPU can tell
+            return
+        device = explanation.device
     require(
-        is_exact(device, compare, *configuration),
+        _is_exact(device, compare, *configuration),
         "its self-check failed, or has to wait for the end of a graph capture",
     )

@@ -14,9 +14,17 @@ from torch import Tensor
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ACTIVATION_BLOCK, HOPPER_SWIGLU, SILU_MULTIPLY, SWIGLU_ROWS, WIDTH
 from jitkern._cuda.devices import device_info
+from jitkern.ops._shared.implementations import (
+    explanation_for,
+    first_applicable,
+    note_choice,
+    require,
+    require_specialised,
+)
 from jitkern.ops._shared.tile_scheduler import work_counter
-from jitkern.ops.ltx2._guards import fusion, require, require_usable
-from jitkern.ops.ltx2._self_check import Comparisons, Samples, is_exact, require_exact
+from jitkern.ops.ltx2 import _guards
+from jitkern.ops.ltx2._guards import fusion, require_usable
+from jitkern.ops.ltx2._self_check import Comparisons, Samples, require_exact
 
 TILE = 16384  # tokens that eager code takes at a time, from every batch entry
 WIDEST = 2048
@@ -50,31 +58,39 @@ def try_swiglu_tiled_exact(
         "the weights are not [4C, C], [4C, C] and [C, 4C]",
     )
     require_exact(x.device, _compare, False, 1, width, (False,) * 3)
-    if x[0].numel() <= TILE * width:
+    if x.numel() <= len(x) * TILE * width:
+        note_choice("portable", {"hopper": "it takes only inputs of more than one tile"})
         return F.linear(_hidden(x, weights), weights.down)
-    flat = x.reshape(len(x), -1, width)
-    return _tiled(flat, weights, _suits_hopper(flat, weights)).view(x.shape)
+    ranked = {"hopper": _hopper, "portable": _tiled}
+    return first_applicable(ranked, x.reshape(len(x), -1, width), weights).view(x.shape)
 
 
-def _suits_hopper(x: Tensor, weights: _Weights) -> bool:
+def _hopper(x: Tensor, weights: _Weights) -> Tensor:
+    require(x.shape[-1] == WIDTH, "it takes only a width of 256")
+    is_dense = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, *weights))
+    require(is_dense, "an input is not contiguous, or does not start on 16 bytes")
+    variant, arch = HOPPER_SWIGLU.variant(), _guards.nvidia_arch(x.device) or 0
+    require_specialised(variant, arch, lambda: variant.try_load(x.device))
     # A batch goes to `bmm` or `mm`, depending on whether the weight requires a gradient.
     trainable = tuple(weight.requires_grad for weight in weights)
-    return (
-        x.shape[-1] == WIDTH
-        and all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, *weights))
-        and HOPPER_SWIGLU.variant().try_load(x.device)
-        and is_exact(x.device, _compare, True, len(x), WIDTH, trainable)
-    )
+    require_exact(x.device, _compare, True, len(x), WIDTH, trainable)
+    return _tiled(x, weights, on_hopper=True)
 
 
 def _hidden(x: Tensor, weights: _Weights) -> Tensor:
     gate, up = F.linear(x, weights.gate), F.linear(x, weights.up)
-    count = gate.numel()
-    SILU_MULTIPLY.variant().launch(ceil_div(count, ACTIVATION_BLOCK), gate, up, count)
+    count, variant = gate.numel(), SILU_MULTIPLY.variant()
+    if explanation := explanation_for(x):
+        explanation.kernels.append(variant)
+    else:
+        variant.launch(ceil_div(count, ACTIVATION_BLOCK), gate, up, count)
     return gate
 
 
 def _launch_hopper(x: Tensor, weights: _Weights, out: Tensor) -> None:
+    if explanation := explanation_for(x):
+        explanation.kernels.append(HOPPER_SWIGLU.variant())
+        return
     tiles_per_batch = x.shape[1] // SWIGLU_ROWS
     tiles = len(x) * tiles_per_batch
     HOPPER_SWIGLU.variant().launch(
@@ -84,7 +100,7 @@ def _launch_hopper(x: Tensor, weights: _Weights, out: Tensor) -> None:
     )
 
 
-def _tiled(x: Tensor, weights: _Weights, on_hopper: bool) -> Tensor:
+def _tiled(x: Tensor, weights: _Weights, on_hopper: bool = False) -> Tensor:
     batch, tokens, _ = x.shape
     out = x.new_empty(x.shape)
     done = tokens - tokens % TILE if on_hopper else 0

@@ -1,0 +1,99 @@
+"""An op takes the first of its ranked implementations that does not decline the call.
+
+An implementation is a function. It starts with a `require` for each thing that it needs, before it
+plans or launches anything, and those give the reasons that `explain` shows.
+"""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeVar, TypeVarTuple
+
+import torch
+from torch import Tensor
+
+from jitkern._base.settings import current_settings, forces_portable
+from jitkern._declare.variant import Variant
+from jitkern._model.arch import arch_name
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+
+class Declined(Exception):
+    """Why an implementation does not apply. It names no sizes, so that there are few to log."""
+
+
+@dataclass
+class Explanation:
+    """What `explain` found. Print it, or read its fields."""
+
+    function: str
+    arch: int | None
+    device: torch.device | None  # None for an arch that was only named
+    implementation: str = ""
+    rejected: dict[str, str] = field(default_factory=dict)  # the reason for each of higher rank
+    kernels: list[Variant] = field(default_factory=list)  # in the order of their launches
+    backward: "Explanation | None" = None
+
+    def __str__(self) -> str:
+        where = f" on {arch_name(self.arch)}" if self.arch else ""
+        lines = [f"{self.function}{where} takes {self.implementation}"]
+        lines += (f"  not {name}: {reason}" for name, reason in self.rejected.items())
+        for kernel in dict.fromkeys(variant.kernel for variant in self.kernels):
+            lines.append(f"  launches {kernel.function.split('::')[-1]} ({kernel.source.name})")
+        return "\n".join([*lines, str(self.backward)] if self.backward else lines)
+
+
+# While one is being filled in, meta tensors pass for the GPU's, and nothing is launched on them.
+explaining: ContextVar[Explanation | None] = ContextVar("explaining", default=None)
+
+
+def explanation_for(x: Tensor) -> Explanation | None:
+    return explaining.get() if x.is_meta else None
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts) -> R:
+    rejected = {}
+    for name, implementation in ranked.items():
+        try:
+            result = implementation(*args)
+        except Declined as reason:
+            rejected[name] = str(reason)
+        else:
+            note_choice(name, rejected)
+            return result
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
+    raise ValueError(f"no implementation takes this call ({reasons})")
+
+
+def note_choice(name: str, rejected: dict[str, str]) -> None:
+    """Tell `explain`, if it is asking."""
+    if not torch.compiler.is_compiling() and (explanation := explaining.get()):
+        explanation.implementation, explanation.rejected = name, rejected
+
+
+def would_load(variant: Variant, explanation: Explanation) -> bool:
+    """`Variant.loads`, for `explain`. An arch that was only named compiles nothing."""
+    if explanation.device is not None:
+        return variant.loads(explanation.device.index)
+    # A strict miss is an error, and so no reason to take another implementation.
+    arch, is_strict = explanation.arch or 0, current_settings().strict
+    return arch in variant.kernel.archs and (is_strict or variant.is_available(arch))
+
+
+def require_specialised(variant: Variant, arch: int, try_load: Callable[[], bool]) -> None:
+    """Decline unless `try_load()`, which asks the variant, is true."""
+    explanation, name = explaining.get(), variant.kernel.source.name
+    if (not forces_portable() and would_load(variant, explanation)) if explanation else try_load():
+        return
+    require(arch in variant.kernel.archs, f"it runs only on {variant.kernel.arch_text()}")
+    require(not forces_portable(), "the portable setting is on")
+    if explanation:  # since this look-up may reach the shared tier
+        require(variant.is_available(arch), f"{name} is not cached, and its compiler is missing")
+    raise Declined(f"{name} failed to build or load, as a warning has said")
