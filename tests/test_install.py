@@ -74,9 +74,13 @@ print(isinstance(vars(triton.JITFunction).get("compile"), property))
 
 
 @pytest.mark.parametrize(
-    "package", [from_wheel, pytest.param(from_git, marks=pytest.mark.exhaustive)]
+    ("package", "op"),
+    [
+        (from_wheel, "ltx2_swiglu"),
+        *(pytest.param(one, None, marks=pytest.mark.exhaustive) for one in (from_wheel, from_git)),
+    ],
 )
-def test_an_install_warms_every_kernel_for_the_checkout_too(shared_cache, tmp_path, package):
+def test_an_install_warms_its_kernels_for_the_checkout_too(shared_cache, tmp_path, package, op):
     checkout = copy_checkout(tmp_path / "checkout")
     command = install(package(checkout), tmp_path / "env")
     shutil.rmtree(checkout)
@@ -86,6 +90,7 @@ def test_an_install_warms_every_kernel_for_the_checkout_too(shared_cache, tmp_pa
     # Other tests may have filled the shared cache, so see that this install drives both compilers.
     cold = run(*warm, "--op", "ltx2_swiglu", "--cache-dir", tmp_path / "cold", cwd=tmp_path)
     assert json.loads(cold)["compiled"] == 2
-    counts = json.loads(run(*warm, cwd=tmp_path))
+    only, listed = ["--op", op] * bool(op), [row for row in listed if op in (None, row["op"])]
+    counts = json.loads(run(*warm, *only, cwd=tmp_path))
     assert counts["compiled"] + counts["cached"] == sum(len(row["variants"]) for row in listed)
-    assert cli_json("warm", "--arch", "sm_90", "--check")["missing"] == 0
+    assert cli_json("warm", "--arch", "sm_90", "--check", *only)["missing"] == 0

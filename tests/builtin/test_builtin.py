@@ -15,20 +15,22 @@ KERNELS = {
     for name, kernel in vars(module).items()
     if isinstance(kernel, Kernel)
 }
+FIRST_THEN_THE_REST = [slice(1), pytest.param(slice(1, None), marks=pytest.mark.exhaustive)]
 
 
+@pytest.mark.parametrize("part", FIRST_THEN_THE_REST, ids=["first", "rest"])
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.exhaustive] * ("PORTABLE" in name)) for name in KERNELS],
 )
-def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name, tmp_path):
+def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name, part, tmp_path):
     """One variant an arch, in turn. The install test builds every variant for sm_90."""
     kernel = KERNELS[name]
-    for turn, arch in enumerate(KNOWN):
-        if variants := kernel.variants(arch):
-            entry = shared_entry(variants[5 * turn % len(variants)], arch)
-            assert entry.cubin.startswith(b"\x7fELF")
-            assert_fits(entry, tmp_path)
+    for turn, arch in [(n, arch) for n, arch in enumerate(KNOWN) if kernel.variants(arch)][part]:
+        variants = kernel.variants(arch)
+        entry = shared_entry(variants[5 * turn % len(variants)], arch)
+        assert entry.cubin.startswith(b"\x7fELF")
+        assert_fits(entry, tmp_path)
 
 
 @pytest.mark.exhaustive
@@ -55,12 +57,12 @@ def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_p
     assert_fits(shared_entry(largest, arch), tmp_path)
 
 
+@pytest.mark.parametrize("part", FIRST_THEN_THE_REST, ids=["first", "rest"])
 @pytest.mark.parametrize("name", [name for name in KERNELS if "HOPPER" in name])
-def test_hopper_products_stay_asynchronous(shared_entry, name, tmp_path):
+def test_hopper_products_stay_asynchronous(shared_entry, name, part, tmp_path):
     """Short of registers, ptxas waits after every product and gives only a remark."""
     kernel = KERNELS[name]
     per_wait = 3 if "8BIT" in name else 4  # an 8-bit product covers twice as many channels
-    for variant in kernel.variants(90):
-        if variant.dtype == "bfloat16":
-            sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
-            assert sass.count("GMMA") >= per_wait * sass.count("WARPGROUP.DEPBAR") > 0, variant
+    for variant in [one for one in kernel.variants(90) if one.dtype == "bfloat16"][part]:
+        sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
+        assert sass.count("GMMA") >= per_wait * sass.count("WARPGROUP.DEPBAR") > 0, variant

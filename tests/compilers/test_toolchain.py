@@ -104,6 +104,7 @@ def test_standard_headers_and_tensor_cores(compile_cuda):
     assert compile_cuda(includes + body)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("header", standard_headers.HEADERS)
 def test_each_standard_header_stands_alone(compile_cuda, header):
     assert compile_cuda(f"#include <{header}>\n__global__ void k(float*) {{}}")
