@@ -100,7 +100,7 @@ def _allocate(args: _Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _plan(plan: Plan, args: _Arguments) -> tuple[Tensor, Tensor]:
-    lists, counts = (plan.empty(x.shape, x.dtype) for x in _allocate(args))
+    lists, counts = (plan.empty(args.block_map.shape[:n], torch.int32) for n in (4, 3))
     from_map(plan, args.block_map).convert(plan, kernels.MAP_TO_LISTS, lists=lists, counts=counts)
     return lists, counts
 

@@ -23,7 +23,7 @@ from jitkern.ops._shared.checks import (
 )
 from jitkern.ops._shared.gradients import differentiable, register_backward
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import register
+from jitkern.ops._shared.registration import like_first, register
 
 Sizes = int | Sequence[int]
 Flags = bool | Sequence[bool]
@@ -120,6 +120,10 @@ class _Arguments(NamedTuple):
     additional_values: Tensor | None
     return_lse: bool
 
+    @property
+    def lse_shape(self) -> Sequence[int]:
+        return self.query.shape[:-1] if self.return_lse else (0,)
+
     def axes(self) -> list[Axis]:
         options = self.kernel_size, self.stride, self.dilation, self.is_causal
         return list(map(Axis, self.query.shape[1:-2], *options))
@@ -179,13 +183,12 @@ def _check_additional(op: str, key: Tensor, keys: Tensor | None, values: Tensor 
 
 
 def _allocate(args: _Arguments) -> tuple[Tensor, Tensor]:
-    q = args.query
-    lse = q.new_empty(q.shape[:-1] if args.return_lse else (0,), dtype=torch.float32)
-    return q.new_empty(q.shape), lse
+    return like_first(args.query), args.query.new_empty(args.lse_shape, dtype=torch.float32)
 
 
 def _plan(plan: Plan, args: _Arguments) -> tuple[Tensor, Tensor]:
-    out, lse = (plan.empty(x.shape, x.dtype) for x in _allocate(args))
+    out = plan.empty(args.query.shape, args.query.dtype)
+    lse = plan.empty(args.lse_shape, torch.float32)
     (q, k, v), axes = on_three_axes(args[:3], args.axes())
     more = args.additional_keys, args.additional_values
     attend(plan, Call(q, k, v, axes, out, args.scale, *more, lse if args.return_lse else None))

@@ -87,13 +87,16 @@ def would_load(variant: Variant, explanation: Explanation) -> bool:
     return arch in variant.kernel.archs and (is_strict or variant.is_available(arch))
 
 
-def require_specialised(variant: Variant, arch: int, try_load: Callable[[], bool]) -> None:
-    """Decline unless `try_load()`, which asks the variant, is true."""
-    explanation, name = explaining.get(), variant.kernel.source.name
-    if (not forces_portable() and would_load(variant, explanation)) if explanation else try_load():
-        return
-    require(arch in variant.kernel.archs, f"it runs only on {variant.kernel.arch_text()}")
-    require(not forces_portable(), "the portable setting is on")
-    if explanation:  # since this look-up may reach the shared tier
-        require(variant.is_available(arch), f"{name} is not cached, and its compiler is missing")
-    raise Declined(f"{name} failed to build or load, as a warning has said")
+def would_try_load(variant: Variant, explanation: Explanation) -> bool:
+    return not forces_portable() and would_load(variant, explanation)
+
+
+def why_not_loaded(variant: Variant, arch: int | None) -> str:
+    """Why `try_load` was false."""
+    if arch is None or arch not in variant.kernel.archs:
+        return f"it runs only on {variant.kernel.arch_text()}"
+    if forces_portable():
+        return "the portable setting is on"
+    if explaining.get() and not variant.is_available(arch):  # which may ask the shared tier
+        return f"{variant.kernel.source.name} is not cached, and its compiler is missing"
+    return f"{variant.kernel.source.name} failed to build or load, as a warning has said"

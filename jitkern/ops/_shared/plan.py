@@ -19,7 +19,13 @@ from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
 from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.variant import Variant
-from jitkern.ops._shared.implementations import explanation_for, require, require_specialised
+from jitkern.ops._shared.implementations import (
+    Declined,
+    explanation_for,
+    require,
+    why_not_loaded,
+    would_try_load,
+)
 
 MAX_PLANS = 256  # of each op
 
@@ -114,13 +120,13 @@ class Plan:
     def require(self, specialised: Variant) -> None:
         """Decline the call unless this variant loads."""
         require(not self._forced, "a portable candidate is being measured")
-        require_specialised(specialised, self.arch, partial(self._try_load, specialised))
-
-    def _try_load(self, variant: Variant) -> bool:
-        if variant not in self._loaded:  # so that `holds` asks only once
+        if self._explanation:
+            self._loaded[specialised] = would_try_load(specialised, self._explanation)
+        elif specialised not in self._loaded:  # so that `holds` asks only once
             ordinal = self._ordinal
-            self._loaded[variant] = self._ask(lambda: variant.try_load(ordinal))
-        return self._loaded[variant]
+            self._loaded[specialised] = self._ask(lambda: specialised.try_load(ordinal))
+        if not self._loaded[specialised]:
+            raise Declined(why_not_loaded(specialised, self.arch))
 
     def choose(self, default: Variant, key: Hashable) -> Variant:
         """What autotuning chose in place of a portable variant, or that variant."""
@@ -208,8 +214,8 @@ class Plan:
 
     def aligned(self, x: Tensor) -> Tensor:
         """`x` itself if its rows are dense and start on 16 bytes, and otherwise a copy."""
-        starts = [self.address(x), *(step * x.element_size() for step in outer_strides(x))]
-        return x if x.stride(-1) == 1 and math.gcd(*starts) % _ALIGNMENT == 0 else self.copy(x)
+        starts = math.gcd(self.address(x), math.gcd(*outer_strides(x)) * x.element_size())
+        return x if x.stride(-1) == 1 and starts % _ALIGNMENT == 0 else self.copy(x)
 
     def address(self, x: Tensor) -> int:
         """Where `x` starts, counted from some multiple of 16."""
@@ -267,7 +273,7 @@ def optional(**tensors: Tensor | None) -> dict[str, Any]:
 
 def outer_strides(x: Tensor) -> list[int]:
     """Every stride but the last. That of an axis of one element means nothing, and becomes 0."""
-    return [step if n > 1 else 0 for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
+    return [step if n > 1 else 0 for n, step in zip(x.shape, x.stride()[:-1], strict=False)]
 
 
 def strides(axes: Sequence[str], **tensors: Tensor) -> dict[str, int]:

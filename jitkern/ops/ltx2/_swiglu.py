@@ -15,11 +15,13 @@ from jitkern._builtin.common import ceil_div
 from jitkern._builtin.ltx2 import ACTIVATION_BLOCK, HOPPER_SWIGLU, SILU_MULTIPLY, SWIGLU_ROWS, WIDTH
 from jitkern._cuda.devices import device_info
 from jitkern.ops._shared.implementations import (
+    Declined,
     explanation_for,
     first_applicable,
     note_choice,
     require,
-    require_specialised,
+    why_not_loaded,
+    would_try_load,
 )
 from jitkern.ops._shared.tile_scheduler import work_counter
 from jitkern.ops.ltx2 import _guards
@@ -69,8 +71,9 @@ def _hopper(x: Tensor, weights: _Weights) -> Tensor:
     require(x.shape[-1] == WIDTH, "it takes only a width of 256")
     is_dense = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, *weights))
     require(is_dense, "an input is not contiguous, or does not start on 16 bytes")
-    variant, arch = HOPPER_SWIGLU.variant(), _guards.nvidia_arch(x.device) or 0
-    require_specialised(variant, arch, lambda: variant.try_load(x.device))
+    variant, explanation = HOPPER_SWIGLU.variant(), explanation_for(x)
+    if not (would_try_load(variant, explanation) if explanation else variant.try_load(x.device)):
+        raise Declined(why_not_loaded(variant, _guards.nvidia_arch(x.device)))
     # A batch goes to `bmm` or `mm`, depending on whether the weight requires a gradient.
     trainable = tuple(weight.requires_grad for weight in weights)
     require_exact(x.device, _compare, True, len(x), WIDTH, trainable)
