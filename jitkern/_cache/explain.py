@@ -16,7 +16,7 @@ from jitkern._model.key import Key, artifact_digest, canonical_json
 from jitkern._model.kinds import OBSOLETE, Facts
 from jitkern._storage.store import local_stores
 
-UNTRUSTED = (
+_UNTRUSTED = (
     "it runs on the host, and nothing here vouches for it. Run `jitkern warm` with the manifest "
     "that recorded it, or name that manifest in JITKERN_TRUST"
 )
@@ -81,11 +81,11 @@ def diagnose(key: Key, settings: Settings, metadata: Mapping[str, Any] = {}) -> 
     if nearest and version is None and nearest.facts["compiler"].startswith(f"{key.compiler} "):
         wanted["compiler"] = nearest.facts["compiler"]  # with no compiler, any version serves
     if kind.runs_on_host and nearest and is_for_the_same(wanted, nearest.facts):
-        return Diagnosis(f"It is cached, but {UNTRUSTED}.", nearest.path)
+        return Diagnosis(f"It is cached, but {_UNTRUSTED}.", nearest.path)
     found = _compared(key, wanted, nearest)
     if kind.runs_on_host and settings.remote and not Tiers(settings).trusted(key):
         return found._replace(
-            reason=f"{found.reason} The shared tier may hold it, but {UNTRUSTED}."
+            reason=f"{found.reason} The shared tier may hold it, but {_UNTRUSTED}."
         )
     return found
 

@@ -24,7 +24,7 @@ from jitkern._cuda import driver
 from jitkern._declare.languages import language_of
 from jitkern._manifest.format import read_manifest, read_or_start
 from jitkern._model.arch import OLDEST, arch_name, arch_names
-from jitkern._model.key import NO_TILE, Key
+from jitkern._model.key import Key
 from jitkern._model.kinds import KINDS
 from jitkern._model.signature import Arg
 from jitkern._storage.store import Store, local_stores
@@ -137,9 +137,8 @@ def _faults(found: Toolchain, process: CompilerProcess, machine: _Machine) -> It
 
 def _probe(found: Toolchain, arch: int) -> Key:
     file, options, text = found.probe
-    args = (Arg("x", "pointer", "bfloat16", 2),)
-    named = "probe", "bfloat16", NO_TILE, arch, found.name, "probe"
-    return Key(*named, args, {}, {}, language_of(Path(file)).options(options), {file: text})
+    options, args = language_of(Path(file)).options(options), (Arg("x", "pointer", "bfloat16", 2),)
+    return Key("probe", arch, found.name, "probe", options, {file: text}, args=args)
 
 
 def _store(store: Store, settings: Settings, machine: _Machine) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ from jitkern._manifest.findings import Wanted
 from jitkern._model.arch import KNOWN, arch_name
 from jitkern._model.kinds import DeclaredChoice
 from jitkern._storage.store import local_stores
-from jitkern._warm.selection import select, select_archs, would_serve
+from jitkern._warm.selection import Filter, select, select_archs, would_serve
 
 
 def explain(
@@ -43,8 +43,8 @@ def explain(
     store = open_store()
     with user_input():
         archs = select_archs(arch, store, tell) if arch else _likely_archs()
-        choices, settings = ([op], dtype or [], module or [], manifest or []), current_settings()
-        wanted, gaps, errors, *_ = select(archs, *choices, settings)
+        only, settings = Filter([op], dtype, module, manifest), current_settings()
+        wanted, gaps, errors, *_ = select(archs, only, settings)
         if tile is not None:
             tiles = ", ".join(dict.fromkeys(one.key.tile for one in wanted))
             if not (wanted := [one for one in wanted if one.key.tile == tile.strip().lower()]):

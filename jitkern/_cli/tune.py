@@ -28,6 +28,7 @@ from jitkern._cuda.devices import cuda_ordinal, device_info
 from jitkern._declare.tuning.candidates import describe_config
 from jitkern._declare.tuning.problem import Problem, describe_variant
 from jitkern._model.key import canonical_json
+from jitkern._warm.selection import Filter
 
 if TYPE_CHECKING:
     from jitkern._warm.tuning import Result
@@ -68,8 +69,7 @@ def tune(
         gpu, settings = device_info(ordinal), current_settings()
         from jitkern._warm.tuning import Result, select_problems
 
-        choices = op or [], dtype or [], module or [], manifest or []
-        problems = select_problems(gpu, *choices, settings, tell)
+        problems = select_problems(gpu, Filter(op, dtype, module, manifest), settings, tell)
     for problem in problems if again else ():
         for path in store.versions(problem.entry_key.recipe()):
             store.remove(path)

@@ -19,7 +19,7 @@ from jitkern._cli.options import (
     user_input,
 )
 from jitkern._cli.output import print_counts, progress_bars, tell
-from jitkern._warm.selection import select, select_archs
+from jitkern._warm.selection import Filter, select, select_archs
 from jitkern._warm.warming import COUNTS, warm_selection
 
 
@@ -47,8 +47,7 @@ def warm(
     with user_input():
         archs = select_archs(arch, store, tell)
         settings = current_settings()
-        choices = op or [], dtype or [], module or [], manifest or []
-        selection = select(archs, *choices, settings, backward)
+        selection = select(archs, Filter(op, dtype, module, manifest), settings, backward)
     result = warm_selection(selection, settings, jobs, check, tell, _with_progress)
     print_counts({name: getattr(result, name) for name in COUNTS}, store, as_json)
     if not result:

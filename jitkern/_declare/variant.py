@@ -143,21 +143,9 @@ class Variant:
         kernel.language.refuse_changes(files, kernel.function)
         if values := kernel.variables(environment):
             options = {**options, "environment": values}
-        return Key(
-            op=kernel.op,
-            dtype=self.dtype,
-            tile=self.tile,
-            arch=arch,
-            compiler=kernel.compiler,
-            function=kernel.function,
-            args=self.args,
-            constants=dict(self.constants),
-            types=self.types,
-            options=options,
-            files=files,
-            owner=owner,
-            module=None if kernel.is_built_in else kernel.module,
-        )
+        code = kernel.op, arch, kernel.compiler, kernel.function, options, files
+        chosen = dict(self.constants), self.types, self.dtype, self.tile, self.args
+        return Key(*code, *chosen, owner, None if kernel.is_built_in else kernel.module)
 
     def is_available(self, arch: int) -> bool:
         """Whether it runs on `arch`, and may be compiled or is cached. This compiles nothing."""

@@ -11,6 +11,7 @@ class Limits(NamedTuple):
     family: str = ""
     shared_bytes: int = 99 << 10  # of one block
     has_async_mma: bool = False  # whether matmuls read shared memory while more is loaded
+    tensor_columns: int = 512  # of tensor memory, where there is any
 
 
 ARCHS = {
@@ -25,6 +26,7 @@ ARCHS = {
     89: Limits("ada"),
     90: Limits("hopper", 227 << 10, has_async_mma=True),
     **dict.fromkeys((100, 103), Limits("blackwell", 227 << 10, has_async_mma=True)),
+    107: Limits(tensor_columns=576),
     **dict.fromkeys((120, 121), Limits("blackwell")),
 }
 OLDEST, OLDEST_WITH_FP8 = 80, 89

@@ -21,16 +21,16 @@ Snapshot = dict[str, str]  # each source file's name and text; the kernel's own 
 
 class Key(NamedTuple):
     op: str
-    dtype: str
-    tile: str
     arch: int
     compiler: str  # the name of its kind
     function: str
-    args: tuple[Arg, ...]
-    constants: Mapping[str, Constant]
-    types: Mapping[str, str]
     options: Mapping[str, Any]
     files: Snapshot
+    constants: Mapping[str, Constant] = {}
+    types: Mapping[str, str] = {}
+    dtype: str = NO_DTYPE
+    tile: str = NO_TILE
+    args: tuple[Arg, ...] = ()
     # These shape no binary, and are not in the recipe.
     owner: str = ""  # where it is declared, for `prune`
     module: str | None = None  # for `warm --module`
@@ -62,19 +62,6 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return self.fill_in(self.kind.label)
-
-
-def choice_key(
-    kind: str,
-    op: str,
-    arch: int,
-    problem: dict[str, str],
-    candidates: str,
-    files: Mapping[str, str],
-) -> Key:
-    """The key of an autotuning choice. `problem` has `gpu` and `key`; `candidates` is a digest."""
-    options = {"candidates": candidates}
-    return Key(op, NO_DTYPE, CHOICE_TILE, arch, kind, op, (), problem, {}, options, dict(files))
 
 
 def is_op_name(name: str) -> bool:

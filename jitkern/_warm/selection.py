@@ -33,6 +33,29 @@ T = TypeVar("T")
 _Item = Asked | Finding
 
 
+class Filter(NamedTuple):
+    """The options that choose kernels, as people type them."""
+
+    ops: Sequence[str] | None
+    dtypes: Sequence[str] | None
+    modules: Sequence[str] | None
+    manifests: Sequence[str] | None
+
+    def read(self) -> tuple[list[Manifest], list[Kernel]]:
+        manifests = [read_manifest(Path(file).expanduser()) for file in self.manifests or ()]
+        return manifests, discover(self.modules or ())
+
+    def narrowed(self, items: list[T], facts: Callable[[T], tuple[str, str]]) -> list[T]:
+        """`facts` gives an item's op and dtype."""
+        if self.ops:
+            chosen = choose("op", self.ops, (facts(item)[0] for item in items))
+            items = [item for item in items if facts(item)[0] in chosen]
+        if self.dtypes:
+            chosen = choose("dtype", self.dtypes, (facts(item)[1] for item in items))
+            items = [item for item in items if facts(item)[1] in {*chosen, NO_DTYPE}]
+        return items
+
+
 class Selection(NamedTuple):
     wanted: list[Wanted]
     gaps: list[Gap]  # what was recorded and cannot be built
@@ -65,40 +88,20 @@ def select_archs(
 
 
 def select(
-    archs: Sequence[int],
-    ops: Sequence[str],
-    dtypes: Sequence[str],
-    modules: Sequence[str],
-    manifest_files: Sequence[str],
-    settings: Settings,
-    backward: bool = True,
+    archs: Sequence[int], only: Filter, settings: Settings, backward: bool = True
 ) -> Selection:
-    manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
-    kernels = discover(modules)
+    manifests, kernels = only.read()
     if manifests:
         items = [item for m in manifests for arch in archs for item in _recorded(m, arch)]
-        items = narrowed(items, _op_and_dtype, ops, dtypes)
     else:
-        items = narrowed(_declared(kernels, archs, ops), _op_and_dtype, [], dtypes)
+        items, only = _declared(kernels, archs, only.ops or ()), only._replace(ops=None)
+    items = only.narrowed(items, _op_and_dtype)
     if not backward:
         if items and all(map(_is_backward, items)):
             raise ValueError("only backward kernels are chosen, and those are to be left out")
         items = [item for item in items if not _is_backward(item)]
     stored = stored_choices((item for item in items if isinstance(item, Asked)), settings)
     return _with_keys([*stored, *items])  # in this order, so that a manifest's choice prevails
-
-
-def narrowed(
-    items: list[T], facts: Callable[[T], tuple[str, str]], ops: Sequence[str], dtypes: Sequence[str]
-) -> list[T]:
-    """The items of these ops and dtypes, as people type them. `facts` gives an item's two."""
-    if ops:
-        chosen = choose("op", ops, (facts(item)[0] for item in items))
-        items = [item for item in items if facts(item)[0] in chosen]
-    if dtypes:
-        chosen = choose("dtype", dtypes, (facts(item)[1] for item in items))
-        items = [item for item in items if facts(item)[1] in {*chosen, NO_DTYPE}]
-    return items
 
 
 def _declared(kernels: Sequence[Kernel], archs: Sequence[int], ops: Sequence[str]) -> list[_Item]:

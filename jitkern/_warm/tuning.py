@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._base.errors import JitkernError
@@ -11,16 +10,14 @@ from jitkern._cache.lookup import get, look_up
 from jitkern._cuda.driver import DeviceInfo, is_device_fault
 from jitkern._declare.declaration import Declaration
 from jitkern._declare.kernel import Kernel
-from jitkern._declare.registry import discover
 from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.tuning.benchmark import build, unbuilt
 from jitkern._declare.tuning.problem import Problem
-from jitkern._manifest.format import read_manifest
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 from jitkern._warm.choices import recorded_problems
 from jitkern._warm.replay import Replay
-from jitkern._warm.selection import narrowed
+from jitkern._warm.selection import Filter
 
 _WAVES = 4  # of compiles in a batch: few enough that a run that is cut short has results
 
@@ -33,18 +30,11 @@ class Result(NamedTuple):
 
 
 def select_problems(
-    device: DeviceInfo,
-    ops: Sequence[str],
-    dtypes: Sequence[str],
-    modules: Sequence[str],
-    manifest_files: Sequence[str],
-    settings: Settings,
-    tell: Callable[[str], object],
+    device: DeviceInfo, only: Filter, settings: Settings, tell: Callable[[str], object]
 ) -> list[Problem]:
     """Those of the manifests, from whichever GPU they were recorded on, or else the typical."""
-    manifests = [read_manifest(Path(file).expanduser()) for file in manifest_files]
     import_module("jitkern.ops")  # which says how to run the built-in kernels
-    kernels, problems = discover(modules), list[Problem]()
+    (manifests, kernels), problems = only.read(), list[Problem]()
     for manifest in manifests:
         replay = Replay(manifest, device.arch)
         for number, row in enumerate(manifest.rows["tuned"], 1):
@@ -60,7 +50,7 @@ def select_problems(
                 keys = tuner.typical_keys(default, device.arch)
                 problems += (Problem(default, key, device.name, device.arch) for key in keys)
     if problems:
-        problems = narrowed(problems, _op_and_dtype, ops, dtypes)
+        problems = only.narrowed(problems, _op_and_dtype)
     if not (manifests or settings.portable):
         tunable = {one.default.kernel for one in problems}
         idle = {kernel for kernel in tunable if _is_idle(kernel, kernels, device)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jitkern._base.errors import JitkernError
 from jitkern._base.settings import Settings, current_settings, log
-from jitkern._cache.explain import UNTRUSTED
+from jitkern._cache.explain import diagnose
 from jitkern._cache.limits import MAX_JOBS, default_jobs
 from jitkern._cache.pool import Outcome, build_all
 from jitkern._cache.tiers import Tiers
@@ -21,7 +21,7 @@ from jitkern._model.key import Key, digest
 from jitkern._storage.eviction import many_writes
 from jitkern._storage.store import cache_store
 from jitkern._warm import host_code
-from jitkern._warm.selection import Selection, satisfies, select, select_archs, would_serve
+from jitkern._warm.selection import Filter, Selection, satisfies, select, select_archs, would_serve
 
 COUNTS = ("compiled", "cached", "failed", "missing")
 
@@ -65,8 +65,8 @@ def warm(
         raise ValueError(f"jobs must be a whole number from 1 to {MAX_JOBS}, not {jobs!r:.80}")
     settings = current_settings(cache_dir)
     archs = select_archs(listed(arch) or [""], cache_store(settings), log.warning)
-    ops, dtypes, modules, manifests = map(_texts, (op, dtype, module, manifest))
-    selection = select(archs, ops, dtypes, modules, manifests, settings, backward)
+    only = Filter(*map(_texts, (op, dtype, module, manifest)))
+    selection = select(archs, only, settings, backward)
     return warm_selection(selection, settings, jobs, check, log.warning)
 
 
@@ -118,7 +118,7 @@ def warm_selection(
             if entry and (major := int(entry.cuda_version.partition(".")[0] or 0)):
                 cuda[one.key.arch] = max(major, cuda.get(one.key.arch, 0))
         elif check:
-            note("missing", f"missing {one.key}{_why_unusable(one, builder)}")
+            note("missing", f"missing {one.key}{_why_unusable(one.key, builder)}")
         else:
             lacking.append(one)
     with many_writes(store, settings.max_size):
@@ -170,13 +170,11 @@ def _is_stored(tiers: Tiers, wanted: Wanted) -> bool:
     return found is not None and satisfies(found[0], wanted)
 
 
-def _why_unusable(wanted: Wanted, settings: Settings) -> str:
-    key = wanted.key._replace(vouched=(wanted.sha256 or "",))
+def _why_unusable(key: Key, settings: Settings) -> str:
     found = Tiers(settings._replace(strict=True)).find(key, local=True)
     if found and not can_load((entry := found[0]).cuda_version):
         return f": the driver cannot load what {entry.built_by} built for CUDA {entry.cuda_version}"
-    is_unmarked = found and wanted.sha256 not in [None, *Tiers(settings).trusted(wanted.key)]
-    return f": {UNTRUSTED}" if is_unmarked else ""
+    return f". {diagnose(key, settings).reason}" if key.kind.runs_on_host else ""
 
 
 def _from_manifest(tiers: Tiers, wanted: Wanted) -> str | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from jitkern._manifest.ecosystems import Row
-from jitkern._model.key import NO_DTYPE, NO_TILE, Key
+from jitkern._model.key import Key
 from jitkern._model.kinds import DeclaredCuda
 
 SOURCE = "kernel.cu"
@@ -24,19 +24,5 @@ def cupy_key(row: Row, files: Mapping[str, str], arch: int) -> Key:
     options = {"flags": row["flags"], "names": row.get("names", []), "cupy": row["cupy"]}
     options |= {"edited_headers": row["edited_headers"]} if "edited_headers" in row else {}
     if any(map(_ARCH_FLAG.match, row["flags"])):
-        options["arch"] = (
-            "the GPU's"  # without this, it is a key under which 0.2.0 let the flag win
-        )
-    return Key(
-        op=row["op"],
-        dtype=NO_DTYPE,
-        tile=NO_TILE,
-        arch=arch,
-        compiler=Module.name,
-        function=row["op"],
-        args=(),
-        constants={},
-        types={},
-        options=options,
-        files=dict(files),
-    )
+        options["arch"] = "the GPU's"  # else it is a key under which 0.2.0 let the flag win
+    return Key(row["op"], arch, Module.name, row["op"], options, dict(files))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import parse_arch
-from jitkern._model.key import NO_DTYPE, NO_TILE, Key
+from jitkern._model.key import Key
 from jitkern._model.kinds import OBSOLETE, Facts, Kind
 
 # The ops. A kernel's is its own name.
@@ -64,16 +64,7 @@ def is_too_old(versions: Row) -> bool:
 
 
 def artifact_key(row: Row) -> Key:
-    return Key(
-        op=row["op"],
-        dtype=NO_DTYPE,
-        tile=NO_TILE,
-        arch=parse_arch(row["arch"]) if "arch" in row else _NO_GPU,
-        compiler=Artifact.name,
-        function=row["op"],
-        args=(),
-        constants={"id": row["id"], "gpu": row.get("gpu", "no GPU")},
-        types={},
-        options={"artifact": row["sha256"]} | {name: row[name] for name in VERSIONS if name in row},
-        files={},
-    )
+    op, arch = row["op"], parse_arch(row["arch"]) if "arch" in row else _NO_GPU
+    options = {"artifact": row["sha256"]} | {name: row[name] for name in VERSIONS if name in row}
+    constants = {"id": row["id"], "gpu": row.get("gpu", "no GPU")}
+    return Key(op, arch, Artifact.name, op, options, {}, constants)

@@ -3,13 +3,13 @@
 import json
 import os
 import pkgutil
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import triton.language as tl
 
 from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
+from jitkern._adopt.triton.forms import map_type
 from jitkern._base.errors import CompileError
 from jitkern._compilers.builds import file_sha256
 from jitkern._compilers.child import Binary
@@ -50,9 +50,10 @@ def for_runtime(kernel: Any, key: Key) -> Binary:
     fields = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
     fields.update(hash=None, extern_libs=None)  # they hold this machine's paths
     sizes = parameter_sizes(kernel.asm["ptx"], kernel.metadata.name)
-    run_time_count = sum(k != "constexpr" for k in _flat(tuple(kernel.src.signature.values())))
+    kinds: list[str] = []
+    map_type(tuple(kernel.src.signature.values()), (), lambda kind, _: kinds.append(kind))
     metadata = {"triton": fields, "parameter_bytes": sizes}
-    return binary(kernel, key, run_time_count)._replace(metadata=metadata)
+    return binary(kernel, key, len(kinds) - kinds.count("constexpr"))._replace(metadata=metadata)
 
 
 def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, Any]:
@@ -63,9 +64,6 @@ def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, An
     attributes = {}
 
     def unmarked(kind: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(kind, tuple):
-            items = [unmarked(item, (*path, i)) for i, item in enumerate(kind)]
-            return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
         if kind.endswith(":16"):
             attributes[path] = [["tt.divisibility", 16]]
         try:
@@ -78,7 +76,7 @@ def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, An
     for index, name in enumerate(names):
         text = key.types.get(name, "constexpr")
         kind = _evaluate(text) if text.startswith(("(", "_named(")) else text
-        signature[name] = unmarked(kind, (index,))
+        signature[name] = map_type(kind, (index,), unmarked)
     constants = {}
     for place, value in key.constants.items():
         name, *indices = place.split(".")
@@ -89,11 +87,3 @@ def _specialization(names: list[str], key: Key) -> tuple[dict[str, Any], Any, An
 
 def _evaluate(expression: str) -> Any:
     return eval(expression, {"_named": pkgutil.resolve_name})
-
-
-def _flat(kind: Any) -> Iterator[str]:
-    if isinstance(kind, tuple):
-        for item in kind:
-            yield from _flat(item)
-    else:
-        yield kind

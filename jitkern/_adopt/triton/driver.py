@@ -8,6 +8,7 @@ from triton.backends import backends
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
+from jitkern._adopt._shared.patching import Patches
 from jitkern._cuda import driver
 
 # By Triton's names for them.
@@ -62,12 +63,9 @@ class LazyCudaDriver(CudaDriver):  # type: ignore[misc]
             self.utils, self.launcher_cls = _utilities, _Launcher
 
 
-def register(old: type = CudaDriver, new: type = LazyCudaDriver) -> None:
+def install(patches: Patches) -> None:
     """Swap the class from which Triton makes its CUDA driver at first use."""
     for name, backend in backends.items():
-        if backend.driver is old:
-            backends[name] = dataclasses.replace(backend, driver=new)
-
-
-def unregister() -> None:
-    register(LazyCudaDriver, CudaDriver)
+        if backend.driver is CudaDriver:
+            patches.callback(backends.update, {name: backend})
+            backends[name] = dataclasses.replace(backend, driver=LazyCudaDriver)

@@ -7,7 +7,8 @@ aligned to 16 bytes. This module reads and writes those assumptions in a row, an
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.key import canonical_json
@@ -18,6 +19,16 @@ ONE = "1"  # the kind of an integer that Triton has made a constant
 Kinds = dict[str, str]
 
 _TYPED = r"constexpr|\b(u?int\d*|[iu]\d+)(_t)?\b"
+
+
+def map_type(
+    kind: Any, path: tuple[int, ...], change: Callable[[Any, tuple[int, ...]], Any]
+) -> Any:
+    """A type of Triton's signature, which may be a tuple of them, with each one changed."""
+    if not isinstance(kind, tuple):
+        return change(kind, path)
+    items = [map_type(item, (*path, i), change) for i, item in enumerate(kind)]
+    return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
 
 
 def untyped_parameters(text: str, function: str) -> set[str]:

@@ -16,13 +16,12 @@ from jitkern._base.events import warn_once
 from jitkern._cache.lookup import Make
 from jitkern._cuda import driver
 from jitkern._cuda.launcher import Launcher
+from jitkern._model.arch import limits_of
 from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 
 # Set while the autotuner tries candidates, which are not recorded, to what compiles them all.
 benchmarking: ContextVar[Make | None] = ContextVar("benchmarking", default=None)
-
-_TENSOR_MEMORY_COLUMNS = {107: 576}  # by arch, where there are not 512
 
 
 class CachedKernel(CompiledKernel):  # type: ignore[misc]
@@ -66,7 +65,7 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         if self.metadata.shared > (most := driver.device_facts(ordinal).max_shared_bytes):
             raise OutOfResources(self.metadata.shared, most, "shared memory")
         columns = getattr(self.metadata, "tmem_size", 0) or 0
-        if columns > (most := _TENSOR_MEMORY_COLUMNS.get(self.metadata.target.arch, 512)):
+        if columns > (most := limits_of(self.metadata.target.arch).tensor_columns):
             raise OutOfResources(columns, most, "tensor memory")
         try:
             self._load(ordinal)

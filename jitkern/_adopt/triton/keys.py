@@ -10,7 +10,7 @@ from jitkern._compilers.triton import triton_release
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.arch import parse_arch
 from jitkern._model.dtypes import parse_dtype
-from jitkern._model.key import NO_DTYPE, NO_TILE, Key, choice_key, digest
+from jitkern._model.key import CHOICE_TILE, NO_DTYPE, Key, digest
 from jitkern._model.kinds import Choice, GpuCode
 
 
@@ -52,24 +52,14 @@ def values_in(key: str) -> list[object]:
 def triton_key(row: Row, files: Mapping[str, str], arch: int) -> Key:
     # Triton's runtime launches the binary, so another version's entry must never serve.
     options = {**row["options"], "triton": triton_release()}
-    return Key(
-        op=row["op"],
-        dtype=_main_dtype(row["args"]),
-        tile=NO_TILE,
-        arch=arch,
-        compiler=Specialization.name,
-        function=row["op"],
-        args=(),
-        constants=row["constants"],
-        types=row["args"],
-        options=options,
-        files=dict(files),
-    )
+    op, values = row["op"], (row["constants"], row["args"], _main_dtype(row["args"]))
+    return Key(op, arch, Specialization.name, op, options, dict(files), *values)
 
 
 def tuning_key(row: Row, files: Mapping[str, str]) -> Key:
-    problem, arch = {"gpu": row["gpu"], "key": row["key"]}, parse_arch(row["arch"])
-    return choice_key(AdoptedChoice.name, row["op"], arch, problem, row["candidates"], files)
+    op, arch, problem = row["op"], parse_arch(row["arch"]), {"gpu": row["gpu"], "key": row["key"]}
+    options = {"candidates": row["candidates"]}
+    return Key(op, arch, AdoptedChoice.name, op, options, dict(files), problem, tile=CHOICE_TILE)
 
 
 def _main_dtype(args: Mapping[str, str]) -> str:

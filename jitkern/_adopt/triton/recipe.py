@@ -11,6 +11,7 @@ import triton
 from triton.compiler import make_backend
 
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable, surprises_as_unreplayable
+from jitkern._adopt.triton.forms import map_type
 from jitkern._adopt.triton.inputs import variables_of
 from jitkern._adopt.triton.knobs import (
     keyed_variables,
@@ -65,7 +66,7 @@ def _row(source: Any, target: Any, options: dict[str, Any], extraction: Extracti
         constants[place] = extraction.constant(value)
     args = {}
     for index, name in enumerate(function.arg_names):
-        kind = _marked(source.signature[name], (index,), source.attrs)
+        kind = map_type(source.signature[name], (index,), partial(_marked, source.attrs))
         if kind != "constexpr":
             args[name] = kind if isinstance(kind, str) else extraction.expression(kind)
     if patch := patch_in_reach([*extraction.texts(), *map(str, constants.values())]):
@@ -83,11 +84,8 @@ def _row(source: Any, target: Any, options: dict[str, Any], extraction: Extracti
     }
 
 
-def _marked(kind: Any, path: tuple[int, ...], attributes: dict[tuple[int, ...], Any]) -> Any:
-    """A type, or a tuple of them, with `:16` where Triton assumes a multiple of 16."""
-    if isinstance(kind, tuple):
-        items = [_marked(item, (*path, i), attributes) for i, item in enumerate(kind)]
-        return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
+def _marked(attributes: dict[tuple[int, ...], Any], kind: Any, path: tuple[int, ...]) -> Any:
+    """A type, with `:16` where Triton assumes a multiple of 16."""
     if kind == "constexpr" or not attributes.get(path):
         return kind
     if attributes[path] != ALIGNED:

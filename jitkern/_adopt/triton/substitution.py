@@ -5,19 +5,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from jitkern._adopt.triton import forms
 from jitkern._adopt.triton.equivalence import difference
-from jitkern._adopt.triton.forms import (
-    ONE,
-    Kinds,
-    fits,
-    general_forms,
-    generality,
-    holds,
-    kinds_of,
-    retyped,
-    widenable,
-    with_kinds,
-)
+from jitkern._adopt.triton.forms import ONE, Kinds, kinds_of
 from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import ALIGNED, Spelling
 from jitkern._base.events import count, warn_once
@@ -50,7 +40,7 @@ def find_substitute(source: Any, spellings: Sequence[Spelling], arch: int) -> Su
     untyped = untyped_of(source.fn)
     actual = kinds_of(spellings[0].row["args"], spellings[0].row["constants"], untyped)
     candidates = [
-        (generality(assumed, actual), sorted(assumed.items()), number, assumed)
+        (forms.generality(assumed, actual), sorted(assumed.items()), number, assumed)
         for number, spelling in enumerate(spellings)
         for assumed in _candidates(spelling, arch, actual, untyped)
     ]
@@ -59,8 +49,8 @@ def find_substitute(source: Any, spellings: Sequence[Spelling], arch: int) -> Su
         # Each key is made from the call's own row, so only the assumptions can differ from it.
         row, extraction = spellings[number]
         key, retyping = (
-            triton_key(with_kinds(row, assumed), extraction.files, arch),
-            retyped(assumed, actual),
+            triton_key(forms.with_kinds(row, assumed), extraction.files, arch),
+            forms.retyped(assumed, actual),
         )
         if not differences.get(retyping) and (entry := look_up(key)):
             if found := difference(source, *retyping):
@@ -88,10 +78,10 @@ class _Family:
                 self._assuming[place][kind] |= 1 << number
 
     def holding(self, actual: Kinds) -> Iterator[Kinds]:
-        found, widens = (1 << len(self._kinds)) - 1, widenable(actual, self._untyped)
+        found, widens = (1 << len(self._kinds)) - 1, forms.widenable(actual, self._untyped)
         for place, theirs in actual.items():
             sets = self._assuming[place].items()
-            found &= sum(bits for ours, bits in sets if fits(ours, theirs, place in widens))
+            found &= sum(bits for ours, bits in sets if forms.fits(ours, theirs, place in widens))
         while found:
             if (kinds := self._kinds[(found & -found).bit_length() - 1]).keys() == actual.keys():
                 yield kinds
@@ -102,8 +92,10 @@ def _candidates(spelling: Spelling, arch: int, actual: Kinds, untyped: set[str])
     key = triton_key(spelling.row, spelling.extraction.files, arch)
     yield from family_of(key, partial(_Family, untyped)).holding(actual)
     # The shared tier is never listed, but it can be asked for what `warm` would have built.
-    for form, _ in general_forms([spelling.row], untyped):
-        if holds(assumed := kinds_of(form["args"], form["constants"], untyped), actual, untyped):
+    for form, _ in forms.general_forms([spelling.row], untyped):
+        if forms.holds(
+            assumed := kinds_of(form["args"], form["constants"], untyped), actual, untyped
+        ):
             yield assumed
 
 
@@ -111,9 +103,6 @@ def _source_of(source: Any, assumed: Kinds) -> Any:
     names, constants, attributes = source.fn.arg_names, dict(source.constants), {}
 
     def retype(kind: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(kind, tuple):
-            items = [retype(item, (*path, i)) for i, item in enumerate(kind)]
-            return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
         new = assumed.get(".".join([names[path[0]], *map(str, path[1:])]), "constexpr")
         if new in (ONE, "constexpr"):
             return "constexpr"
@@ -122,5 +111,7 @@ def _source_of(source: Any, assumed: Kinds) -> Any:
             attributes[path] = ALIGNED
         return new.removesuffix(":16")
 
-    signature = {name: retype(source.signature[name], (i,)) for i, name in enumerate(names)}
+    signature = {
+        name: forms.map_type(source.signature[name], (i,), retype) for i, name in enumerate(names)
+    }
     return type(source)(source.fn, signature, constants, attributes)

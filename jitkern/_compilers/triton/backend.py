@@ -26,7 +26,7 @@ from jitkern._compilers.modules import imported
 from jitkern._compilers.ptx import parameter_sizes
 from jitkern._compilers.toolchain import Tools
 from jitkern._compilers.triton import PTXAS_VARIABLES
-from jitkern._model.arch import KNOWN, OLDEST
+from jitkern._model.arch import KNOWN, OLDEST, limits_of
 from jitkern._model.dtypes import DTYPES
 from jitkern._model.entry import Launch
 from jitkern._model.key import Key, Snapshot
@@ -36,7 +36,6 @@ from jitkern._sources.python_inputs import Slice
 SURE_ARCHS = KNOWN  # asking ptxas would cost each compile two subprocesses
 
 _SWIZZLE_BYTES = (0, 32, 64, 128)
-_TENSOR_COLUMNS = {100: 512, 103: 512}
 
 
 def prepare(tools: Tools, arch: int | None) -> None:
@@ -69,7 +68,7 @@ def build(key: Key, tools: Tools) -> Binary:
     )
     # The driver checks every other limit as it loads the binary.
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
-    if columns > (most := _TENSOR_COLUMNS.get(key.arch, columns)):
+    if columns > (most := limits_of(key.arch).tensor_columns) and key.arch in KNOWN:
         raise CompileError(f"it needs {columns} columns of tensor memory, and there are {most}")
     return with_ptxas(binary(kernel, key), key.arch, tools)
 

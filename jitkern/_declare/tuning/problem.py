@@ -15,7 +15,7 @@ from jitkern._declare.tuning.candidates import candidates_of, recipe_digest, wit
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
 from jitkern._model.entry import Entry
-from jitkern._model.key import CHOICE_TILE, Key, choice_key, digest
+from jitkern._model.key import CHOICE_TILE, Key, digest
 from jitkern._storage.store import ROOT, local_stores
 
 MAX_KEY_ITEMS = 256
@@ -57,13 +57,11 @@ class Problem:
 
     @cached_property
     def entry_key(self) -> Key:
-        kernel, variant = self.default.kernel, describe_variant(self.default)
-        binary, kind = self.default.key(self.arch), kernel.language.choice_kind.name
+        variant, kind = describe_variant(self.default), self.default.kernel.language.choice_kind
         problem = {"gpu": self.gpu, "key": json.dumps(self.key), "variant": variant}
-        key = choice_key(kind, kernel.op, self.arch, problem, self.candidates_digest, binary.files)
-        return key._replace(
-            dtype=binary.dtype, function=binary.function, owner=binary.owner, module=binary.module
-        )
+        options = {"candidates": self.candidates_digest}
+        key = self.default.key(self.arch)._replace(args=(), types={}, tile=CHOICE_TILE)
+        return key._replace(compiler=kind.name, constants=problem, options=options)
 
     def candidate(self, config: object) -> Variant | None:
         return with_config(self.default, self.arch, config)

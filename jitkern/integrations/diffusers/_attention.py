@@ -146,7 +146,7 @@ def _with_setting(
         return ops.joint_video_sparse_attn(q, k, v, gate=gate, **places, **setting._asdict())
     out = dispatch_attention_fn(q, k, v, backend=backend)
     # A checkpoint with gates was trained with the coarse term, however dense the rest.
-    return out.contiguous() if gate is None else gated_coarse_term(q, k, v, gate, *layout).add_(out)
+    return out.contiguous() if gate is None else gated_coarse_term(q, k, v, gate, layout).add_(out)
 
 
 _OP = "jitkern_diffusers::scheduled_attention"

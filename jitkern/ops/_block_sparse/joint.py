@@ -50,22 +50,15 @@ def joint_video_sparse_attn(
     return _joint(q, k, v, gate, *sides, *segments, *kept, parse_precision(precision))
 
 
+def gated_coarse_term(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, layout: Layout) -> Tensor:
+    return _coarse(q, k, v, gate, *layout, 0.0, None, "16bit")
+
+
 def _lengths(name: str, lengths: Any) -> tuple[int, ...]:
     lengths = lengths if isinstance(lengths, Sequence) else [lengths]
     if len(lengths) > MAX_SEGMENTS:
         raise ValueError(f"{_OP}: {name} may have at most {MAX_SEGMENTS} segments")
     return tuple([whole_number(f"each length in {name}", n, 0, MAX_COUNT) for n in lengths])
-
-
-class _Coarse(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gate: Tensor | None
-    grid: Triple
-    tile_size: Triple
-    before: tuple[int, ...]
-    after: tuple[int, ...]
 
 
 class _Joint(NamedTuple):
@@ -82,11 +75,11 @@ class _Joint(NamedTuple):
     precision: str
 
 
-def _layout(args: _Coarse | _Joint) -> Layout:
+def _layout(args: _Joint) -> Layout:
     return Layout(args.grid, args.tile_size, args.before, args.after)
 
 
-def _check(args: _Coarse | _Joint) -> None:
+def _check(args: _Joint) -> None:
     q, k, v, gate = args.q, args.k, args.v, args.gate
     check_qkv(_OP, BSHD, q, k, v)
     check_gpu_inputs(_OP, q, k, v)
@@ -99,8 +92,7 @@ def _check(args: _Coarse | _Joint) -> None:
         )
     rows = (layout.tiles + layout.other_blocks) * tile_volume(tile)
     check_rows(_OP, q.shape[0] * q.shape[2], rows)
-    if isinstance(args, _Joint):
-        check_precision(_OP, args.precision, q, k, v, gate)
+    check_precision(_OP, args.precision, q, k, v, gate)
 
 
 def _describe(args: _Joint) -> Video:
@@ -109,9 +101,9 @@ def _describe(args: _Joint) -> Video:
     return Video(*args[:4], layout, kept, args.precision, has_coarse, layout.other_blocks)
 
 
-def _describe_coarse(args: _Coarse) -> Video:
-    return Video(*args[:4], _layout(args), lambda: 0, "16bit")
+def _describe_coarse(args: _Joint) -> Video:
+    return Video(*args[:4], _layout(args), lambda: 0, args.precision)
 
 
 _joint = register_video(_OP, _Joint, _check, _describe)
-gated_coarse_term = register_video("gated_coarse_term", _Coarse, _check, _describe_coarse)
+_coarse = register_video("gated_coarse_term", _Joint, _check, _describe_coarse)

@@ -2,7 +2,7 @@ import shutil
 
 from jitkern._compilers.builds import file_sha256
 from jitkern._compilers.toolchain import Toolchain
-from jitkern._model.key import NO_DTYPE, NO_TILE, Key
+from jitkern._model.key import Key
 from jitkern._model.kinds import Kind
 
 
@@ -23,4 +23,4 @@ class SharedLibrary(Kind):
 
 
 def key_of(op, text):
-    return Key(op, NO_DTYPE, NO_TILE, 0, "toy", op, (), {}, {}, {}, {"toy.c": text})
+    return Key(op, 0, "toy", op, {}, {"toy.c": text})
