@@ -28,57 +28,33 @@ families.update(dict.fromkeys(FUSIONS, Family(revision=3, once_unrecorded=RESOLV
 
 _BF16 = ["bfloat16"]
 _PANELS = TensorMap("T", (1, 1, 1, 64, 64), swizzle=128)
-# Eager ops round every product, so none may become part of an FMA.
-_EXACT = {"num_warps": 4, "enable_fp_fusion": False}
 
-QK_NORM_ROPE = Kernel(
-    "ltx2_qk_norm_rope",
-    source=_FOLDER / "ltx2_qk_rope.py",
-    entry="qk_norm_rope",
-    args=typed(
-        "*T:16 q k q_weight k_weight; *f32:16 cos_sin; *T:16 q_out k_out; f32 eps query_scale; "
-        "i32 frames height width heads h_channel w_channel"
+
+def _exact(op: str, file: str, entry: str, args: dict[str, str], **tile: int) -> Kernel:
+    """Eager ops round every product, so none may become part of an FMA."""
+    options, path = {"num_warps": 4, "enable_fp_fusion": False}, _FOLDER / f"ltx2_{file}.py"
+    return Kernel(
+        op, source=path, entry=entry, args=args, dtypes=_BF16, tiles=[tile], options=options
     )
-    | per_axis("q k", RASTER_AXES),
-    dtypes=_BF16,
-    tiles=[{"ROWS": QK_ROWS}],
-    options=_EXACT,
-)
 
-RESIDUAL_NORM = Kernel(
-    "ltx2_residual_norm",
-    source=_FOLDER / "ltx2_residual.py",
-    entry="residual_norm",
-    args=typed(
-        "*T:16 x a b weight scale shift out; f32 eps; i32 has_b rows; "
-        "i64:8 x_batch x_row a_batch a_row b_batch b_row scale_batch shift_batch"
-    ),
-    dtypes=_BF16,
-    tiles=[{"ROWS": NORM_ROWS}],
-    options=_EXACT,
-)
 
-RESIDUAL_ADD3 = Kernel(
-    "ltx2_residual_add3",
-    source=_FOLDER / "ltx2_residual.py",
-    entry="residual_add3",
-    args=typed(
-        "*T:16 x a b c out; i64:8 whole; i32 leftover; i32:8 width; i64:8 x_row a_row b_row c_row"
-    ),
-    dtypes=_BF16,
-    tiles=[{"ROWS": ADD3_ROWS}],
-    options=_EXACT,
+_QK = typed(
+    "*T:16 q k q_weight k_weight; *f32:16 cos_sin; *T:16 q_out k_out; f32 eps query_scale; "
+    "i32 frames height width heads h_channel w_channel"
+) | per_axis("q k", RASTER_AXES)
+_NORM = typed(
+    "*T:16 x a b weight scale shift out; f32 eps; i32 has_b rows; "
+    "i64:8 x_batch x_row a_batch a_row b_batch b_row scale_batch shift_batch"
 )
+_ADD3 = typed("*T:16 x a b c out; i64:8 whole; i32 leftover; i32:8 width") | per_axis(
+    "x a b c", ["row"]
+)
+_SILU = typed("*T:16 gate up; i64:4 count")
 
-SILU_MULTIPLY = Kernel(
-    "ltx2_swiglu",
-    source=_FOLDER / "ltx2_activation.py",
-    entry="silu_multiply",
-    args=typed("*T:16 gate up; i64:4 count"),
-    dtypes=_BF16,
-    tiles=[{"BLOCK": ACTIVATION_BLOCK}],
-    options=_EXACT,
-)
+QK_NORM_ROPE = _exact("ltx2_qk_norm_rope", "qk_rope", "qk_norm_rope", _QK, ROWS=QK_ROWS)
+RESIDUAL_NORM = _exact("ltx2_residual_norm", "residual", "residual_norm", _NORM, ROWS=NORM_ROWS)
+RESIDUAL_ADD3 = _exact("ltx2_residual_add3", "residual", "residual_add3", _ADD3, ROWS=ADD3_ROWS)
+SILU_MULTIPLY = _exact("ltx2_swiglu", "activation", "silu_multiply", _SILU, BLOCK=ACTIVATION_BLOCK)
 
 HOPPER_SWIGLU = Kernel(
     "ltx2_swiglu",

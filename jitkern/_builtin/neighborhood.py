@@ -6,17 +6,9 @@ windows, and all of fna3d's tiled layout.
 
 from typing import Any, NamedTuple
 
+from jitkern._builtin import common
 from jitkern._builtin.candidates import neighborhood_candidates
-from jitkern._builtin.common import (
-    ATTENTION_DTYPES,
-    DIMS,
-    HOPPER_HEADERS,
-    RASTER_AXES,
-    SOURCES,
-    ceil_div,
-    per_axis,
-    typed,
-)
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, RASTER_AXES, SOURCES
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 from jitkern._model.arch import limits_of
@@ -65,7 +57,7 @@ class Block(NamedTuple):
 def column_block(kv_tile: KvTile, dim: int) -> Block:
     consumers = 4 if dim == 64 else 3  # as many as the registers hold
     keys = kv_tile.height * kv_tile.width
-    kv_rows = ceil_div(keys, 8) * 8 + ceil_div(keys, 16) * 16
+    kv_rows = common.ceil_div(keys, 8) * 8 + common.ceil_div(keys, 16) * 16
     fixed_bytes, stage_bytes = consumers * 64 * dim * 2 + _QUEUE_BYTES, kv_rows * dim * 2 + 16
     stages = (limits_of(90).shared_bytes - fixed_bytes) // stage_bytes
     return Block(consumers, stages, kv_rows, fixed_bytes + stages * stage_bytes)
@@ -103,8 +95,8 @@ AXIS_ARGS = {f"{field}_{axis}": "i32" for axis in "thw" for field in AXIS_FIELDS
 
 _SOURCES = ("q", "k", "v", "more_k", "more_v")
 _GENERAL_ARGS = {
-    **typed("*T:16 out; *f32 lse") | AXIS_ARGS,
-    **typed("i32 heads heads_per_key additional has_lse; f32 scale"),
+    **common.typed("*T:16 out; *f32 lse") | AXIS_ARGS,
+    **common.typed("i32 heads heads_per_key additional has_lse; f32 scale"),
 }
 
 
@@ -115,8 +107,10 @@ def _portable(op: str, tiled: bool) -> Kernel:
         source=_FOLDER / "neighborhood.py",
         entry="neighborhood_attention",
         args={
-            **dict.fromkeys(_SOURCES, "*T:16") | _GENERAL_ARGS | typed("i32 per_row per_frame"),
-            **per_axis("q k v", RASTER_AXES) | per_axis("more_k more_v", TILED_AXES),
+            **dict.fromkeys(_SOURCES, "*T:16")
+            | _GENERAL_ARGS
+            | common.typed("i32 per_row per_frame"),
+            **common.per_axis("q k v", RASTER_AXES) | common.per_axis("more_k more_v", TILED_AXES),
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in boxes],
@@ -138,8 +132,8 @@ def _column(
         source=_FOLDER / f"neighborhood_{layout}_sm90.cu",
         entry=f"neighborhood::neighborhood_{layout}",
         args={
-            **typed("*T:16 q k v out") | dict.fromkeys(SIZES, "i32"),
-            **typed("f32 scale; i32 tiles_per_run work_tiles; *i32 counter") | args,
+            **common.typed("*T:16 q k v out") | dict.fromkeys(SIZES, "i32"),
+            **common.typed("f32 scale; i32 tiles_per_run work_tiles; *i32 counter") | args,
         },
         dtypes=ATTENTION_DTYPES,
         tiles=[{"BOX_H": h, "BOX_W": w} for h, w, _ in COLUMN_KV_TILES[64]],
@@ -166,8 +160,9 @@ HOPPER_GENERAL = Kernel(
     args={
         # A plan gives each map its own box.
         **dict.fromkeys(_SOURCES, TensorMap("T", (1, 1, 1, "KEYS", 32), swizzle=64)),
-        **_GENERAL_ARGS | typed("i32 box_t box_h box_w work_tiles; *i32 counter"),
-        **per_axis("q k v", RASTER_AXES[1:], "i32:8") | typed("i32:8 more_k_head more_v_head"),
+        **_GENERAL_ARGS | common.typed("i32 box_t box_h box_w work_tiles; *i32 counter"),
+        **common.per_axis("q k v", RASTER_AXES[1:], "i32:8")
+        | common.typed("i32:8 more_k_head more_v_head"),
     },
     dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": queries, "KEYS": HOPPER_KEYS} for queries in (64, 128)],
@@ -183,7 +178,7 @@ HOPPER_RASTER = _column(
     {"DIM": [64], "SQUARE_PATCH": [True]},
     {
         **dict.fromkeys("kv", TensorMap("T", (1, 1, "BOX_H", "BOX_W", 64), swizzle=128)),
-        **per_axis("q", RASTER_AXES) | typed("i32:8 k_head v_head"),
+        **common.per_axis("q", RASTER_AXES) | common.typed("i32:8 k_head v_head"),
     },
 )
 HOPPER_TILED = _column(
@@ -196,8 +191,8 @@ HOPPER_TILED = _column(
 MERGE = Kernel(
     "merge_attentions",
     source=_FOLDER / "merge.py",
-    args=typed("; ".join(f"*T:16 part{i}; *f32 lse{i}" for i in range(MERGE_PARTS)))
-    | typed(
+    args=common.typed("; ".join(f"*T:16 part{i}; *f32 lse{i}" for i in range(MERGE_PARTS)))
+    | common.typed(
         "*f32:16 earlier; *f32 earlier_lse; *T:16 out; *f32:16 wide_out; *f32 lse; "
         "i32 parts has_earlier is_last; i64 chunks; i32 chunks_per_row"
     ),

@@ -8,15 +8,8 @@ import typer
 from jitkern._base.errors import DriverError
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.explain import diagnose, remedy, warm_command
-from jitkern._cli.options import (
-    AsJson,
-    CacheDir,
-    Dtypes,
-    Manifests,
-    Modules,
-    open_store,
-    user_input,
-)
+from jitkern._cli import options
+from jitkern._cli.options import AsJson, CacheDir, Dtypes, Manifests, Modules
 from jitkern._cli.output import print_json, tell
 from jitkern._cuda.devices import arch_of
 from jitkern._manifest.findings import Wanted
@@ -40,8 +33,8 @@ def explain(
     cache_dir: CacheDir = None,
 ) -> None:
     """Say which of an op's variants would miss, and how each differs from the nearest entry."""
-    store = open_store()
-    with user_input():
+    store = options.open_store()
+    with options.user_input():
         archs = select_archs(arch, store, tell) if arch else _likely_archs()
         only, settings = Filter([op], dtype, module, manifest), current_settings()
         wanted, gaps, errors, *_ = select(archs, only, settings)

@@ -8,16 +8,9 @@ import typer
 
 from jitkern._base.settings import current_settings
 from jitkern._base.units import parse_duration, parse_size
+from jitkern._cli import options
 from jitkern._cli.contents import remove_all
-from jitkern._cli.options import (
-    AsJson,
-    BadUsage,
-    CacheDir,
-    Modules,
-    open_contents,
-    parse_option,
-    user_input,
-)
+from jitkern._cli.options import AsJson, BadUsage, CacheDir, Modules
 from jitkern._cli.output import print_counts, tell
 from jitkern._declare.registry import discover
 from jitkern._storage.eviction import Usage, excess, usage
@@ -48,16 +41,20 @@ def prune(
     cache_dir: CacheDir = None,
 ) -> None:
     """Remove the entries that are stale, long unused, or over a size."""
-    store = open_contents()
+    store = options.open_contents()
     cap = current_settings().max_size
-    cap = cap if max_size is None else parse_option("--max-size", max_size, parse_size)
-    age = None if older_than is None else parse_option("--older-than", older_than, parse_duration)
+    cap = cap if max_size is None else options.parse_option("--max-size", max_size, parse_size)
+    age = (
+        None
+        if older_than is None
+        else options.parse_option("--older-than", older_than, parse_duration)
+    )
     if module and not stale:
         raise BadUsage("--module only has a use with --stale")
     if cap is None and age is None and not stale:
         tell("give --max-size, --older-than or --stale to remove any")
 
-    with user_input():
+    with options.user_input():
         is_stale = staleness(store, discover(module or []), tell) if stale else lambda path: False
     unused_since = None if age is None else time.time() - age
     chosen: list[Usage] = []

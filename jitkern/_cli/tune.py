@@ -12,17 +12,8 @@ import typer
 from jitkern._base.settings import MAX_TIMEOUT, configure, current_settings
 from jitkern._base.units import parse_duration
 from jitkern._cache.limits import default_jobs
-from jitkern._cli.options import (
-    AsJson,
-    CacheDir,
-    Dtypes,
-    Jobs,
-    Modules,
-    Ops,
-    open_store,
-    parse_option,
-    user_input,
-)
+from jitkern._cli import options
+from jitkern._cli.options import AsJson, CacheDir, Dtypes, Jobs, Modules, Ops
 from jitkern._cli.output import print_counts, print_json, print_table, progress_bars, tell
 from jitkern._cuda.devices import cuda_ordinal, device_info
 from jitkern._declare.tuning.candidates import describe_config
@@ -61,10 +52,10 @@ def tune(
     cache_dir: CacheDir = None,
 ) -> None:
     """Benchmark the candidates of autotuned kernels on this GPU, and store the fastest."""
-    start, store = time.monotonic(), open_store()
-    seconds = min(parse_option("--time-limit", time_limit, parse_duration), MAX_TIMEOUT)
+    start, store = time.monotonic(), options.open_store()
+    seconds = min(options.parse_option("--time-limit", time_limit, parse_duration), MAX_TIMEOUT)
     configure(strict=False)  # like `warm`, this is the step that strict workers rely on
-    with user_input():
+    with options.user_input():
         ordinal = cuda_ordinal(int(device) if device.strip().isdecimal() else device)
         gpu, settings = device_info(ordinal), current_settings()
         from jitkern._warm.tuning import Result, select_problems

@@ -7,17 +7,8 @@ import typer
 
 from jitkern._base.settings import current_settings
 from jitkern._cache.pool import Outcome
-from jitkern._cli.options import (
-    AsJson,
-    CacheDir,
-    Dtypes,
-    Jobs,
-    Manifests,
-    Modules,
-    Ops,
-    open_store,
-    user_input,
-)
+from jitkern._cli import options
+from jitkern._cli.options import AsJson, CacheDir, Dtypes, Jobs, Manifests, Modules, Ops
 from jitkern._cli.output import print_counts, progress_bars, tell
 from jitkern._warm.selection import Filter, select, select_archs
 from jitkern._warm.warming import COUNTS, warm_selection
@@ -43,8 +34,8 @@ def warm(
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile the declared or recorded kernels that the cache lacks. Needs no GPU."""
-    store = open_store()
-    with user_input():
+    store = options.open_store()
+    with options.user_input():
         archs = select_archs(arch, store, tell)
         settings = current_settings()
         selection = select(archs, Filter(op, dtype, module, manifest), settings, backward)

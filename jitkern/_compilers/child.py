@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -19,7 +20,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 from jitkern._base.errors import CompileError
-from jitkern._compilers.ptx import parameter_sizes
 from jitkern._compilers.toolchain import Tools
 from jitkern._model.arch import arch_name, arch_names
 from jitkern._model.entry import Entry, Launch
@@ -27,6 +27,7 @@ from jitkern._model.key import Key
 from jitkern._model.signature import Arg
 
 _LOOK_SECONDS = 0.5
+_PARAMETER = re.compile(r"\.param\s[^,]*?\.[bsuf](\d+)\s[^,\[]*(?:\[(\d+)\])?")
 
 
 class Binary(NamedTuple):
@@ -159,3 +160,12 @@ def _check_parameters(key: Key, binary: Binary) -> None:
             f"the compiled kernel takes parameters of {compiled} bytes, "
             f"but the declared arguments make {declared}"
         )
+
+
+def parameter_sizes(ptx: str, symbol: str) -> list[int]:
+    """From a kernel's PTX, so that no layout is assumed."""
+    match = re.search(rf"\.entry\s+{re.escape(symbol)}\s*\(([^)]*)\)", ptx)
+    if match is None:
+        raise CompileError(f"{symbol} is not a kernel entry point")
+    found = _PARAMETER.findall(match[1])
+    return [(int(bits) + 7) // 8 * int(length or 1) for bits, length in found]

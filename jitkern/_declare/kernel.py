@@ -12,14 +12,8 @@ from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._base.origins import declaring_module
 from jitkern._cuda.devices import arch_of, with_devices_read
-from jitkern._declare.declaration import (
-    MAX_VARIANTS,
-    TOO_MANY,
-    Config,
-    Declaration,
-    constant_choices,
-    listed,
-)
+from jitkern._declare import declaration
+from jitkern._declare.declaration import MAX_VARIANTS, TOO_MANY, Config, Declaration
 from jitkern._declare.languages import language_of, needs_clusters
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import OLDEST, parse_archs
@@ -89,13 +83,15 @@ class Kernel(Declaration):
         self._by_spelling: dict[tuple[object, ...], Variant] = {}
         try:
             self.language = language = language_of(self.source)
-            self._include_dirs = [(folder / d).absolute() for d in listed(include_dirs)]
+            self._include_dirs = [(folder / d).absolute() for d in declaration.listed(include_dirs)]
             self.archs = _parse_range(archs)
             if not callable(self.options):
                 self.options = language.options(self.options)
             self.dtypes = _dtype_choices(dtypes)
-            self.tiles = _name_tiles(listed(tiles))
-            self.constants = {k: constant_choices(k, v) for k, v in (constants or {}).items()}
+            self.tiles = _name_tiles(declaration.listed(tiles))
+            self.constants = {
+                k: declaration.constant_choices(k, v) for k, v in (constants or {}).items()
+            }
             self.types = {k: _dtype_choices(v) for k, v in (types or {}).items()}
             self._axes = {
                 "dtype": _by_repr(self.dtypes or [NO_DTYPE]),
@@ -283,11 +279,11 @@ def _by_repr(choices: Iterable[Any]) -> dict[str, Any]:
 def _parse_range(archs: object) -> Sequence[int]:
     if isinstance(archs, str) and archs.strip().endswith("+"):
         return range(max(arch_of(archs.strip()[:-1]), OLDEST), 1000)
-    return parse_archs(map(with_devices_read, listed(archs) or [""]))
+    return parse_archs(map(with_devices_read, declaration.listed(archs) or [""]))
 
 
 def _dtype_choices(dtypes: object) -> list[str]:
-    return list(dict.fromkeys(map(parse_dtype, listed(dtypes))))
+    return list(dict.fromkeys(map(parse_dtype, declaration.listed(dtypes))))
 
 
 def _name_tiles(tiles: Sequence[Any]) -> dict[str, dict[str, int]]:

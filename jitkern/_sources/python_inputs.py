@@ -17,15 +17,8 @@ from typing import TYPE_CHECKING
 from jitkern._base.errors import CompileError
 from jitkern._base.locking import importing
 from jitkern._model.key import Snapshot
-from jitkern._sources.python_slice import (
-    File,
-    Statement,
-    bindings,
-    chain,
-    describe,
-    outermost,
-    reach,
-)
+from jitkern._sources import python_slice
+from jitkern._sources.python_slice import File, Statement
 
 if TYPE_CHECKING:
     from jitkern._sources.python_members import Members
@@ -52,8 +45,8 @@ class Slice:
         for name, text in hosts.items():
             with suppress(CompileError):  # host code need not suit this Python
                 parsed.append(File(name, text, modules, is_host=True))
-        statements = [describe(file, node) for file in parsed for node in file.body]
-        self.whole = reach(statements, parsed[0].symbols([function]))
+        statements = [python_slice.describe(file, node) for file in parsed for node in file.body]
+        self.whole = python_slice.reach(statements, parsed[0].symbols([function]))
         self._function = function
 
     @cached_property
@@ -63,9 +56,9 @@ class Slice:
 
         defined = {name for file in self.files for name in file.assigned}
         passes_a_module = any(  # of which any name may then be taken
-            s.file.is_module(names := chain(node)) and names[-1] not in defined
+            s.file.is_module(names := python_slice.chain(node)) and names[-1] not in defined
             for s in self.whole
-            for node in outermost(s.node)
+            for node in python_slice.outermost(s.node)
         )
         return Members([s.node for s in self.whole], self._function, passes_a_module)
 
@@ -99,7 +92,7 @@ class Slice:
     def _imports(
         self, file: File, node: ast.Import | ast.ImportFrom, is_needed: bool
     ) -> Iterator[ast.stmt]:
-        for alias, (name, dotted) in zip(node.names, bindings(node), strict=True):
+        for alias, (name, dotted) in zip(node.names, python_slice.bindings(node), strict=True):
             one = ast.copy_location(type(node)(**{**vars(node), "names": [alias]}), node)
             if file.is_project(dotted) and not self.members.is_used(name):
                 # The name may be gone, but its file may still change what the kernel uses.
@@ -112,9 +105,9 @@ class Slice:
 def variables_in_function(name: str, text: str) -> list[str]:
     """Those that an adopted function reads. `text` has it, after the imports that it uses."""
     file = File(name, text, set(), is_host=False)
-    statements = [describe(file, node) for node in file.body]
+    statements = [python_slice.describe(file, node) for node in file.body]
     function = next(s for s in statements if isinstance(s.node, ast.FunctionDef))
-    for node in outermost(function.node):
+    for node in python_slice.outermost(function.node):
         if (dotted := file.qualified(node)).startswith("triton.knobs"):
             raise CompileError(
                 f"{name}: the kernel depends on `{dotted}`, which the cache cannot track"
@@ -140,7 +133,7 @@ def _inputs(statement: Statement, reached: list[Statement]) -> Iterator[str]:
 
     if file.is_host:
         raise refusal(statement.node, "a change that this file makes to another module")
-    nodes = outermost(statement.node)
+    nodes = python_slice.outermost(statement.node)
     understood: set[ast.AST] = set()
     for node in nodes:
         if use := _environment_use(file, node):
@@ -150,7 +143,7 @@ def _inputs(statement: Statement, reached: list[Statement]) -> Iterator[str]:
                     raise refusal(node, "a variable whose name is computed")
                 yield from names
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            for _, dotted in bindings(node):
+            for _, dotted in python_slice.bindings(node):
                 if not file.is_project(dotted) and _is_foreign(top := dotted.partition(".")[0]):
                     raise refusal(node, f"an import of {top}")
     for node in nodes:
@@ -202,13 +195,14 @@ def _strings(node: ast.AST, statement: Statement, reached: list[Statement]) -> l
             values = [
                 n.args[position] if position < len(n.args) else n
                 for n in everywhere
-                if isinstance(n, ast.Call) and chain(n.func)[-1:] == [function.name]
+                if isinstance(n, ast.Call) and python_slice.chain(n.func)[-1:] == [function.name]
             ]
         else:
             values = [
                 n.value
                 for n in everywhere
-                if isinstance(n, ast.Assign) and any(chain(t) == [node.id] for t in n.targets)
+                if isinstance(n, ast.Assign)
+                and any(python_slice.chain(t) == [node.id] for t in n.targets)
             ]
     texts = [v.value for v in values if isinstance(v, ast.Constant) and isinstance(v.value, str)]
     return texts if len(texts) == len(values) else []

@@ -13,16 +13,8 @@ from jitkern._base.errors import RemoteError
 from jitkern._base.locking import importing
 from jitkern._base.memo import Memo
 from jitkern._model.entry import MAX_BYTES, Entry
-from jitkern._storage.store import (
-    ROOT,
-    Store,
-    check_size,
-    decode_named,
-    entry_name,
-    folder_name,
-    is_entry_name,
-    newest_first,
-)
+from jitkern._storage import store
+from jitkern._storage.store import ROOT, Store
 
 R = TypeVar("R")
 
@@ -75,19 +67,19 @@ class Remote:
 
         if (found := self._call(download)) is None:
             return None
-        check_size(found[0])
-        return decode_named(found[1], name)
+        store.check_size(found[0])
+        return store.decode_named(found[1], name)
 
     def versions(self, recipe: Mapping[str, Any]) -> list[str]:
         """The names of the key's entries from every compiler version, newest first."""
-        folder = folder_name(recipe)
+        folder = store.folder_name(recipe)
 
         def listing(fs: Any, root: str) -> list[str]:
             with _absence():
                 return list(fs.ls(f"{root}/{folder}", detail=False))
             return []
 
-        files = newest_first(path.rpartition("/")[2] for path in self._call(listing))
+        files = store.newest_first(path.rpartition("/")[2] for path in self._call(listing))
         return [f"{folder}/{file}" for file in files]
 
     def exists(self) -> bool:
@@ -109,7 +101,7 @@ class Remote:
             return {path.removeprefix(f"{root}/"): info["size"] for path, info in found.items()}
 
         files = self._call(listing, _LISTING_TIMEOUTS)
-        return {name: files[name] or 0 for name in sorted(files) if is_entry_name(name)}
+        return {name: files[name] or 0 for name in sorted(files) if store.is_entry_name(name)}
 
     def publish(self, entry: Entry) -> None:
         def upload(fs: Any, root: str) -> None:
@@ -121,7 +113,7 @@ class Remote:
             if isinstance(fs, LocalFileSystem):  # an object appears whole; a file needs a rename
                 Store(Path(root)).publish(entry)
                 return
-            path = f"{root}/{entry_name(entry.recipe, entry.compiler_version)}"
+            path = f"{root}/{store.entry_name(entry.recipe, entry.compiler_version)}"
             if not fs.async_impl:  # object stores have no folders, and would make a bucket
                 fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             fs.pipe_file(path, entry.encode())

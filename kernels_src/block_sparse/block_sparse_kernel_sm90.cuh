@@ -1,5 +1,5 @@
 // Block-sparse attention on Hopper, with video sparse attention's coarse term in its epilogue.
-// block_sparse_sm90.cu and block_sparse_8bit_sm90.cu each include this after they define a
+// block_sparse_sm90.cu and block_sparse_8bit_sm90.cu each end with this file, after they define a
 // `Format`, the parameters that end the kernel's list, and their names.
 //
 // Q, the gate and the output have strides for batch, head and token. With `has_tokens`, the query

@@ -16,16 +16,10 @@ from types import FunctionType
 from typing import Any
 
 from jitkern._adopt._shared.patching import Original
+from jitkern._adopt.inductor import nodes
 from jitkern._adopt.inductor.details import backend_switches
 from jitkern._adopt.inductor.foreign import fingerprint, is_foreign
-from jitkern._adopt.inductor.nodes import (
-    OWN_NAMESPACES,
-    custom_ops,
-    graph_modules,
-    leaves,
-    nodes_of,
-    results,
-)
+from jitkern._adopt.inductor.nodes import OWN_NAMESPACES
 from jitkern._adopt.inductor.settings import tracing_settings
 from jitkern._base.settings import log
 from jitkern._model.key import digest
@@ -81,21 +75,23 @@ def _is_plain(value: Any) -> bool:
 def _in_graph(graph: Any, inputs: Sequence[Any], decompositions: Any) -> Iterator[str]:
     import torch
 
-    yield from (f"an input is a {type(x).__name__}" for x in leaves(inputs) if not _is_plain(x))
-    if any(module.meta.get("_checkpoint_context_fn") for module in graph_modules(graph)):
+    yield from (
+        f"an input is a {type(x).__name__}" for x in nodes.leaves(inputs) if not _is_plain(x)
+    )
+    if any(module.meta.get("_checkpoint_context_fn") for module in nodes.graph_modules(graph)):
         yield "a checkpoint has a policy"
-    for node in nodes_of(graph):
-        values = results(node)
+    for node in nodes.nodes_of(graph):
+        values = nodes.results(node)
         yield from (f"{node} is a {type(x).__name__}" for x in values or () if not _is_plain(x))
         if node.op in ("get_attr", "call_module"):  # the key has not even a tensor's values
             holder, _, name = node.target.rpartition(".")
             held = getattr(node.graph.owning_module.get_submodule(holder), name)
             if not isinstance(held, torch.fx.GraphModule):
                 yield f"{node} is a constant"
-        for one in leaves((node.target, node.args, node.kwargs)):
+        for one in nodes.leaves((node.target, node.args, node.kwargs)):
             if callable(one) and not isinstance(one, torch.fx.Node) and fingerprint(one):
                 yield f"it calls {getattr(one, '__name__', node)}"
-        for op in custom_ops(node):
+        for op in nodes.custom_ops(node):
             if not _is_opaque(op, decompositions) or (values is None and op._schema.returns):
                 yield f"{op} is traced into"
             elif any(getattr(value, "requires_grad", False) for value in values or ()):

@@ -52,7 +52,7 @@ def adopt(owner: str | None) -> None:
         patches.set(triton.knobs.compilation, "listener", compiling.listener())
         dispatch.install(patches)
         driver.install(patches)
-        patches.when_imported(torch_bmm.MODULE, torch_bmm.patch)
+        patches.wrap(torch_bmm.PLACE, torch_bmm.outer_product, optional=True)
         on_forget.append(forget)
         patches.callback(on_forget.remove, forget)
         patches.callback(forget)

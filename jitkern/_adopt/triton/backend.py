@@ -12,8 +12,7 @@ from jitkern._adopt.triton import keys  # noqa: F401 (messages need its kinds)
 from jitkern._adopt.triton.forms import map_type
 from jitkern._base.errors import CompileError
 from jitkern._compilers.builds import file_sha256
-from jitkern._compilers.child import Binary
-from jitkern._compilers.ptx import parameter_sizes
+from jitkern._compilers.child import Binary, parameter_sizes
 from jitkern._compilers.toolchain import Tools
 from jitkern._compilers.triton import LIBDEVICE_VARIABLE
 from jitkern._compilers.triton.backend import binary, compile_source, source_type, with_ptxas

@@ -11,18 +11,13 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from jitkern._adopt._shared import uncached
+from jitkern._adopt.triton import substitution
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.forms import general_forms
 from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
 from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import Spelling, describe, refuse_other_options
-from jitkern._adopt.triton.substitution import (
-    Substitute,
-    find_substitute,
-    may_substitute,
-    note_substitution,
-    untyped_of,
-)
+from jitkern._adopt.triton.substitution import Substitute
 from jitkern._base.errors import CacheMiss, CompileError, DriverError
 from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
@@ -63,7 +58,8 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
         forbid_if_strict(source.fn, obstacle)
         reason = str(obstacle)
     except CompileError as error:
-        reason = f"it does not compile apart from its library: {_gist(error)}"
+        gist = str(error).strip().rpartition("\n")[2][-300:]
+        reason = f"it does not compile apart from its library: {gist}"
     # If the kernel is at fault, this raises the error that its library and the autotuner expect.
     token = _left_to_triton.set(True)
     try:
@@ -79,12 +75,14 @@ def _from_cache(
 ) -> CachedKernel:
     settings, candidate = current_settings(), benchmarking.get()
     keys = [triton_key(row, extraction.files, arch) for row, extraction in spellings]
-    is_flexible = may_substitute(settings) and not candidate
-    is_lazy = may_substitute(settings) and not settings.strict
+    is_flexible = substitution.may_substitute(settings) and not candidate
+    is_lazy = substitution.may_substitute(settings) and not settings.strict
     entry = next(filter(None, map(look_up, keys)), None) if is_flexible or keys[1:] else None
-    found = find_substitute(source, spellings, arch) if is_flexible and not entry else ""
+    found = (
+        substitution.find_substitute(source, spellings, arch) if is_flexible and not entry else ""
+    )
     if isinstance(found, Substitute):
-        note_substitution(keys[0], f"a binary that takes {found.difference}")
+        substitution.note_substitution(keys[0], f"a binary that takes {found.difference}")
         record_row("triton", *spellings[0])
         general = CachedKernel(found.source, found.key, found.entry, options)
         if is_lazy:
@@ -120,7 +118,7 @@ def _prepare_for_other_sizes(function: Any, spelling: Spelling, arch: int) -> No
     with importing:
         from jitkern._cache.background import compile_later
 
-    for form, _ in general_forms([spelling.row], untyped_of(function)):
+    for form, _ in general_forms([spelling.row], substitution.untyped_of(function)):
         compile_later(triton_key(form, spelling.extraction.files, arch))
 
 
@@ -138,10 +136,6 @@ def _replace_later(kernel: CachedKernel, key: Key, exact: Callable[[Entry], Cach
 
     kernel.on_use = resume
     compile_later(key, lambda entry: setattr(kernel, "on_use", partial(replace, entry)))
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2][-300:]
 
 
 def record_row(section: str, row: Row, extraction: Extraction | None = None) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -62,11 +62,8 @@ class Nvrtc(Toolchain):
     def versions(self) -> Iterator[str]:
         return iter(dict.fromkeys((self.version, self._version_with_crt)))
 
+    @cache  # noqa: B019 (there is one for a process, and reading a wheel's list of files is slow)
     def tools(self) -> Tools:
-        return self._tools
-
-    @cached_property
-    def _tools(self) -> Tools:
         with importing:
             crt = self.crt_include_dir()
             return {

@@ -21,9 +21,8 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
 from jitkern._base.errors import CompileError
-from jitkern._compilers.child import Binary
+from jitkern._compilers.child import Binary, parameter_sizes
 from jitkern._compilers.modules import imported
-from jitkern._compilers.ptx import parameter_sizes
 from jitkern._compilers.toolchain import Tools
 from jitkern._compilers.triton import PTXAS_VARIABLES
 from jitkern._model.arch import KNOWN, OLDEST, limits_of

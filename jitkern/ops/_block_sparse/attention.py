@@ -17,15 +17,8 @@ from jitkern.ops._block_sparse.choices import (
 )
 from jitkern.ops._block_sparse.keys import check_precision, parse_precision, prepare_keys
 from jitkern.ops._block_sparse.launch import Call, as_int32, attend, check_blocks, check_qkv
-from jitkern.ops._shared.checks import (
-    BHSD,
-    INTEGERS,
-    MAX_COUNT,
-    check_gpu_inputs,
-    check_scale,
-    check_tensor,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import BHSD, INTEGERS, MAX_COUNT
 from jitkern.ops._shared.gradients import for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first
@@ -111,10 +104,10 @@ def _check_map(args: _WithMap) -> None:
     op, (q, k, v, block_map, sizes, scale, precision) = "block_sparse_attn", args
     check_qkv(op, BHSD, q, k, v)
     block = check_blocks(op, q, k, sizes)
-    check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
-    check_gpu_inputs(op, q, k, v, block_map, sizes)
+    checks.check_tensor(op, "block_map", block_map, MAP_AXES, [torch.bool])
+    checks.check_gpu_inputs(op, q, k, v, block_map, sizes)
     check_choices(op, "block_map", block_map, q, [q.shape[2] // block, sizes.shape[0]])
-    check_scale(op, scale)
+    checks.check_scale(op, scale)
     check_precision(op, precision, q, k, v)
 
 
@@ -122,14 +115,14 @@ def _check_lists(args: _WithLists) -> None:
     op, (q, k, v, idx, num, sizes, scale, precision) = "block_sparse_attn_from_indices", args
     check_qkv(op, BHSD, q, k, v)
     block = check_blocks(op, q, k, sizes)
-    check_tensor(op, "q2k_idx", idx, (*MAP_AXES[:3], "entries"), INTEGERS)
-    check_tensor(op, "q2k_num", num, MAP_AXES[:3], INTEGERS)
-    check_gpu_inputs(op, q, k, v, idx, num, sizes)
+    checks.check_tensor(op, "q2k_idx", idx, (*MAP_AXES[:3], "entries"), INTEGERS)
+    checks.check_tensor(op, "q2k_num", num, MAP_AXES[:3], INTEGERS)
+    checks.check_gpu_inputs(op, q, k, v, idx, num, sizes)
     check_choices(op, "q2k_idx", idx, q, [q.shape[2] // block, idx.shape[3]])
     if num.shape != idx.shape[:3]:
         raise ValueError(f"{op}: q2k_num must be {list(idx.shape[:3])}, not {list(num.shape)}")
-    whole_number("the length of a list in q2k_idx", idx.shape[3], 0, MAX_COUNT // 8)
-    check_scale(op, scale)
+    checks.whole_number("the length of a list in q2k_idx", idx.shape[3], 0, MAX_COUNT // 8)
+    checks.check_scale(op, scale)
     check_precision(op, precision, q, k, v)
 
 

@@ -11,14 +11,8 @@ from jitkern.ops._block_sparse.launch import check_qkv, check_rows
 from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
 from jitkern.ops._block_sparse.video import check_gate, kept_tiles, sparsity_or_topk
-from jitkern.ops._shared.checks import (
-    BSHD,
-    MAX_COUNT,
-    Triple,
-    check_gpu_inputs,
-    triple,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import BSHD, MAX_COUNT, Triple
 
 MAX_SEGMENTS = 1024
 
@@ -44,7 +38,7 @@ def joint_video_sparse_attn(
     `before` and `after` are the lengths of their segments. They see every token, and every token
     sees them. With no `gate`, the coarse term is left out.
     """
-    sides = triple("grid", grid), triple("tile_size", tile_size)
+    sides = checks.triple("grid", grid), checks.triple("tile_size", tile_size)
     segments = _lengths("before", before), _lengths("after", after)
     kept = sparsity_or_topk(_OP, sparsity, topk)
     return _joint(q, k, v, gate, *sides, *segments, *kept, parse_precision(precision))
@@ -58,7 +52,7 @@ def _lengths(name: str, lengths: Any) -> tuple[int, ...]:
     lengths = lengths if isinstance(lengths, Sequence) else [lengths]
     if len(lengths) > MAX_SEGMENTS:
         raise ValueError(f"{_OP}: {name} may have at most {MAX_SEGMENTS} segments")
-    return tuple([whole_number(f"each length in {name}", n, 0, MAX_COUNT) for n in lengths])
+    return tuple([checks.whole_number(f"each length in {name}", n, 0, MAX_COUNT) for n in lengths])
 
 
 class _Joint(NamedTuple):
@@ -82,7 +76,7 @@ def _layout(args: _Joint) -> Layout:
 def _check(args: _Joint) -> None:
     q, k, v, gate = args.q, args.k, args.v, args.gate
     check_qkv(_OP, BSHD, q, k, v)
-    check_gpu_inputs(_OP, q, k, v)
+    checks.check_gpu_inputs(_OP, q, k, v)
     check_gate(_OP, "gate", gate, q, BSHD)
     (t, h, w), tile, before, after = layout = _layout(args)
     if not q.shape[1] == k.shape[1] == (tokens := sum(before) + t * h * w + sum(after)):

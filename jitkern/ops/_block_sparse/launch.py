@@ -11,15 +11,8 @@ from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern.ops._block_sparse.choices import Choices
 from jitkern.ops._block_sparse.scheduler import SLICE, WORK_ROWS, schedule
-from jitkern.ops._shared.checks import (
-    HALF_DTYPES,
-    INTEGERS,
-    MAX_COUNT,
-    check_alike,
-    check_head_size,
-    check_tensor,
-    require_positive,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import HALF_DTYPES, INTEGERS, MAX_COUNT
 from jitkern.ops._shared.implementations import first_applicable
 from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.tuning import bucket
@@ -44,9 +37,9 @@ class Keys(NamedTuple):
 
 def check_qkv(op: str, layout: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(op, name, tensor, layout, HALF_DTYPES)
-    check_alike(op, "k and v", k, v)
-    check_head_size(op, q)
+        checks.check_tensor(op, name, tensor, layout, HALF_DTYPES)
+    checks.check_alike(op, "k and v", k, v)
+    checks.check_head_size(op, q)
     heads, key_heads = (x.shape[layout.index("heads")] for x in (q, k))
     if (q.dtype, q.shape[0], q.shape[-1]) != (k.dtype, k.shape[0], k.shape[-1]):
         raise ValueError(
@@ -58,7 +51,7 @@ def check_qkv(op: str, layout: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor)
 
 
 def check_sizes(op: str, name: str, sizes: Tensor) -> None:
-    check_tensor(op, name, sizes, ("blocks",), INTEGERS)
+    checks.check_tensor(op, name, sizes, ("blocks",), INTEGERS)
 
 
 def check_blocks(op: str, q: Tensor, k: Tensor, sizes: Tensor) -> int:
@@ -131,7 +124,7 @@ def attend(plan: Plan, call: Call) -> None:
 def _hopper(plan: Plan, call: Call, common: dict[str, Any]) -> None:
     (batch, heads, _, dim), keys = call.q.shape, call.keys
     kernel = kernels.HOPPER if keys.key_scales is None else kernels.HOPPER_8BIT
-    require_positive(call.scale)
+    checks.require_positive(call.scale)
     plan.require(variant := kernel.variant(call.q.dtype, DIM=dim))
     blocks = min(batch * heads * ceil_div(common["query_rows"], WORK_ROWS), plan.multiprocessors)
     # A thread has DIM / 2 of the accumulator, and a max and a sum for each of two rows.

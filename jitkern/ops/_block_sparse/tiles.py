@@ -17,15 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern._cuda.device_cache import device_cache
 from jitkern._cuda.torch_state import is_capturing, is_traced
-from jitkern.ops._shared.checks import (
-    INTEGERS,
-    MAX_COUNT,
-    Triple,
-    check_tensor,
-    tile_counts,
-    triple,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import INTEGERS, MAX_COUNT, Triple
 
 VSA_TILE_SIZE = (4, 4, 4)
 
@@ -65,7 +58,7 @@ def construct_variable_block_sizes(
 ) -> Tensor:
     """int32 `[tiles]`: how many real tokens each tile holds."""
     grid, tile = _triples(dit_seq_shape, tile_size)
-    if triple("num_tiles", num_tiles) != (counts := tile_counts(grid, tile)):
+    if checks.triple("num_tiles", num_tiles) != (counts := checks.tile_counts(grid, tile)):
         raise ValueError(f"grid {grid} has {counts} tiles of {tile}, but num_tiles is {num_tiles}")
     return _tiling(device, grid, tile).sizes
 
@@ -77,8 +70,8 @@ def get_non_pad_index(variable_block_sizes: Tensor, max_block_size: int) -> Tens
     the device.
     """
     sizes = variable_block_sizes
-    check_tensor("get_non_pad_index", "variable_block_sizes", sizes, ("blocks",), INTEGERS)
-    block = whole_number("max_block_size", max_block_size, 1, MAX_COUNT)
+    checks.check_tensor("get_non_pad_index", "variable_block_sizes", sizes, ("blocks",), INTEGERS)
+    block = checks.whole_number("max_block_size", max_block_size, 1, MAX_COUNT)
     if not is_traced() and sizes in _origins:
         version, grid, tile = _origins[sizes]
         if version == sizes._version and block == math.prod(tile):
@@ -99,7 +92,7 @@ def build_vsa_metadata(
         "reverse_tile_partition_indices": tiling.reverse,
         "variable_block_sizes": tiling.sizes,
         "non_pad_index": tiling.non_pad,
-        "num_tiles": tile_counts(grid, tile),
+        "num_tiles": checks.tile_counts(grid, tile),
         "max_block_size": volume,
     }
 
@@ -120,7 +113,7 @@ class Layout(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        t, h, w = tile_counts(self.grid, self.tile)
+        t, h, w = checks.tile_counts(self.grid, self.tile)
         return t * h * w
 
     @property
@@ -150,12 +143,12 @@ def tiled_tokens(device: torch.device, layout: Layout) -> Tensor:
 
 
 def _triples(grid: Sequence[int], tile: Sequence[int]) -> tuple[Triple, Triple]:
-    return triple("dit_seq_shape", grid), triple("tile_size", tile)
+    return checks.triple("dit_seq_shape", grid), checks.triple("tile_size", tile)
 
 
 @device_cache()
 def _tiling(device: torch.device, grid: Triple, tile: Triple) -> _Tiling:
-    if math.prod(tile_counts(grid, tile)) * math.prod(tile) > MAX_COUNT:
+    if math.prod(checks.tile_counts(grid, tile)) * math.prod(tile) > MAX_COUNT:
         raise ValueError(f"grid {grid} in tiles of {tile} may hold at most {MAX_COUNT} tokens")
     if is_traced() or is_capturing(device):
         partition, reverse, sizes, real = _tables(partial(torch.arange, device=device), grid, tile)

@@ -11,18 +11,8 @@ from jitkern.ops._block_sparse.keys import check_precision, parse_precision
 from jitkern.ops._block_sparse.launch import check_blocks, check_qkv, check_rows, check_sizes
 from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
-from jitkern.ops._shared.checks import (
-    BHSD,
-    MAX_COUNT,
-    RASTER,
-    Triple,
-    check_alike,
-    check_gpu_inputs,
-    check_tensor,
-    tile_counts,
-    triple,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import BHSD, MAX_COUNT, RASTER, Triple
 
 
 def video_sparse_attn(
@@ -43,10 +33,10 @@ def video_sparse_attn(
     `precision` is that of `block_sparse_attn`, and does not change which blocks are chosen.
     """
     if isinstance(block_size, Sequence):
-        t, h, w = triple("block_size", block_size)
+        t, h, w = checks.triple("block_size", block_size)
         block_size = t * h * w
-    block = whole_number("block_size", block_size, 1, MAX_COUNT)
-    topk = whole_number("topk", topk, 0, 2**63 - 1)
+    block = checks.whole_number("block_size", block_size, 1, MAX_COUNT)
+    topk = checks.whole_number("topk", topk, 0, 2**63 - 1)
     sizes = variable_block_sizes, q_variable_block_sizes
     return _tiled(q, k, v, *sizes, topk, block, compress_attn_weight, parse_precision(precision))
 
@@ -68,7 +58,7 @@ def video_sparse_attn_3d(
     `topk`, the number itself.
     """
     sparsity, topk = sparsity_or_topk("video_sparse_attn_3d", sparsity, topk)
-    tile = triple("tile_size", tile_size)
+    tile = checks.triple("tile_size", tile_size)
     return _raster(q, k, v, sparsity, tile, gate, parse_precision(precision), topk)
 
 
@@ -76,7 +66,7 @@ def sparsity_or_topk(op: str, sparsity: float | None, topk: int | None) -> tuple
     if (sparsity is None) == (topk is None):
         raise TypeError(f"{op} takes either sparsity or topk")
     if sparsity is None:
-        return 0.0, whole_number("topk", topk, 0, 2**63 - 1)
+        return 0.0, checks.whole_number("topk", topk, 0, 2**63 - 1)
     if not 0 <= (share := float(sparsity)) <= 1:
         raise ValueError(f"{op}: sparsity must be between 0 and 1, not {share}")
     return share, None
@@ -88,9 +78,9 @@ def kept_tiles(layout: Layout, sparsity: float, topk: int | None) -> int:
 
 def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
     if gate is not None:
-        check_tensor(op, name, gate, layout, [q.dtype])
-        check_alike(op, f"q and {name}", q, gate)
-        check_gpu_inputs(op, q, gate)
+        checks.check_tensor(op, name, gate, layout, [q.dtype])
+        checks.check_alike(op, f"q and {name}", q, gate)
+        checks.check_gpu_inputs(op, q, gate)
 
 
 class _Tiled(NamedTuple):
@@ -114,7 +104,7 @@ def _check_tiled(args: _Tiled) -> None:
             f"{op}: {q.shape[2]} queries and {k.shape[2]} keys are not {q_sizes.shape[0]} and "
             f"{sizes.shape[0]} blocks of block_size {block}"
         )
-    check_gpu_inputs(op, q, k, v, sizes, q_sizes)
+    checks.check_gpu_inputs(op, q, k, v, sizes, q_sizes)
     check_gate(op, "compress_attn_weight", gate, q, BHSD)
     check_precision(op, precision, q, k, v, gate)
 
@@ -133,12 +123,12 @@ class _Raster(NamedTuple):
 def _check_raster(args: _Raster) -> None:
     op, (q, k, v, sparsity, tile, gate, precision, _) = "video_sparse_attn_3d", args
     check_qkv(op, RASTER, q, k, v)
-    check_gpu_inputs(op, q, k, v)
-    grid = triple("the grid", q.shape[1:4])
+    checks.check_gpu_inputs(op, q, k, v)
+    grid = checks.triple("the grid", q.shape[1:4])
     if k.shape[1:4] != q.shape[1:4]:
         raise ValueError(f"{op}: q and k must have one grid, not {grid} and {tuple(k.shape[1:4])}")
     sparsity_or_topk(op, sparsity, None)
-    t, h, w = tile_counts(grid, tile)
+    t, h, w = checks.tile_counts(grid, tile)
     check_rows(op, q.shape[0] * q.shape[4], t * h * w * tile_volume(tile))
     check_gate(op, "gate", gate, q, RASTER)
     check_precision(op, precision, q, k, v, gate)

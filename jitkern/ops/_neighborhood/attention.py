@@ -12,19 +12,7 @@ from jitkern.ops._neighborhood.columns import QUERY_TILE, total_tiles
 from jitkern.ops._neighborhood.launch import Call, attend
 from jitkern.ops._neighborhood.natten import with_options
 from jitkern.ops._shared import checks
-from jitkern.ops._shared.checks import (
-    HALF_DTYPES,
-    MAX_COUNT,
-    RASTER,
-    Triple,
-    check_alike,
-    check_gpu_inputs,
-    check_head_size,
-    check_scale,
-    check_tensor,
-    tile_counts,
-    triple,
-)
+from jitkern.ops._shared.checks import HALF_DTYPES, MAX_COUNT, RASTER, Triple
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import allocate_like_first, register
 
@@ -40,7 +28,9 @@ def neighborhood_attention_3d(
 
     At a border the window slides inward and keeps its size. `scale` defaults to 1/sqrt(D).
     """
-    return _raster(q, k, v, triple("window", window), None if scale is None else float(scale))
+    return _raster(
+        q, k, v, checks.triple("window", window), None if scale is None else float(scale)
+    )
 
 
 def fna3d(
@@ -55,13 +45,13 @@ def fna3d(
         if not (isinstance(x, Tensor) and checks.on_gpu(x) and x.dtype in HALF_DTYPES):
             found = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"fna3d takes CUDA BF16 or FP16 tensors, not {found}")
-    return _tiled(query, key, value, triple("shape", shape), triple("window", window))
+    return _tiled(query, key, value, checks.triple("shape", shape), checks.triple("window", window))
 
 
 def _check_problem(op: str, q: Tensor, grid: Sequence[int], window: Sequence[int]) -> None:
-    check_head_size(op, q)
+    checks.check_head_size(op, q)
     for axis, length, size in zip(
-        "THW", triple("the grid", grid), triple("window", window), strict=True
+        "THW", checks.triple("the grid", grid), checks.triple("window", window), strict=True
     ):
         if size % 2 == 0:
             raise ValueError(f"{op}: each side of the window must be odd, not {tuple(window)}")
@@ -93,17 +83,17 @@ class _Tiled(NamedTuple):
 def _check_raster(args: _Raster) -> None:
     op, (q, k, v, window, scale) = "neighborhood_attention_3d", args
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(op, name, tensor, RASTER, HALF_DTYPES)
-    check_gpu_inputs(op, q, k, v)
-    check_alike(op, "q, k and v", q, k, v)
+        checks.check_tensor(op, name, tensor, RASTER, HALF_DTYPES)
+    checks.check_gpu_inputs(op, q, k, v)
+    checks.check_alike(op, "q, k and v", q, k, v)
     _check_problem(op, q, q.shape[1:4], window)
-    check_scale(op, scale)
+    checks.check_scale(op, scale)
 
 
 def _check_tiled(args: _Tiled) -> None:
     op, (q, k, v, grid, window) = "fna3d", args
-    check_tensor(op, "query", q, _TILED, HALF_DTYPES)
-    check_gpu_inputs(op, q, k, v)
+    checks.check_tensor(op, "query", q, _TILED, HALF_DTYPES)
+    checks.check_gpu_inputs(op, q, k, v)
     _check_problem(op, q, grid, window)
     for name, x, tile in (("query", q, QUERY_TILE), ("key", k, KEY_TILE), ("value", v, KEY_TILE)):
         shape = [q.shape[0], total_tiles(grid, tile) * math.prod(tile), *q.shape[2:]]
@@ -131,13 +121,13 @@ def _train_tiled(args: _Tiled) -> Tensor:
     q, k, v, grid, window = args
 
     def untiled(x: Tensor, tile: Triple) -> Tensor:
-        (t, h, w), (a, b, c) = tile_counts(grid, tile), tile
+        (t, h, w), (a, b, c) = checks.tile_counts(grid, tile), tile
         x = x.unflatten(1, (w, h, t, c, b, a)).permute(0, 3, 6, 2, 5, 1, 4, 7, 8)
         return x.flatten(5, 6).flatten(3, 4).flatten(1, 2)[:, : grid[0], : grid[1], : grid[2]]
 
     copies = untiled(q, QUERY_TILE), untiled(k, KEY_TILE), untiled(v, KEY_TILE)
     out = _train_raster(_Raster(*copies, window, 1.0))
-    (t, h, w), (a, b, c) = tile_counts(grid, QUERY_TILE), QUERY_TILE
+    (t, h, w), (a, b, c) = checks.tile_counts(grid, QUERY_TILE), QUERY_TILE
     out = F.pad(out, (0, 0, 0, 0, 0, w * c - grid[2], 0, h * b - grid[1], 0, t * a - grid[0]))
     out = out.reshape(q.shape[0], t, a, h, b, w, c, *q.shape[2:])
     return out.permute(0, 5, 3, 1, 6, 4, 2, 7, 8).reshape(q.shape).contiguous()

@@ -10,17 +10,8 @@ from jitkern._builtin.neighborhood import HEAD_SIZES
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.backward import attend_backward
 from jitkern.ops._neighborhood.launch import Call, attend, on_three_axes
-from jitkern.ops._shared.checks import (
-    BSHD,
-    HALF_DTYPES,
-    MAX_COUNT,
-    check_alike,
-    check_gpu_inputs,
-    check_head_size,
-    check_scale,
-    check_tensor,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import BSHD, HALF_DTYPES, MAX_COUNT
 from jitkern.ops._shared.gradients import differentiable, register_backward
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import like_first, register
@@ -96,7 +87,7 @@ def _sizes(op: str, name: str, value: Any, rank: int) -> tuple[int, ...]:
     if type(value) is int and value > 0:
         return (value,) * rank
     sizes = _per_axis(op, name, value, rank)
-    return tuple([whole_number(f"{op}: {name}", size, 1, MAX_LENGTH) for size in sizes])
+    return tuple([checks.whole_number(f"{op}: {name}", size, 1, MAX_LENGTH) for size in sizes])
 
 
 def _flags(op: str, value: Any, rank: int) -> tuple[bool, ...]:
@@ -133,11 +124,11 @@ def _check(args: _Arguments) -> None:
     query, key, value, kernel_size, stride, dilation, _, scale, more_k, more_v, _ = args
     op, names = f"na{len(kernel_size)}d", _GRIDS[len(kernel_size)]
     for name, x in (("query", query), ("key", key), ("value", value)):
-        check_tensor(op, name, x, ("batch", *names, "heads", "dim"), HALF_DTYPES)
-    check_gpu_inputs(op, query, key, value)
-    check_alike(op, "key and value", key, value)
-    check_head_size(op, query, HEAD_SIZES)
-    check_scale(op, scale)
+        checks.check_tensor(op, name, x, ("batch", *names, "heads", "dim"), HALF_DTYPES)
+    checks.check_gpu_inputs(op, query, key, value)
+    checks.check_alike(op, "key and value", key, value)
+    checks.check_head_size(op, query, HEAD_SIZES)
+    checks.check_scale(op, scale)
     batch, *grid, heads, dim = query.shape
     key_heads = key.shape[-2]
     if list(key.shape) != [batch, *grid, key_heads, dim] or key.dtype != query.dtype:
@@ -170,10 +161,10 @@ def _check_axis(where: str, length: int, window: int, stride: int, dilation: int
 def _check_additional(op: str, key: Tensor, keys: Tensor | None, values: Tensor | None) -> None:
     if keys is None or values is None:
         raise ValueError(f"{op} takes both additional_keys and additional_values, or neither")
-    check_tensor(op, "additional_keys", keys, BSHD, (key.dtype,))
-    check_tensor(op, "additional_values", values, BSHD, (key.dtype,))
-    check_gpu_inputs(op, key, keys, values)
-    check_alike(op, "additional_keys and additional_values", keys, values)
+    checks.check_tensor(op, "additional_keys", keys, BSHD, (key.dtype,))
+    checks.check_tensor(op, "additional_values", values, BSHD, (key.dtype,))
+    checks.check_gpu_inputs(op, key, keys, values)
+    checks.check_alike(op, "additional_keys and additional_values", keys, values)
     shape = [key.shape[0], keys.shape[1], *key.shape[-2:]]
     if list(keys.shape) != shape or keys.shape[1] > MAX_LENGTH:
         raise ValueError(

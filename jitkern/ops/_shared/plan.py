@@ -19,13 +19,8 @@ from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
 from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.variant import Variant
-from jitkern.ops._shared.implementations import (
-    Declined,
-    explanation_for,
-    require,
-    why_not_loaded,
-    would_try_load,
-)
+from jitkern.ops._shared import implementations
+from jitkern.ops._shared.implementations import Declined
 
 MAX_PLANS = 256  # of each op
 
@@ -48,7 +43,7 @@ class Plan:
         self._inputs = [slot for slot, x in enumerate(args, 1) if isinstance(x, Tensor)]
         first = args[self._inputs[0] - 1]
         self.device, self._ordinal = first.device, first.get_device()
-        self._explanation = explanation_for(first)
+        self._explanation = implementations.explanation_for(first)
         self._answers: list[tuple[Callable[[], object], object]] = []  # on which the plan rests
         self._loaded: dict[Variant, bool] = {}
         self._forced: Variant | None = None
@@ -119,14 +114,16 @@ class Plan:
 
     def require(self, specialised: Variant) -> None:
         """Decline the call unless this variant loads."""
-        require(not self._forced, "a portable candidate is being measured")
+        implementations.require(not self._forced, "a portable candidate is being measured")
         if self._explanation:
-            self._loaded[specialised] = would_try_load(specialised, self._explanation)
+            self._loaded[specialised] = implementations.would_try_load(
+                specialised, self._explanation
+            )
         elif specialised not in self._loaded:  # so that `holds` asks only once
             ordinal = self._ordinal
             self._loaded[specialised] = self._ask(lambda: specialised.try_load(ordinal))
         if not self._loaded[specialised]:
-            raise Declined(why_not_loaded(specialised, self.arch))
+            raise Declined(implementations.why_not_loaded(specialised, self.arch))
 
     def choose(self, default: Variant, key: Hashable) -> Variant:
         """What autotuning chose in place of a portable variant, or that variant."""

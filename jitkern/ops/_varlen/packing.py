@@ -9,13 +9,8 @@ from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.varlen import DTYPES, PACK, PACK_BLOCK, SCATTER, SCATTER_BLOCK, SUM_ROWS
-from jitkern.ops._shared.checks import (
-    BSHD,
-    check_alike,
-    check_gpu_inputs,
-    check_tensor,
-    whole_number,
-)
+from jitkern.ops._shared import checks
+from jitkern.ops._shared.checks import BSHD
 from jitkern.ops._shared.gradients import differentiable
 from jitkern.ops._shared.plan import Plan
 from jitkern.ops._shared.registration import register
@@ -35,8 +30,8 @@ def build_inv_indices(indices: Tensor, total_rows: int) -> Tensor:
 
     An index out of range is ignored. Of repeated ones, the last counts.
     """
-    check_tensor("build_inv_indices", "indices", indices, ("n",), _INDEX_DTYPES)
-    total_rows = whole_number("total_rows", total_rows, 0, MAX_ROWS)
+    checks.check_tensor("build_inv_indices", "indices", indices, ("n",), _INDEX_DTYPES)
+    total_rows = checks.whole_number("total_rows", total_rows, 0, MAX_ROWS)
     # Bad indices go to a spare last slot, since finding them would wait for the device.
     slots = torch.where((indices >= 0) & (indices < total_rows), indices, total_rows).long()
     positions = torch.arange(indices.shape[0], dtype=torch.int32, device=indices.device)
@@ -56,8 +51,8 @@ def fused_scatter_to_padded(
     out_unpad: Tensor, inv_indices: Tensor, batch_size: int, seqlen: int
 ) -> Tensor:
     """Contiguous BSHD whose flat row r is `out_unpad[inv_indices[r]]`, or else zeros."""
-    batch_size = whole_number("batch_size", batch_size, 0, MAX_ROWS)
-    seqlen = whole_number("seqlen", seqlen, 0, MAX_ROWS)
+    batch_size = checks.whole_number("batch_size", batch_size, 0, MAX_ROWS)
+    seqlen = checks.whole_number("seqlen", seqlen, 0, MAX_ROWS)
     return _scatter(out_unpad, inv_indices, batch_size, seqlen)
 
 
@@ -97,10 +92,10 @@ class _Pack(NamedTuple):
 def _check_pack(args: _Pack) -> None:
     op, (q, k, v, indices) = "fused_pack_qkv", args
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(op, name, tensor, BSHD, _DTYPES)
-    check_tensor(op, "indices", indices, ("n",), _INDEX_DTYPES)
-    check_gpu_inputs(op, q, k, v, indices)
-    check_alike(op, "q, k and v", q, k, v)
+        checks.check_tensor(op, name, tensor, BSHD, _DTYPES)
+    checks.check_tensor(op, "indices", indices, ("n",), _INDEX_DTYPES)
+    checks.check_gpu_inputs(op, q, k, v, indices)
+    checks.check_alike(op, "q, k and v", q, k, v)
     batch, seqlen, heads, dim = q.shape
     _check_size(op, batch * seqlen, heads, dim)
 
@@ -137,9 +132,9 @@ class _Scatter(NamedTuple):
 
 def _check_scatter(args: _Scatter) -> None:
     op, (packed, inverse, batch, seqlen) = "fused_scatter_to_padded", args
-    check_tensor(op, "out_unpad", packed, ("n", "heads", "dim"), _DTYPES)
-    check_tensor(op, "inv_indices", inverse, ("batch_size * seqlen",), _INDEX_DTYPES)
-    check_gpu_inputs(op, packed, inverse)
+    checks.check_tensor(op, "out_unpad", packed, ("n", "heads", "dim"), _DTYPES)
+    checks.check_tensor(op, "inv_indices", inverse, ("batch_size * seqlen",), _INDEX_DTYPES)
+    checks.check_gpu_inputs(op, packed, inverse)
     if inverse.shape[0] != batch * seqlen:
         raise ValueError(
             f"{op}: inv_indices must have batch_size * seqlen = {batch * seqlen} entries, "
@@ -193,7 +188,7 @@ def _plan_sums(plan: Plan, args: _Sums) -> list[Tensor]:
 _sums = register(
     SUM_ROWS.op,
     _Sums,
-    check=lambda args: check_gpu_inputs(SUM_ROWS.op, *args.gradients, args.indices),
+    check=lambda args: checks.check_gpu_inputs(SUM_ROWS.op, *args.gradients, args.indices),
     allocate=lambda args: [x.new_empty((*args.rows, *x.shape[-2:])) for x in args.gradients],
     plan=_plan_sums,
 )
