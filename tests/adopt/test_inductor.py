@@ -67,6 +67,7 @@ def test_recording_again_compiles_and_adds_nothing(deployed, manifest):
     assert manifest.read_text() == before
 
 
+@pytest.mark.exhaustive
 def test_a_lazy_worker_keeps_what_it_can_and_names_the_rest(deployed, tmp_path):
     manifest, settings = tmp_path / "lazy.json", {"JITKERN_CACHE_DIR": tmp_path / "cache", **CPU}
     first = deployed.run("product", "product_with_no_key", JITKERN_RECORD=manifest, **settings)
@@ -102,6 +103,7 @@ def test_only_a_recorded_digest_lets_an_artifact_in_from_elsewhere(deployed, tmp
     assert trusting["stats"]["remote_hits"] == 2 and not sprung.exists()
 
 
+@pytest.mark.exhaustive
 def test_without_the_adoption_no_artifact_is_read(deployed):
     served = deployed.serve("product", JITKERN_ADOPT="triton", PATH="/usr/bin", CXX=None, **CPU)
     assert served["stats"]["hits"] == 0 and served["work"]["GraphLowering.codegen"] == 1
@@ -133,6 +135,7 @@ def failures(log):
     return [line for line in log.splitlines() if "Record again" in line]
 
 
+@pytest.mark.exhaustive
 def test_the_check_names_the_settings_that_differ_and_no_harmless_one(deployed):
     harmless = {"TORCHINDUCTOR_COMPILE_THREADS": 3, "CXX": "/absent", "TORCHDYNAMO_VERBOSE": 1}
     shaping = {"TORCHINDUCTOR_MAX_AUTOTUNE": 1, "TORCH_COMPILE_DYNAMIC_SOURCES": "L['a']"}
@@ -147,6 +150,7 @@ def test_the_check_names_the_settings_that_differ_and_no_harmless_one(deployed):
         assert unseen in log
 
 
+@pytest.mark.exhaustive
 def test_the_check_names_another_torch_gpu_and_machine(manifest):
     document = json.loads(manifest.read_text())
     first, second, third, fourth, *_ = document["inductor"]

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support.processes import REPO, finish, start
 
 
+@pytest.mark.exhaustive
 def test_workers_outlast_kills_corruptions_and_prunes():
     soak = start(REPO / "tools/proofs/soak.py", "--processes", 16, "--events", 60, "--seed", 1)
     report = json.loads(finish(soak).stdout)

@@ -101,6 +101,7 @@ def test_an_interrupted_run_shows_its_gains_and_the_next_goes_on(_tuned, here):
     assert served(here) == ["64", "128", "32"]
 
 
+@pytest.mark.exhaustive
 def test_a_manifests_keys_are_tuned_until_the_time_is_up(here):
     served(here, JITKERN_RECORD="seen.json")
     rows = cli_json("tune", "--manifest", "seen.json", "--time-limit", "6 S", STALL=4, **here)

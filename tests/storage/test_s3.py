@@ -11,7 +11,7 @@ from tests.support.project import WORKER, entries
 from tests.support.s3 import KEY, SECRET, client_variables, free_ports, running_server
 from tests.support.stock import contents, flip_a_bit, stock
 
-pytestmark = pytest.mark.xdist_group("s3")
+pytestmark = [pytest.mark.xdist_group("s3"), pytest.mark.exhaustive]
 
 RANK = """
 import json, os, sys, jitkern

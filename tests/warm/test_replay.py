@@ -137,7 +137,8 @@ def test_one_grids_recording_serves_another(
     assert_served(tmp_path / "kernels.json", arch, served)
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(80, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", [90, 80])
 def test_the_first_releases_manifest_still_serves_its_program(assert_served, arch):
     assert_served(RELEASED, arch, RELEASED_CALLS)
 

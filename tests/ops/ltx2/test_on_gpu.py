@@ -27,8 +27,7 @@ large = pytest.mark.xdist_group("large")
 @pytest.fixture
 def unchecked(monkeypatch):
     """Lets a kernel run that its self-check would turn off, to show where it goes wrong."""
-    monkeypatch.setattr(_self_check, "is_exact", lambda *args: True)
-    monkeypatch.setattr(_swiglu, "is_exact", lambda *args: True)
+    monkeypatch.setattr(_self_check, "_is_exact", lambda *args: True)
 
 
 @pytest.mark.parametrize("stage", ["norm", "scale", "t", "h", "w"])
