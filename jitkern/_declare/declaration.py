@@ -1,5 +1,7 @@
 """What a kernel's declaration holds, apart from its variants and its tuning, which lie above."""
 
+from __future__ import annotations  # evaluating them would slow every worker's first hit
+
 import hashlib
 import itertools
 import math

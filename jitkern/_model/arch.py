@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 
-class Limits(NamedTuple):
+class Limits:  # not a NamedTuple, since making one would slow every worker's first hit
     """The defaults are the least, which an arch that is new to us is taken to have."""
 
-    family: str = ""
-    shared_bytes: int = 99 << 10  # of one block
-    has_async_mma: bool = False  # whether matmuls read shared memory while more is loaded
-    tensor_columns: int = 512  # of tensor memory, where there is any
+    def __init__(
+        self, family: str = "", kib: int = 99, has_async_mma: bool = False, columns: int = 512
+    ) -> None:
+        self.family, self.shared_bytes = family, kib << 10  # of one block
+        self.has_async_mma = has_async_mma  # whether matmuls read shared memory while more loads
+        self.tensor_columns = columns  # of tensor memory, where there is any
 
 
 ARCHS = {
@@ -20,13 +21,13 @@ ARCHS = {
     **dict.fromkeys((60, 61), Limits("pascal")),
     70: Limits("volta"),
     75: Limits("turing"),
-    80: Limits("ampere", 163 << 10),
+    80: Limits("ampere", 163),
     86: Limits("ampere"),
-    87: Limits("", 163 << 10),  # which torch's "Ampere" leaves out
+    87: Limits("", 163),  # which torch's "Ampere" leaves out
     89: Limits("ada"),
-    90: Limits("hopper", 227 << 10, has_async_mma=True),
-    **dict.fromkeys((100, 103), Limits("blackwell", 227 << 10, has_async_mma=True)),
-    107: Limits(tensor_columns=576),
+    90: Limits("hopper", 227, has_async_mma=True),
+    **dict.fromkeys((100, 103), Limits("blackwell", 227, has_async_mma=True)),
+    107: Limits(columns=576),
     **dict.fromkeys((120, 121), Limits("blackwell")),
 }
 OLDEST, OLDEST_WITH_FP8 = 80, 89

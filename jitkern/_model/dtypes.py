@@ -1,14 +1,13 @@
 """Element types: one canonical name each, and what every tool calls them."""
 
-from typing import NamedTuple
 
-
-class DType(NamedTuple):
-    size: int
-    triton: str
-    cpp: str
-    pack: str | None  # the `struct` code, for types that can be scalar arguments
-    tensor_map: int | None  # CUtensorMapDataType
+class DType:
+    def __init__(
+        self, size: int, triton: str, cpp: str, pack: str | None, tensor_map: int | None
+    ) -> None:
+        self.size, self.triton, self.cpp = size, triton, cpp
+        self.pack = pack  # the `struct` code, for types that can be scalar arguments
+        self.tensor_map = tensor_map  # CUtensorMapDataType
 
 
 DTYPES = {
