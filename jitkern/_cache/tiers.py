@@ -120,7 +120,8 @@ class Tiers:
 
     def _will_do(self, key: Key, entry: Entry, version: str | None, loadable: bool) -> bool:
         """Whether to take an entry that was found under `version`, or under any."""
-        if key.kind.runs_on_host and entry.sha256 not in self.trusted(key):
+        needs_mark = key.kind.runs_on_host and entry.sha256 not in key.vouched
+        if needs_mark and entry.sha256 not in self.marks(id_of(key.recipe())):
             return False
         if loadable and not can_load(entry.cuda_version):
             return False

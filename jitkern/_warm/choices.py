@@ -19,14 +19,14 @@ from jitkern._warm.replay import Asked, Replay
 
 def stored_choices(asked: Iterable[Asked], settings: Settings) -> Iterator[Asked | Wanted]:
     """The choices that workers would find for these variants, and the candidates that they name."""
-    defaults = {(one.variant, one.arch): one for one in asked}
-    for kernel, arch in dict.fromkeys((variant.kernel, arch) for variant, arch in defaults):
-        variants = [v for v, a in defaults if v.kernel is kernel and a == arch and not v.config]
-        for problem in stored_problems(variants, arch, settings):
+    groups: dict[tuple[object, int], dict[Variant, Asked]] = {}
+    for one in (one for one in asked if not one.variant.config):
+        groups.setdefault((one.variant.kernel, one.arch), {})[one.variant] = one
+    for (_, arch), defaults in groups.items():
+        for problem in stored_problems([*defaults], arch, settings):
             found = Tiers(settings).find(problem.entry_key, local=True)
             if winner := problem.winner(found and found[0]):
-                environment = defaults[problem.default, arch].environment
-                yield from _wanted(problem, winner, None, environment)
+                yield from _wanted(problem, winner, None, defaults[problem.default].environment)
 
 
 def recorded_choices(manifest: Manifest, arch: int) -> Iterator[Asked | Finding]:

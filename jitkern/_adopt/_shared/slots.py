@@ -15,7 +15,7 @@ from jitkern._cache.lookup import Made, look_up, missed
 from jitkern._cache.tiers import Tiers
 from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.recording import record
-from jitkern._manifest.trust import folder_beside, vouched
+from jitkern._manifest.trust import folder_beside, vouched, voucher
 from jitkern._model.entry import Entry, unlaunched
 from jitkern._model.key import ARTIFACT_FORMAT, Key
 
@@ -35,9 +35,8 @@ class Slot:
         if settings.record:  # so that recording again adds no second artifact for the same id
             beside = folder_beside(settings.record).directory
             settings = settings._replace(cache_layers=(*settings.cache_layers, beside))
-        key = vouched(self.key, settings)
-        for sha256 in Tiers(settings).trusted(key):
-            named = self._key_with(sha256)._replace(vouched=key.vouched)
+        for sha256 in Tiers(settings).trusted(vouched(self.key, settings)):
+            named = self._key_with(sha256)._replace(vouched=(sha256,))
             if entry := look_up(named, settings, insist=settings.strict):
                 yield entry
 
@@ -58,7 +57,7 @@ class Slot:
         self.record(entry)
 
     def row_of(self, entry: Entry) -> Row:
-        return self._row | {"sha256": entry.sha256}
+        return self._row | voucher(entry)
 
     def record(self, entry: Entry) -> None:
         """Copy an artifact beside the manifest and add its row, if this process records."""

@@ -17,7 +17,7 @@ from jitkern._adopt._shared import uncached
 from jitkern._adopt._shared.patching import Original
 from jitkern._adopt.inductor import pickling
 from jitkern._adopt.inductor.keys import AUTOGRAD_GRAPH, GRAPH, Artifact, parts_of
-from jitkern._adopt.inductor.needs import of_graph
+from jitkern._adopt.inductor.needs import Needs, of_graph
 from jitkern._adopt.inductor.slots import Slot
 from jitkern._adopt.inductor.tracing import is_saving, may_keep
 from jitkern._base.errors import CacheMiss
@@ -60,14 +60,10 @@ def _graphs_in(saved: Any) -> list[Any]:
     return [graph for graph in held if hasattr(graph, "source_code")]
 
 
-def _unmet(saved: Any) -> list[str]:
-    """How the needs of its kernels differ from those that they would have here."""
+def _unmet(saved: Any) -> list[tuple[Needs, Needs]]:
+    """The needs that its kernels would have here, beside those that they had, where they differ."""
     pairs = ((of_graph(g.source_code), vars(g).get(_NEEDS)) for g in _graphs_in(saved))
-    return [
-        found
-        for here, then in pairs
-        for found in (["their needs"] if then is None else differences(Artifact(), here, then))
-    ]
+    return [(here, then or {}) for here, then in pairs if here != then]
 
 
 def _candidates(original: Original, *args: Any) -> Iterator[Any]:
@@ -92,7 +88,8 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
             why = why or "It is cached, but cannot be loaded; an earlier warning says why."
             continue
         if unmet := _unmet(graph):
-            why = f"It was recorded for kernels that differ in {'; '.join(unmet)}."
+            named = "; ".join(differences(Artifact(), *unmet[0])) or "their needs"
+            why = f"It was recorded for kernels that differ in {named}."
         elif not graph.guards_expr or guards_hold(graph.guards_expr, sizes):
             slot.record(entry)
             return graph, entry.cubin, {"cache_status_detailed": "hit"}

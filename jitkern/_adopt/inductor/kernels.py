@@ -22,7 +22,7 @@ from jitkern._adopt.inductor.keys import GRAPH
 from jitkern._adopt.inductor.slots import Slot
 from jitkern._base.errors import CacheMiss
 from jitkern._base.files import replacing
-from jitkern._base.settings import current_settings
+from jitkern._base.settings import Settings, current_settings
 from jitkern._model.entry import decode
 from jitkern._model.key import ARTIFACT_FORMAT
 
@@ -38,9 +38,8 @@ _compiler: ContextVar[Callable[..., Any] | None] = ContextVar("compiler", defaul
 
 
 class _Kernel:
-    def __init__(self, name: str, source: str) -> None:
-        self._name, self._source = name, source
-        self._settings = current_settings()  # strict mode counts as it is when torch asks
+    def __init__(self, name: str, source: str, settings: Settings) -> None:
+        self._name, self._source, self._settings = name, source, settings
         self._slot = Slot(name, source, needs=needs.of_triton_kernel())
 
     def _load(self) -> Any:
@@ -158,10 +157,11 @@ def _build(
         uncached.forbid_if_strict(GRAPH, name, reason)
         uncached.note(GRAPH, name, reason)
         return original(builder, name, source, *rest, **more)
-    kernel = _Kernel(name, source)
+    # Strict mode counts as it is now, when torch asks, and not at the first launch.
+    kernel = _Kernel(name, source, settings := current_settings())
     if tuner := kernel.restore():
         return tuner
-    if current_settings().strict:
+    if settings.strict:
         return kernel
     made = original(builder, name, source, *rest, **more)
     if isinstance(made, CodeCacheFuture):
