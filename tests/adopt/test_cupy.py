@@ -15,12 +15,11 @@ from tests.support.project import write
 START = """
 import json, types, pytest, jitkern
 import cupy
-from cupy._core.core import assemble_cupy_compiler_options
+from cupy._core.core import compile_with_cache
 from cupy.cuda import compiler
 
-class Module:
+class Module(compiler.function.Module):
     def load(self, cubin): self.cubin = cubin
-    def _set_mapping(self, mapping): self.mapping = mapping
 
 compiler.function = types.SimpleNamespace(Module=Module)
 compiler._get_arch_for_options_for_nvrtc = lambda arch: (f"-arch=sm_{arch}", "cubin")
@@ -33,9 +32,8 @@ template <class T> __global__ void __launch_bounds__(32) fill(T* x) { assert(x);
 '''
 
 def build(*flags, source=SOURCE, folder="headers", **options):
-    flags = assemble_cupy_compiler_options((*flags, "-I", folder))
     options = {"arch": "90", "name_expressions": ["fill<int>", "fill<float>"], **options}
-    return compiler._compile_module_with_cache(source, flags, **options)
+    return compile_with_cache(source, (*flags, "-I", folder), prepend_cupy_headers=False, **options)
 """
 
 
@@ -81,16 +79,29 @@ def test_cupy_reports_a_faulty_source_and_compiles_what_cannot_be_cached(run, tm
     with pytest.raises(compiler.CompileException, match="undefined"):
         build(source=SOURCE.replace("VALUE", "TYPO"))
     assert jitkern.stats()["uncached"] == 0
-    compiler.function.Module.mapping = {}
     assert build("--pre-include=value.cuh").cubin.startswith(b"\\x7fELF")
     jitkern.configure(strict=True)
-    for options in {"jitify": True}, {"to_ltoir": True}, {"arch": "75"}:
+    link = lambda: compiler._compile_module_with_cache(SOURCE, arch="90", to_ltoir=True)
+    for call in lambda: build(jitify=True), lambda: build(arch="75"), link:
         with pytest.raises(jitkern.CacheMiss, match="forbids compiling CuPy's fill, and it cannot"):
-            build(**options)
+            call()
     """
     log = run(code, JITKERN_RECORD=tmp_path / "kernels.json").stderr
     assert "CuPy's fill cannot be recorded or cached: it is compiled with --pre-include" in log
     assert len(json.loads((tmp_path / "kernels.json").read_text())["unrecorded"]) == 4
+
+
+def test_a_cupy_with_an_unknown_argument_compiles_for_itself(run):
+    code = """
+    import inspect
+    own = compiler._compile_with_cache_cuda.__wrapped__
+    named = inspect.signature(own).parameters.values()
+    new = inspect.Parameter("fast", inspect.Parameter.KEYWORD_ONLY, default=True)
+    own.__signature__ = inspect.Signature([*named, new])
+    assert build().cubin.startswith(b"\\x7fELF")
+    assert (jitkern.stats()["uncached"], jitkern.stats()["compiles"]) == (1, 0)
+    """
+    assert "jitkern does not know this CuPy's argument fast" in run(code).stderr
 
 
 def test_cupy_can_be_imported_with_no_home(run, tmp_path):

@@ -20,12 +20,11 @@ from tests.support.project import write
 # CuPy's own compiling code, as far as it runs with no GPU. The result is the machine code.
 _PROGRAM = '''
 import hashlib, io, re, struct, types
-from cupy._core.core import assemble_cupy_compiler_options
+from cupy._core.core import compile_with_cache
 from cupy.cuda import compiler
 
-class Module:
+class Module(compiler.function.Module):
     def load(self, cubin): self.cubin = cubin
-    def _set_mapping(self, mapping): self.mapping = mapping
 
 def machine_code(elf):
     start, size, count = *struct.unpack_from("<Q", elf, 40), *struct.unpack_from("<HH", elf, 58)
@@ -43,9 +42,8 @@ extern "C" __global__ void mix(float* x, __half* h) {
   x[0] = x[1] * VALUE + x[2] / sqrtf(x[3]) + __half2float(h[0]) + WARP;
 }
 """
-options = assemble_cupy_compiler_options((FLAGS"-DWARP=32", "-I", "headers"))
-log = io.StringIO()
-cubin = compiler._compile_module_with_cache(source, options, arch="90", log_stream=log).cubin
+options, log = (FLAGS"-DWARP=32", "-I", "headers"), io.StringIO()
+cubin = compile_with_cache(source, options, arch="90", log_stream=log).cubin
 result = [hashlib.sha256(machine_code(cubin)).hexdigest(), "forgotten" in log.getvalue()]
 '''
 _FLAGS = (

@@ -29,6 +29,14 @@ _OUTSIDE_FLAG = re.compile(
 )
 _KERNEL = re.compile(r"__global__\s[^;{]*?\b(?!__launch_bounds__)([A-Za-z_]\w*)\s*\(", re.ASCII)
 _NOWHERE = Path("/jitkern/absent")  # CuPy puts a source in an empty folder
+# From 14.3 on, CuPy adds its `-I` flags later, with these functions and in this order.
+_ADDERS = {
+    "use_toolkit_headers": "add_runtime_include_dirs",
+    "use_bundled_headers": "add_cupy_include_dirs",
+}
+# Any other argument, which a later CuPy may add, could change the binary.
+_KNOWN = {"source", "options", "arch", "backend", "name_expressions", "log_stream", *_ADDERS}
+_KNOWN |= {"extra_source", "enable_cooperative_groups", "cache_in_memory", "jitify", "to_ltoir"}
 
 
 def compile_cached(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -52,8 +60,10 @@ def compile_cached(original: Callable[..., Any], *args: Any, **options: Any) -> 
 
 def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
     flag = next(filter(_OUTSIDE_FLAG.match, given["options"]), None)
+    unknown = min(given.keys() - _KNOWN, default=None)
     loaded, ours = "{}.{}".format(*compiler._get_nvrtc_version()), installed_version("cupy")
     obstacles = {
+        f"jitkern does not know this CuPy's argument {unknown}": unknown,
         f"it is compiled by {given['backend']}": given["backend"] != "nvrtc",
         "it is compiled through Jitify": given["jitify"],
         "it is compiled for linking": given["to_ltoir"]
@@ -72,7 +82,10 @@ def _obstacle(given: Mapping[str, Any], arch: str, compiler: Any) -> str | None:
 
 
 def _module(op: str, given: Mapping[str, Any], arch: int, compiler: Any) -> Any:
-    flags, folders = _without_folders([*given["options"], "-ftz=true"])  # as CuPy adds
+    options = given["options"]
+    for asked in filter(given.get, _ADDERS):
+        options = getattr(compiler._core, _ADDERS[asked])(options)
+    flags, folders = _without_folders([*options, "-ftz=true"])  # as CuPy adds
     beside = Path.cwd() if given["cache_in_memory"] else _NOWHERE
     files = headers.snapshot(beside / SOURCE, given["source"], folders)
     names = sorted(given["name_expressions"] or ())
