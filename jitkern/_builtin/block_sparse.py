@@ -23,7 +23,7 @@ families[OP] = Family(traits=["DIM"], revision=3)
 
 ON_HOPPER: dict[str, Any] = {
     "archs": "sm_90",
-    "include_dirs": [HOPPER_HEADERS],
+    "include_dirs": HOPPER_HEADERS,
     # Seven of the largest buffers, and the queue.
     "options": {"threads": 384, "shared_bytes": 7 * 2**15 + 2816},
 }

@@ -11,7 +11,8 @@ RASTER_AXES = ("batch", "t", "h", "w", "head")
 # The device code lies inside the package in a wheel, and beside it in a checkout.
 _PACKAGE = Path(__file__).parents[1]
 SOURCES = (_PACKAGE if (_PACKAGE / "kernels_src").is_dir() else _PACKAGE.parent) / "kernels_src"
-HOPPER_HEADERS = SOURCES / "hopper"
+WARP_HEADERS = SOURCES / "warp"
+HOPPER_HEADERS = SOURCES / "hopper", WARP_HEADERS
 BACKWARD_HELPERS = SOURCES / "backward"
 
 

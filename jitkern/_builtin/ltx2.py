@@ -65,6 +65,6 @@ HOPPER_SWIGLU = Kernel(
     dtypes=_BF16,
     tiles=[{"ROWS": SWIGLU_ROWS}],
     archs="sm_90",
-    include_dirs=[HOPPER_HEADERS],
+    include_dirs=HOPPER_HEADERS,
     options={"threads": 384, "shared_bytes": 7 * 32768 + 144},
 )

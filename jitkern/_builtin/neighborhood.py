@@ -140,7 +140,7 @@ def _column(
         constants=constants,
         where=lambda values: _kv_tile(values) in COLUMN_KV_TILES[values["DIM"]],
         archs="sm_90",
-        include_dirs=[HOPPER_HEADERS],
+        include_dirs=HOPPER_HEADERS,
         options=_column_options,
     )
 
@@ -169,7 +169,7 @@ HOPPER_GENERAL = Kernel(
     constants={"DIM": HEAD_SIZES, "FEWER_KEYS": [HOPPER_FEWER_KEYS]},
     where=lambda values: values["QUERIES"] == HOPPER_TILES[values["DIM"]],
     archs="sm_90",
-    include_dirs=[HOPPER_HEADERS],
+    include_dirs=HOPPER_HEADERS,
     options=_general_options,
 )
 HOPPER_RASTER = _column(

@@ -6,7 +6,7 @@
 
 #include "block_sparse_roles_sm90.cuh"
 #include "hopper_overlap.cuh"
-#include "hopper_rows.cuh"
+#include "warp_rows.cuh"
 
 namespace block_sparse {
 

@@ -5,22 +5,12 @@
 // starts on a KV tile's scores together with the values of the KV tile before.
 #pragma once
 
+#include "block_sparse_output.cuh"
 #include "block_sparse_roles_sm90.cuh"
-#include "hopper_rows.cuh"
-#include "hopper_softmax.cuh"
+#include "hopper_wgmma.cuh"
+#include "warp_softmax.cuh"
 
 namespace block_sparse {
-
-struct Queries {
-  Strided<const T> q, gate;
-  Strided<T> out, fine;
-  float* lse;
-  const float* coarse;
-  const int* tokens;
-  float4* partials;
-  bool has_fine, has_lse, has_coarse, has_gate, has_tokens;
-  float scale;
-};
 
 template <class Format> struct Consumer : QueueReader<Format> {
   using Math = typename Format::Math;
@@ -118,25 +108,8 @@ template <class Format> struct Consumer : QueueReader<Format> {
       }
     }
     math.normalise(format, work, inverse);
-    u32 rows[DIM / 4];
-    if (queries.has_coarse) {
-      if (queries.has_fine) {
-        pack_all<T>(math.acc_o, rows);
-        store_rows(rows, queries.fine.of(work), queries.fine.token, tokens);
-      }
-      if (queries.has_gate) load_rows(rows, queries.gate.of(work), queries.gate.token, tokens);
-      const i64 block = sequence * p.query_blocks() + p.query_block(slice);
-      const float2* coarse = reinterpret_cast<const float2*>(queries.coarse + block * DIM);
-#pragma unroll
-      for (int i = 0; i < DIM / 4; ++i) {
-        const float2 term = __ldg(coarse + i / 2 * 4 + threadIdx.x % 4);
-        const float2 gate = queries.has_gate ? unpack<T>(rows[i]) : float2{1, 1};
-        math.acc_o[2 * i] = fmaf(term.x, gate.x, math.acc_o[2 * i]);
-        math.acc_o[2 * i + 1] = fmaf(term.y, gate.y, math.acc_o[2 * i + 1]);
-      }
-    }
-    pack_all<T>(math.acc_o, rows);
-    store_rows(rows, queries.out.of(work), queries.out.token, tokens);
+    const auto block = [&] { return sequence * p.query_blocks() + p.query_block(slice); };
+    queries.store(math.acc_o, work, block, tokens);
   }
 
   __device__ void attend_all() {

@@ -41,15 +41,6 @@ struct KvTile {
   }
 };
 
-template <class Element> struct Strided {
-  Element* base;
-  i64 batch, head, token;
-
-  __device__ Element* of(const WorkTile& work) const {
-    return base + work.batch * batch + work.head * head;
-  }
-};
-
 // Each thread of a group holds parts of two rows.
 __device__ inline int row_in_slice(int which) {
   return threadIdx.x / 32 % 4 * 16 + fresh_lane() / 4 + 8 * which;

@@ -16,7 +16,6 @@
 namespace block_sparse {
 
 using namespace hopper;
-using i64 = long long;
 
 constexpr int SLICE = 64;  // the queries of one warpgroup
 constexpr int CONSUMERS = 2;

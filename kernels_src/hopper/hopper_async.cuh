@@ -1,27 +1,13 @@
-// Hopper's asynchronous copies and the barriers that order them. Shared memory goes by 32-bit
-// address throughout.
+// Hopper's asynchronous copies and the barriers that order them.
 #pragma once
+
+#include "warp_basics.cuh"
 
 namespace hopper {
 
-using u32 = unsigned;
-using u64 = unsigned long long;
+using namespace warpwide;
 
-constexpr u32 ALL_LANES = ~0u;
 constexpr int GROUP_THREADS = 128;
-
-// Operand tiles are rows of 64 16-bit elements, in the 128-byte swizzle. A head of 32 has rows
-// of 64 bytes, in the 64-byte one.
-constexpr int ROW_ELEMENTS = 64;
-constexpr int ROW_BYTES = 128;
-
-// The offset of a row's 16-byte chunk, from a base that is a multiple of 1024.
-template <int RowBytes = ROW_BYTES> __device__ inline u32 swizzled(int row, int chunk) {
-  return row * RowBytes + ((chunk ^ row >> (RowBytes == 64)) & (RowBytes / 16 - 1)) * 16;
-}
-
-// Through a shuffle, so that the compiler knows it is the same in every lane.
-__device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 // True in one lane. Behind this test, the compiler issues a copy with no loop over the lanes.
 __device__ inline bool elect_one() {
@@ -29,13 +15,6 @@ __device__ inline bool elect_one() {
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; selp.u32 %0, 1, 0, chosen; }"
                : "=r"(elected));
   return elected;
-}
-
-// Read anew at each call, so that what derives from it holds no register across a main loop.
-__device__ inline u32 fresh_lane() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane % 32;
 }
 
 __device__ inline void sync_group(int group) {
@@ -168,39 +147,7 @@ __device__ inline void tma_load_bytes(u32 to, const void* from, int bytes, Barri
       : "memory");
 }
 
-__device__ inline void cp_async_16(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
-__device__ inline void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-__device__ inline uint4 load_shared(u32 from) {
-  uint4 v;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(from)
-               : "memory");
-  return v;
-}
-
-__device__ inline float2 load_shared_pair(u32 from) {
-  float2 v;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
-  return v;
-}
-
-__device__ inline void zero_16_bytes(u32 at) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(at), "r"(0) : "memory");
-}
-
-// A warp loads or stores a 16x16 fragment. Lane l gives the address of row l % 16, chunk l / 16.
-__device__ inline void ldmatrix(u32* fragment, u32 from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-               : "r"(from)
-               : "memory");
-}
-
+// The reverse of `ldmatrix`.
 __device__ inline void stmatrix(u32 to, const u32* fragment) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])

@@ -4,7 +4,8 @@
 // panels, one after the other.
 #pragma once
 
-#include "hopper_softmax.cuh"
+#include "hopper_wgmma.cuh"
+#include "warp_softmax.cuh"
 
 namespace hopper {
 

@@ -6,7 +6,8 @@
 // fp32 could not hold those weights, the KV tile is scored again.
 #pragma once
 
-#include "hopper_softmax.cuh"
+#include "hopper_wgmma.cuh"
+#include "warp_softmax.cuh"
 
 namespace hopper {
 

@@ -6,35 +6,7 @@
 
 #include "hopper_async.cuh"
 
-struct __nv_bfloat16;
-
 namespace hopper {
-
-template <class Element> constexpr bool is_bf16 = false;
-template <> constexpr bool is_bf16<__nv_bfloat16> = true;
-
-template <class Element> __device__ inline u32 pack(float low, float high) {
-  u32 pair;
-  if constexpr (is_bf16<Element>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-template <class Element> __device__ inline float2 unpack(u32 pair) {
-  if constexpr (is_bf16<Element>) {
-    return {__int_as_float(pair << 16), __int_as_float(pair & 0xFFFF0000)};
-  } else {
-    float2 both;
-    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;\n"
-        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-        : "=f"(both.x), "=f"(both.y)
-        : "r"(pair));
-    return both;
-  }
-}
 
 // The first value goes to the lowest byte.
 __device__ inline u32 pack_e4m3(float a, float b, float c, float d) {
@@ -44,16 +16,6 @@ __device__ inline u32 pack_e4m3(float a, float b, float c, float d) {
       : "=r"(bytes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return bytes;
-}
-
-// The same for counts of BYTE_STEP, fp16's least value, up to 255. A negative count gives 0.
-constexpr float BYTE_STEP = 0x1p-24f;
-
-__device__ inline u32 pack_bytes(float a, float b, float c, float d) {
-  u32 low, high;
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(b), "f"(a));
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(d), "f"(c));
-  return __byte_perm(low, high, 0x6420);
 }
 
 // Describes swizzled rows of 128 or 64 bytes in shared memory. Where a product's columns run along
@@ -81,17 +43,6 @@ template <u32 Along, u32 Down> struct CoreDescriptor {
   }
 };
 
-// Keeps the compiler from moving reads or writes of these registers across a product's ends.
-template <int N> __device__ inline void fence_operand(float (&d)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
-}
-
-template <int N> __device__ inline void fence_operand(u32 (&a)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(a[i])::"memory");
-}
-
 // Before a product that overwrites these registers, so that they are free until then.
 template <int N> __device__ inline void forget(float (&d)[N]) {
 #pragma unroll
@@ -103,11 +54,20 @@ template <int N> __device__ inline void forget(u32 (&d)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "=r"(d[i]));
 }
 
-template <class Element, int N>
-__device__ inline void pack_all(const float (&wide)[2 * N], u32 (&pairs)[N]) {
+// A split's fp32 accumulator, set aside as it lies in registers. `place` is this thread's first.
+template <int N> __device__ inline void load_partial(float (&acc)[N], const float4* place) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) pairs[i] = pack<Element>(wide[2 * i], wide[2 * i + 1]);
-  fence_operand(pairs);
+  for (int i = 0; i < N; i += 4) {
+    const float4 four = __ldcs(place + i / 4 * GROUP_THREADS);
+    acc[i] = four.x, acc[i + 1] = four.y, acc[i + 2] = four.z, acc[i + 3] = four.w;
+  }
+}
+
+template <int N> __device__ inline void store_partial(const float (&acc)[N], float4* place) {
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    __stcs(place + i / 4 * GROUP_THREADS, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
+  }
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

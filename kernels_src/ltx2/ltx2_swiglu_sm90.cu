@@ -8,9 +8,9 @@
 //
 // Every sum runs over k in ascending order in one fp32 accumulator, and the self-check shows
 // whether cuBLAS's does too.
-#include "hopper_rows.cuh"
 #include "hopper_tile_scheduler.cuh"
 #include "hopper_wgmma.cuh"
+#include "warp_rows.cuh"
 
 namespace swiglu {
 

@@ -17,7 +17,6 @@
 
 namespace neighborhood {
 
-using i64 = long long;
 using Mainloop = Attention<T, DIM, BOX_H * BOX_W>;
 
 constexpr int CONSUMERS = JITKERN_THREADS / GROUP_THREADS - 1;

@@ -4,8 +4,8 @@
 // The host shapes both for the grid and the window. A box is one TMA copy, and one KV tile of KEYS
 // or FEWER_KEYS, which is masked unless every query sees all of it. Blocks are persistent, and a
 // pipeline's producer runs ahead into its next work tile.
-#include "hopper_rows.cuh"
 #include "neighborhood_producer_sm90.cuh"
+#include "warp_rows.cuh"
 
 namespace neighborhood {
 

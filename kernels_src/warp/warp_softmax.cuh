@@ -1,10 +1,12 @@
-// One warpgroup's online softmax for 64 queries, and the weighted sum of values that goes with it.
-// Scores and sums lie in registers as hopper_wgmma.cuh says, so a thread holds parts of two rows.
+// One warp's online softmax for 16 queries, and the weighted sum of values that goes with it.
+//
+// Of each 8 columns j of scores or sums, lane l holds columns 2(l % 4) and the next: in places 4j
+// and 4j + 1 for row l / 4, and in the next two for 8 rows down. So do wgmma and mma.sync.
 #pragma once
 
-#include "hopper_wgmma.cuh"
+#include "warp_basics.cuh"
 
-namespace hopper {
+namespace warpwide {
 
 __device__ inline float minus_infinity() { return __int_as_float(0xFF800000); }
 
@@ -131,4 +133,4 @@ template <int Dim> struct Softmax {
   }
 };
 
-}  // namespace hopper
+}  // namespace warpwide

@@ -1,11 +1,21 @@
-// Moves a warp's 16 rows between global memory and wgmma's fragments, 16 bytes to a lane.
+// Moves a warp's 16 rows between global memory and matmul fragments, 16 bytes to a lane.
 //
 // Fragment 2j + r holds columns 8j + 2(l % 4) and the next, of row l / 4 + 8r, in lane l.
 #pragma once
 
-#include "hopper_async.cuh"
+#include "warp_basics.cuh"
 
-namespace hopper {
+namespace warpwide {
+
+// A tensor with strides for batch, head and token.
+template <class Element> struct Strided {
+  Element* base;
+  i64 batch, head, token;
+
+  template <class Work> __device__ Element* of(const Work& work) const {
+    return base + work.batch * batch + work.head * head;
+  }
+};
 
 // Word i of a quad's lane j becomes word j of its lane i.
 __device__ inline void transpose_in_quad(u32 (&words)[4]) {
@@ -57,20 +67,4 @@ __device__ inline void store_rows(const u32 (&fragments)[N], Element* base, long
   }
 }
 
-// A split's fp32 accumulator, set aside as it lies in registers. `place` is this thread's first.
-template <int N> __device__ inline void load_partial(float (&acc)[N], const float4* place) {
-#pragma unroll
-  for (int i = 0; i < N; i += 4) {
-    const float4 four = __ldcs(place + i / 4 * GROUP_THREADS);
-    acc[i] = four.x, acc[i + 1] = four.y, acc[i + 2] = four.z, acc[i + 3] = four.w;
-  }
-}
-
-template <int N> __device__ inline void store_partial(const float (&acc)[N], float4* place) {
-#pragma unroll
-  for (int i = 0; i < N; i += 4) {
-    __stcs(place + i / 4 * GROUP_THREADS, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
-  }
-}
-
-}  // namespace hopper
+}  // namespace warpwide

@@ -1,0 +1,45 @@
+// The tensors that go by query, and how a warp's finished rows reach them.
+#pragma once
+
+#include "warp_rows.cuh"
+
+namespace block_sparse {
+
+using namespace warpwide;
+
+struct Queries {
+  Strided<const T> q, gate;
+  Strided<T> out, fine;
+  float* lse;
+  const float* coarse;
+  const int* tokens;
+  float4* partials;
+  bool has_fine, has_lse, has_coarse, has_gate, has_tokens;
+  float scale;
+
+  // Adds the coarse term of query block `block()`, which counts through all batches and heads.
+  template <class Work, class Block>
+  __device__ void store(float (&acc_o)[DIM / 2], const Work& work, Block block,
+                        const int (&tokens)[2]) const {
+    u32 rows[DIM / 4];
+    if (has_coarse) {
+      if (has_fine) {
+        pack_all<T>(acc_o, rows);
+        store_rows(rows, fine.of(work), fine.token, tokens);
+      }
+      if (has_gate) load_rows(rows, gate.of(work), gate.token, tokens);
+      const float2* terms = reinterpret_cast<const float2*>(coarse + block() * DIM);
+#pragma unroll
+      for (int i = 0; i < DIM / 4; ++i) {
+        const float2 term = __ldg(terms + i / 2 * 4 + threadIdx.x % 4);
+        const float2 factor = has_gate ? unpack<T>(rows[i]) : float2{1, 1};
+        acc_o[2 * i] = fmaf(term.x, factor.x, acc_o[2 * i]);
+        acc_o[2 * i + 1] = fmaf(term.y, factor.y, acc_o[2 * i + 1]);
+      }
+    }
+    pack_all<T>(acc_o, rows);
+    store_rows(rows, out.of(work), out.token, tokens);
+  }
+};
+
+}  // namespace block_sparse
