@@ -1,6 +1,7 @@
 """Declarations of the built-in kernels, apart from `jitkern.ops` so that warming needs no torch."""
 
 from jitkern._builtin import (
+    attention,
     block_sparse,
     block_sparse_backward,
     ltx2,
@@ -16,6 +17,7 @@ _NEIGHBORHOOD = neighborhood.OP, neighborhood_backward.OP
 # The ops whose kernels each public function may use, with or without gradients. The functions that
 # are left out are plain torch.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
+    "attention": (attention.OP,),
     **dict.fromkeys(("block_sparse_attn", "block_sparse_attn_from_indices"), _BLOCK_SPARSE),
     **dict.fromkeys(("block_sparse_attn_bshd", "joint_video_sparse_attn"), _BLOCK_SPARSE),
     **dict.fromkeys(("video_sparse_attn", "video_sparse_attn_3d"), _BLOCK_SPARSE),

@@ -15,11 +15,10 @@ FOLDER = SOURCES / "block_sparse"
 OP = "block_sparse_attn"
 COARSE_TILE = 64
 SURVEY_ROWS = 128
-SAMPLE_CHANNELS = 16
-STATISTICS = 4  # rows of them for each head, as block_quantise.py lists
+STATISTICS = 5  # rows of them for each head, as block_quantise.py lists
 TOKEN_AXES = ("batch", "head", "token")
 
-families[OP] = Family(traits=["DIM"], revision=3)
+families[OP] = Family(traits=["DIM"], revision=4)
 
 ON_HOPPER: dict[str, Any] = {
     "archs": "sm_90",
@@ -169,10 +168,10 @@ SAMPLE = Kernel(
         "i64:8 k_batch k_head k_token v_batch v_head v_token"
     ),
     dtypes=ATTENTION_DTYPES,
-    tiles=[{"SAMPLES": 256, "CHANNELS": SAMPLE_CHANNELS}],
+    tiles=[{"SAMPLES": 256}],
     constants={"DIM": DIMS},
     archs=_WITH_FP8,
-    options={"num_warps": 4},
+    options={"num_warps": 16},
 )
 
 COARSE = Kernel(

@@ -1,5 +1,6 @@
 """The built-in ops. docs/ops.md and the pages it links to say what each computes."""
 
+from jitkern.ops._attention.attention import attention
 from jitkern.ops._block_sparse import tuning as _block_sparse_tuning  # noqa: F401
 from jitkern.ops._block_sparse.attention import block_sparse_attn, block_sparse_attn_from_indices
 from jitkern.ops._block_sparse.bshd import block_sparse_attn_bshd
@@ -27,6 +28,7 @@ from jitkern.ops._varlen.packing import build_inv_indices, fused_pack_qkv, fused
 __all__ = [
     "VSA_TILE_SIZE",
     "Explanation",
+    "attention",
     "block_sparse_attn",
     "block_sparse_attn_bshd",
     "block_sparse_attn_from_indices",

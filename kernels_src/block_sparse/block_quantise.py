@@ -1,11 +1,13 @@
 """Keys in INT8 and values in E4M3: how they are made and laid out, and a softmax step on them.
 
-Each head has a centre taken out of both. Each run of 64 keys has a scale, which is stored for each
-key, and is -1 for padding. Each channel of the values has one.
+Each head has a centre taken out of both. Each channel of the keys is multiplied by a factor, by
+which attention divides the queries', so that a few large channels do not set the step of them all.
+Each run of 64 keys has a scale, which is stored for each key, and is -1 for padding. Each channel
+of the values has one.
 
-Centres and the values' scales come from a sample of rows, so that one pass can pool and quantise.
-Any centre gives the right result. A scale that proves too small is raised, and the head's values
-are then written again. `statistics` is [batch, heads, STATISTICS, DIM].
+Centres, factors and the values' scales come from a sample of rows, so that one pass can pool and
+quantise. Any centre or factor gives the right result. A scale that proves too small is raised, and
+the head's values are then written again. `statistics` is [batch, heads, STATISTICS, DIM].
 
 Rows lie in slots of 16, as Hopper's tensor cores read them, so that any run of slots is one plain
 copy. A slot of values is [DIM, 16]. A slot of keys is [2, DIM / 16, 8, 16], with key 4t + 2h + e in
@@ -15,12 +17,14 @@ row 2t + e of half h, so that each lane scores the four keys whose weights it mu
 import triton
 import triton.language as tl
 
-KEY_CENTRE, VALUE_CENTRE = tl.constexpr(0), tl.constexpr(1)
-VALUE_SCALE, SAMPLED_SCALE, STATISTICS = tl.constexpr(2), tl.constexpr(3), tl.constexpr(4)
+KEY_CENTRE, KEY_FACTOR, VALUE_CENTRE, VALUE_SCALE, SAMPLED_SCALE = map(tl.constexpr, range(5))
+STATISTICS = tl.constexpr(5)
 LARGEST_E4M3, TOP_WEIGHT_LOG = tl.constexpr(448.0), tl.constexpr(8)
 LARGE_LOGIT = tl.constexpr(2.0**14)
 # For values that the sample missed. A value 1,000 times below the sample's peak keeps every bit.
 HEADROOM = tl.constexpr(16.0)
+# Without the queries' sizes, a channel of K that looks idle may only be rare, so it grows no more.
+MOST_BLIND_FACTOR = tl.constexpr(4.0)
 BALANCE = tl.constexpr(0.7)  # of the mean error; more overshoots, since values move in whole steps
 
 
@@ -49,35 +53,68 @@ def finite(x):
 
 
 @triton.jit
+def relative_sizes(rows, shares):
+    """Each channel's mean size, against that of a typical channel that is in use."""
+    roots = tl.sqrt(tl.sum(tl.abs(rows) * shares, 0))
+    roots *= tl.sum((roots > 0).to(tl.float32)) / (tl.sum(roots) + 1e-30)
+    return tl.maximum(roots * roots, 2.0**-24)
+
+
+@triton.jit
+def store_key_statistics(statistics, keys, queries, shares):
+    """From samples [n, DIM], whose `shares` add up to 1. `queries` may be None."""
+    DIM: tl.constexpr = keys.shape[1]
+    centre = tl.sum(keys * shares, 0)
+    sizes = relative_sizes(keys - centre[None, :], shares)
+    if queries is None:
+        factor = tl.minimum(tl.rsqrt(sizes), MOST_BLIND_FACTOR)
+    else:
+        # Both sides get the same size, but neither is shrunk to less than a typical channel's.
+        query_sizes = relative_sizes(queries, shares)
+        factor = tl.minimum(tl.sqrt(query_sizes / sizes), tl.maximum(query_sizes, 1.0))
+        factor = tl.maximum(factor, 1 / tl.maximum(sizes, 1.0))
+    tl.store(statistics + KEY_CENTRE * DIM, centre)
+    tl.store(statistics + KEY_FACTOR * DIM, factor)
+
+
+@triton.jit
+def store_value_statistics(statistics, values, shares):
+    DIM: tl.constexpr = values.shape[1]
+    centre = tl.sum(values * shares, 0)
+    peak = tl.max(tl.where(shares > 0, tl.abs(values - centre[None, :]), 0.0), 0)
+    # Zero lies within the range too, so that padding never raises the scale.
+    scale = (HEADROOM * peak + 2 * tl.abs(centre) + 1e-20) / LARGEST_E4M3
+    # A small centre gains nothing, and values of either sign would no longer round alike.
+    tl.store(statistics + VALUE_CENTRE * DIM, tl.where(8 * tl.abs(centre) < peak, 0.0, centre))
+    tl.store(statistics + VALUE_SCALE * DIM, scale)
+    tl.store(statistics + SAMPLED_SCALE * DIM, scale)
+
+
+@triton.jit
 def sample_statistics(
     k, v, statistics, sizes, tokens, has_tokens, heads, blocks, block_size,
     k_batch, k_head, k_token, v_batch, v_head, v_token,
-    SAMPLES: tl.constexpr, CHANNELS: tl.constexpr, DIM: tl.constexpr,
+    SAMPLES: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """A program takes CHANNELS channels of one head. With `has_tokens`, row i is `tokens[i]`."""
-    sequence = (tl.program_id(0) // (DIM // CHANNELS)).to(tl.int64)
-    channels = tl.program_id(0) % (DIM // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)
+    """A program takes one head's keys or its values. With `has_tokens`, row i is `tokens[i]`.
+
+    The queries are not sampled, since nothing says which of them are padding.
+    """
+    sequence, channels = (tl.program_id(0) // 2).to(tl.int64), tl.arange(0, DIM)
     samples = tl.arange(0, SAMPLES)[:, None]
     block = samples.to(tl.int64) * blocks // SAMPLES
     size = tl.minimum(tl.maximum(tl.load(sizes + block), 0), block_size)
     row, real = block * block_size + samples * 37 % tl.maximum(size, 1), size > 0
     token = tl.load(tokens + row, real).to(tl.int64) if has_tokens else row
-    k += sequence // heads * k_batch + sequence % heads * k_head + token * k_token
-    v += sequence // heads * v_batch + sequence % heads * v_head + token * v_token
-    keys = finite(tl.load(k + channels[None, :], real, 0.0))
-    values = finite(tl.load(v + channels[None, :], real, 0.0))
-
     shares = size / tl.maximum(tl.sum(size), 1)
-    centre = tl.sum(values * shares, 0)
-    peak = tl.max(tl.where(real, tl.abs(values - centre[None, :]), 0.0), 0)
-    # Zero lies within the range too, so that padding never raises the scale.
-    scale = (HEADROOM * peak + 2 * tl.abs(centre) + 1e-20) / LARGEST_E4M3
     statistics += sequence * STATISTICS * DIM + channels
-    tl.store(statistics + KEY_CENTRE * DIM, tl.sum(keys * shares, 0))
-    # A small centre gains nothing, and values of either sign would no longer round alike.
-    tl.store(statistics + VALUE_CENTRE * DIM, tl.where(8 * tl.abs(centre) < peak, 0.0, centre))
-    tl.store(statistics + VALUE_SCALE * DIM, scale)
-    tl.store(statistics + SAMPLED_SCALE * DIM, scale)
+    batch, head, channels = sequence // heads, sequence % heads, channels[None, :]
+    if tl.program_id(0) % 2 == 0:
+        keys = tl.load(k + batch * k_batch + head * k_head + token * k_token + channels, real, 0.0)
+        store_key_statistics(statistics, finite(keys), None, shares)
+    else:
+        rows = tl.load(v + batch * v_batch + head * v_head + token * v_token + channels, real, 0.0)
+        store_value_statistics(statistics, finite(rows), shares)
 
 
 @triton.jit
@@ -87,7 +124,8 @@ def store_keys(rows, real, k_bytes, key_scales, statistics):
     keys = tl.arange(0, 64)
     # Loaded for every row, or Triton would move the rows to the layout of this small load.
     centre = tl.load(tl.broadcast_to(statistics + KEY_CENTRE * DIM, rows.shape))
-    centred = tl.where(real[:, None], rows - centre, 0.0)
+    factor = tl.load(tl.broadcast_to(statistics + KEY_FACTOR * DIM, rows.shape))
+    centred = tl.where(real[:, None], (rows - centre) * factor, 0.0)
     # Integers would hide a NaN, so it travels in the scale: as bits, it is the largest of all.
     bits = tl.max(tl.max(centred.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0), 0)
     peak = bits.to(tl.float32, bitcast=True) + 1e-30

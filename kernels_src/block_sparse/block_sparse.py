@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from block_quantise import (
     KEY_CENTRE,
+    KEY_FACTOR,
     STATISTICS,
     VALUE_CENTRE,
     VALUE_SCALE,
@@ -81,8 +82,9 @@ def block_sparse_attention(
         key_scales += key_offset // DIM
         statistics += sequence // heads_per_key * STATISTICS * DIM + channels
         centre_score = tl.sum(queries.to(tl.float32) * tl.load(statistics + KEY_CENTRE * DIM), 1)
-        peak = tl.maximum(tl.max(tl.abs(queries.to(tl.float32)), 1), 1e-30)
-        queries = to_int8(queries.to(tl.float32), peak[:, None])
+        balanced = queries.to(tl.float32) * (1 / tl.load(statistics + KEY_FACTOR * DIM))
+        peak = tl.maximum(tl.max(tl.abs(balanced), 1), 1e-30)
+        queries = to_int8(balanced, peak[:, None])
         # Integers would hide a NaN in Q, so it travels in the scale.
         row_scale = tl.maximum(peak * scale / 127, 1e-37) + 0 * centre_score
 

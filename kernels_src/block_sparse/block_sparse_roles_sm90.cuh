@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block_sparse_kv_tiles_sm90.cuh"
+#include "warp_softmax.cuh"
 
 namespace block_sparse {
 
@@ -39,6 +40,13 @@ struct KvTile {
       }
     }
   }
+
+  // In 8 bits, where a lane's keys come in runs of 4, padding is told by its scale.
+  template <int Run> __device__ void mask(float (&scores)[KEYS / 2], float (&)[2]) const {
+    if constexpr (Run == 2) fill_overhangs(scores, minus_infinity());
+  }
+
+  __device__ int empty_sign(int slot) const { return masked() ? step().pieces[slot].row : 0; }
 };
 
 // Each thread of a group holds parts of two rows.

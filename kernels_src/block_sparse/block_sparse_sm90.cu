@@ -1,7 +1,7 @@
 // The 16-bit form of block_sparse_kernel_sm90.cuh. K and V are [batch, heads, blocks, rows, DIM],
-// and are read in place. Only a work tile's first KV tile is searched for its largest score.
+// and are read in place.
 #include "block_sparse_consumer_sm90.cuh"
-#include "hopper_overlap.cuh"
+#include "hopper_math_16bit.cuh"
 
 namespace block_sparse {
 
@@ -23,47 +23,13 @@ struct Format {
   struct Math;
 };
 
-struct Format::Math : Overlap<T, DIM, KEYS> {
+struct Format::Math : Math16bit<T, DIM, KEYS> {
   __device__ void load_queries(const Format&, const WorkTile&, const T* rows, i64 stride,
                                const int (&tokens)[2], float logit_scale) {
     load_rows(q, rows, stride, tokens);
     fence_operand(q);
     scale = logit_scale;
   }
-
-  __device__ void take_scores(const KvTile& kv) {
-    fence_operand(scores);
-    kv.fill_overhangs(scores, minus_infinity());
-  }
-
-  __device__ void softmax_first(const KvTile& kv) {
-    start_qk(kv.wait_keys());
-    wgmma_wait();
-    take_scores(kv);
-    softmax_exact();
-  }
-
-  __device__ void start_next(const KvTile& previous, const KvTile& kv) {
-    fence_operand(acc_o);
-    start_qk(kv.wait_keys());
-    start_pv(previous.wait_values());
-  }
-
-  // False if the KV tile has to be scored again.
-  __device__ bool softmax_next(const KvTile&, const KvTile& kv, int group) {
-    wgmma_wait<1>();
-    take_scores(kv);
-    exponentiate(scale);
-    return finish_softmax(group);
-  }
-
-  __device__ void gemm_last_pv(const KvTile& kv) {
-    fence_operand(acc_o);
-    start_pv(kv.wait_values());
-    finish_pv();
-  }
-
-  __device__ float logit_base(int row) const { return row_max[row]; }
 
   __device__ void normalise(const Format&, const WorkTile&, const PerRow& inverse) {
     rescale_o(inverse);

@@ -64,13 +64,12 @@ struct Overlap : Softmax<Dim> {
   }
 
   // The softmax that searches the scores for their largest. No P V may be under way.
-  __device__ void softmax_exact() {
+  __device__ void softmax_exact(float factor) {
     PerRow tile_max, rescale;
-    float factor = scale;
-    if (this->needs_rescale(scores, scale, tile_max)) {
+    if (this->needs_rescale(scores, factor, tile_max)) {
       this->update_row_max(tile_max, rescale);
       this->rescale_o(rescale);
-      factor = this->scale_if_huge(scores, scale, tile_max);
+      factor = this->scale_if_huge(scores, factor, tile_max);
     }
     exponentiate(factor);
     keep_weights();

@@ -158,8 +158,25 @@ template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[4], const u32* 
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, %9, 1, 1;" : BIND_4(0) : OPERANDS);
 }
 
+template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[64], const u32* a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+               "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;" : BIND_64 : OPERANDS);
+}
+
 #undef BIND
 #define BIND(i) "+r"(d[i])
+#if BIAS
+__device__ inline void wgmma_uint8(u32 (&d)[64], u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 "
+               "{" SLOTS_64 "}, %64, %65, 0;" : BIND_64 : "l"(a), "l"(b));
+}
+#endif
+
+template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
+               "{" SLOTS_64 "}, %64, %65, %66;" : BIND_64 : "l"(a), "l"(b), "n"(int(Add)));
+}
+
 template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], const u32* a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
                "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69;" : BIND_64 : OPERANDS);

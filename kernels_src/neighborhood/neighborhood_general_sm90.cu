@@ -77,7 +77,7 @@ template <int Keys> struct Consumer {
       wgmma_wait();
       fence_operand(math.scores);
       if (masks.needed) Math::apply_mask(math.scores, masks.bits);
-      math.softmax_exact();
+      math.softmax_exact(math.scale);
       masks = next;
       move_on(stage.next());
       if (run_ahead(math, queries, masks, kv_tiles)) break;

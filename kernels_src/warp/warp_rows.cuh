@@ -51,9 +51,10 @@ __device__ inline void load_rows(u32 (&fragments)[N], const Element* base, long 
   }
 }
 
+// Only the first `width` columns are written, which is a multiple of 8.
 template <class Element, int N>
 __device__ inline void store_rows(const u32 (&fragments)[N], Element* base, long long stride,
-                                  const int (&tokens)[2]) {
+                                  const int (&tokens)[2], int width = 4 * N) {
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
     u32 words[4];
@@ -61,8 +62,9 @@ __device__ inline void store_rows(const u32 (&fragments)[N], Element* base, long
     for (int j = 0; j < 4; ++j) words[j] = fragments[i / 2 * 8 + 2 * j + i % 2];
     transpose_in_quad(words);
     uint4* row = reinterpret_cast<uint4*>(base + tokens[i % 2] * stride);
-    if (tokens[i % 2] >= 0) {
-      __stcs(row + i / 2 * 4 + threadIdx.x % 4, uint4{words[0], words[1], words[2], words[3]});
+    const int chunk = i / 2 * 4 + threadIdx.x % 4;
+    if (tokens[i % 2] >= 0 && 8 * chunk < width) {
+      __stcs(row + chunk, uint4{words[0], words[1], words[2], words[3]});
     }
   }
 }

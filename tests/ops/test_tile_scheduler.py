@@ -7,7 +7,7 @@ import torch
 
 from jitkern import ops
 from jitkern.ops import ltx2
-from jitkern.ops._neighborhood import launch
+from jitkern.ops._shared import tile_scheduler
 from jitkern.ops._shared.tile_scheduler import work_counter
 from tests.support.devices import half
 from tests.support.neighborhood import (
@@ -27,7 +27,7 @@ def counter(monkeypatch):
     """It counts the launches that ask for it."""
     counter = torch.zeros(1, dtype=torch.int32)
     counter.uses = []
-    monkeypatch.setattr(launch, "work_counter", lambda _: counter.uses.append(1) or counter)
+    monkeypatch.setattr(tile_scheduler, "work_counter", lambda _: counter.uses.append(1) or counter)
     return counter
 
 

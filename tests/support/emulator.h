@@ -175,9 +175,10 @@ float widen(unsigned short bits, bool bf16) {
 }
 
 u32 narrow(float value, bool bf16) {
+  if (value != value) return 0x7FFF;
   if (!bf16) return std::bit_cast<unsigned short>(_Float16(value));
   const u32 bits = std::bit_cast<u32>(value);
-  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 float from_e4m3(u32 bits) {

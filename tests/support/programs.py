@@ -27,6 +27,14 @@ SIZES = torch.tensor([64, 40], dtype=torch.int32)
 MAP = torch.ones(1, 1, 2, 2, dtype=torch.bool)
 
 
+def attention(make, dim):
+    ops.attention(*make(3, 1, 1, 300, dim))
+
+
+def attention_in_8_bits(make, dim):
+    ops.attention(*make(3, 1, 4, 4096, dim), torch.ones(4096, dtype=torch.bool), precision="8bit")
+
+
 def neighborhood_attention_3d(make, dim):
     for size in (5, 7):
         ops.neighborhood_attention_3d(*make(3, 1, *GRID, 1, dim), (3, size, size))

@@ -65,7 +65,7 @@ def pool_keys(
     statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
     plan.launch(
         kernels.SAMPLE.variant(k.dtype, DIM=dim),
-        batch * heads * dim // kernels.SAMPLE_CHANNELS,
+        2 * batch * heads,
         k=k,
         v=v,
         statistics=statistics,

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from jitkern._builtin import neighborhood as kernels
@@ -23,7 +21,7 @@ from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_sha
 from jitkern.ops._shared.checks import MAX_COUNT, Triple, require_positive
 from jitkern.ops._shared.implementations import first_applicable, require
 from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
-from jitkern.ops._shared.tile_scheduler import work_counter
+from jitkern.ops._shared.tile_scheduler import planned_counter
 from jitkern.ops._shared.tuning import bucket
 
 _ENDLESS = 2**40  # a length at which borders do not count
@@ -152,9 +150,8 @@ def _in_boxes(plan: Plan, call: Call) -> None:
 def _launch_persistent(
     plan: Plan, variant: Variant, work_tiles: int, workers_per_block: int, args: dict[str, Any]
 ) -> None:
-    blocks, counter = min(ceil_div(work_tiles, workers_per_block), plan.multiprocessors), None
-    if work_tiles > blocks * workers_per_block:
-        counter = plan.made_by(partial(work_counter, plan.device), [1], torch.int32)
+    blocks = min(ceil_div(work_tiles, workers_per_block), plan.multiprocessors)
+    counter = planned_counter(plan, work_tiles, blocks * workers_per_block)
     plan.launch(variant, blocks, work_tiles=work_tiles, counter=counter, **args)
 
 

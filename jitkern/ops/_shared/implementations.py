@@ -12,12 +12,15 @@ from typing import TypeVar, TypeVarTuple
 import torch
 from torch import Tensor
 
-from jitkern._base.settings import current_settings, forces_portable
+from jitkern._base.memo import Memo
+from jitkern._base.settings import current_settings, forces_portable, log
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+
+_logged: Memo[tuple[str, str], None] = Memo()
 
 
 class Declined(Exception):
@@ -58,7 +61,7 @@ def require(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
-def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts) -> R:
+def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts, op: str = "") -> R:
     rejected = {}
     for name, implementation in ranked.items():
         try:
@@ -66,16 +69,26 @@ def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts) -> R:
         except Declined as reason:
             rejected[name] = str(reason)
         else:
-            note_choice(name, rejected)
+            note_choice(name, rejected, op)
             return result
     reasons = "; ".join(f"{name}: {reason}" for name, reason in rejected.items())
     raise ValueError(f"no implementation takes this call ({reasons})")
 
 
-def note_choice(name: str, rejected: dict[str, str]) -> None:
-    """Tell `explain`, if it is asking."""
-    if not torch.compiler.is_compiling() and (explanation := explaining.get()):
+def note_choice(name: str, rejected: dict[str, str], op: str = "") -> None:
+    """Tell `explain`, if it is asking. With `op`, the log hears of a call that is left to torch."""
+    if torch.compiler.is_compiling():  # either would break the graph
+        return
+    if explanation := explaining.get():
         explanation.implementation, explanation.rejected = name, rejected
+    elif op and name == "torch":
+        reasons = "; ".join(rejected.values())
+        _logged.once((op, reasons), lambda: _log_left(op, reasons))
+
+
+def _log_left(op: str, reasons: str) -> None:
+    current_settings()  # applies JITKERN_LOG, which no look-up may have done yet
+    log.debug("%s leaves the work to PyTorch: %s", op, reasons)
 
 
 def would_load(variant: Variant, explanation: Explanation) -> bool:

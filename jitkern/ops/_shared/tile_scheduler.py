@@ -6,6 +6,14 @@ import torch
 from torch import Tensor
 
 from jitkern._cuda import driver, torch_state
+from jitkern.ops._shared.plan import Plan
+
+
+def planned_counter(plan: Plan, work_tiles: int, workers: int) -> Tensor | None:
+    """None where each worker has one work tile, and so draws none."""
+    if work_tiles <= workers:
+        return None
+    return plan.made_by(partial(work_counter, plan.device), [1], torch.int32)
 
 
 def work_counter(device: torch.device) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from jitkern._base.settings import current_settings, log
 from jitkern._cuda.device_cache import device_cache
 from jitkern._cuda.devices import device_info
 from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
@@ -41,17 +40,10 @@ def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
         try:
             return function(*args, **kwargs)
         except Declined as reason:
-            note_choice("torch", {"portable": str(reason)})
-            _log_once("cpu", function.__name__, str(reason))
+            note_choice("torch", {"portable": str(reason)}, function.__name__)
             return None
 
     return attempt
-
-
-@device_cache(maxsize=256)
-def _log_once(device: torch.device, op: str, reason: str) -> None:
-    current_settings()  # applies JITKERN_LOG, which no look-up may have done yet
-    log.debug("%s leaves the work to eager code: %s", op, reason)
 
 
 @device_cache(maxsize=256)

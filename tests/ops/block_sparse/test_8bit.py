@@ -147,7 +147,7 @@ def test_values_round_so_that_errors_cancel_and_an_outlier_spares_its_neighbours
     _, _, v, _, sizes = make(device, [64] * 8, dim=64)
     v[..., 1, 0], v[..., 65, 0] = 1000, -1000
     narrow, statistics = quantised_values(v, sizes)
-    _, centre, scale, _ = statistics[0, 0]
+    *_, centre, scale, _ = statistics[0, 0]
     exact = (v[0, 0].float() - centre) / scale
     errors = narrow[0, 0].float().view(-1, 64, 16).mT.reshape(-1, 64) - exact
     nearest = exact.to(torch.float8_e4m3fn).float() - exact

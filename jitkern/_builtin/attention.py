@@ -1,0 +1,107 @@
+"""Dense attention."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jitkern._builtin import block_sparse
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES, per_axis, typed
+from jitkern._declare.declaration import Family, families
+from jitkern._declare.kernel import Kernel
+from jitkern._model.signature import TensorMap
+
+FOLDER = SOURCES / "attention"
+
+OP = "attention"
+KEYS = 128  # of a KV tile
+
+families[OP] = Family(traits=["DIM"])
+
+_ARCHS = "sm_90"
+_SIZES = "heads key_heads queries keys head_size"
+_BIASES = "*f32:16 biases; i32 has_mask mask_batch mask_head"
+_MASK = typed(f"*i32 tiles counts; {_BIASES}")
+
+SURVEY_MASK = Kernel(
+    OP,
+    source=FOLDER / "attention_mask.py",
+    entry="survey_mask",
+    args=typed(
+        "*MASK mask; *f32:16 biases; *i32 tiles counts; i32 heads keys; f32 reach; "
+        "i64 mask_batch mask_head mask_key"
+    ),
+    tiles=[{"TILES": 64, "KEYS": KEYS}],
+    types={"MASK": ["uint8", "float32", *ATTENTION_DTYPES]},
+    archs=_ARCHS,
+    options={"num_warps": 16},
+)
+
+
+def _quantising(entry: str, args: dict[str, str], warps: int, **tile: int) -> Kernel:
+    return Kernel(
+        OP,
+        source=FOLDER / "attention_quantise.py",
+        entry=entry,
+        args=args,
+        dtypes=ATTENTION_DTYPES,
+        tiles=[{**tile, "KEYS": KEYS}],
+        constants={"DIM": DIMS},
+        archs=_ARCHS,
+        include_dirs=[block_sparse.FOLDER],
+        options={"num_warps": warps},
+    )
+
+
+def _quantise(narrow: str) -> Kernel:
+    args = typed(
+        f"*T:16 x; {narrow} narrow; *f32:16 key_scales statistics; i32 is_second_try "
+        f"key_heads keys; i32:8 head_size; i64:8 x_batch x_head x_token; {_BIASES}"
+    )
+    return _quantising("quantise", args, warps=2)
+
+
+SAMPLE = _quantising(
+    "sample_statistics",
+    typed("*T:16 q k v; *f32:16 statistics; i32 heads key_heads queries keys; i32:8 head_size")
+    | per_axis("q k v", TOKEN_AXES)
+    | _MASK,
+    warps=16,
+    SAMPLES=256,
+)
+QUANTISE_KEYS, QUANTISE_VALUES = _quantise("*i8:8"), _quantise("*fp8e4nv:16")
+
+
+def _rows(count: str) -> TensorMap:
+    return TensorMap("T", (1, 1, 1, count, 64), swizzle=128)
+
+
+def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
+    return {"threads": 2 * values["QUERIES"] + 128, "shared_bytes": 227 << 10}
+
+
+def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
+    return Kernel(
+        OP,
+        source=FOLDER / file,
+        entry="attention::attention",
+        args={
+            "q": _rows("QUERIES"),
+            **typed(f"*T:16 out; *f32 lse; i32 has_lse batch_size {_SIZES} is_causal; f32 scale"),
+            **per_axis("out", TOKEN_AXES),
+            **_MASK,
+            "counter": "*i32",
+            **keys,
+        },
+        dtypes=ATTENTION_DTYPES,
+        tiles=[{"QUERIES": 128, "KEYS": KEYS}],
+        constants={"DIM": DIMS},
+        archs="sm_90",
+        include_dirs=HOPPER_HEADERS,
+        options=_hopper_options,
+    )
+
+
+HOPPER = _hopper("attention_sm90.cu", dict.fromkeys("kv", _rows("KEYS")))
+HOPPER_8BIT = _hopper(
+    "attention_8bit_sm90.cu", typed("*i8:16 k; *fp8e4nv:16 v; *f32:16 key_scales statistics")
+)

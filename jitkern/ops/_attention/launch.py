@@ -1,0 +1,124 @@
+"""Dense attention's implementations, and which of them is the fastest for a call."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitkern._builtin import attention as kernels
+from jitkern._builtin.block_sparse import TOKEN_AXES
+from jitkern._builtin.common import DIMS, ceil_div
+from jitkern.ops._attention.in_torch import attend_in_torch, log_sum_exp
+from jitkern.ops._attention.keys import mask_rows, quantise, survey_mask
+from jitkern.ops._shared.implementations import first_applicable, require
+from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.tile_scheduler import planned_counter
+
+# With fewer, quantising costs more than 8 bits save.
+LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS = 2048, 2048
+
+
+class Call(NamedTuple):
+    """Checked BHSD tensors, of which none is empty."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    is_causal: bool
+    scale: float | None
+    precision: str
+    has_lse: bool
+    is_bshd: bool  # the output
+
+
+def _out_shape(call: Call) -> tuple[int, ...]:
+    batch, heads, queries, head_size = call.q.shape
+    return (batch, queries, heads, head_size) if call.is_bshd else tuple(call.q.shape)
+
+
+def _dim(call: Call) -> int:
+    """The channels of a kernel's head, of which the last may be padding."""
+    return next(dim for dim in DIMS if dim >= call.q.shape[3])
+
+
+def allocate(call: Call) -> list[Tensor]:
+    out = call.q.new_empty(_out_shape(call))
+    return [out, out.new_empty(call.q.shape[:3], dtype=torch.float32)] if call.has_lse else [out]
+
+
+def plan_attention(plan: Plan, call: Call) -> list[Tensor]:
+    ranked: dict[str, Callable[[Plan, Call], list[Tensor]]] = {}
+    if call.precision == "8bit":
+        ranked["hopper_8bit"] = partial(_hopper, is_8bit=True)
+    ranked |= {"hopper": partial(_hopper, is_8bit=False), "torch": _torch}
+    return first_applicable(ranked, plan, call, op=kernels.OP)
+
+
+def _require_8_bits_to_pay(call: Call) -> None:
+    (_, heads, queries, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
+    is_long = queries * (heads // key_heads) >= LEAST_8BIT_QUERIES and keys >= LEAST_8BIT_KEYS
+    require(is_long, "16 bits are faster with so few queries or keys")
+    if call.mask is not None and heads != key_heads:
+        is_shared = mask_rows(call.mask, keys).shape[1] == 1
+        require(is_shared, "heads that share their keys need one mask")
+
+
+def _arguments(plan: Plan, call: Call, is_8bit: bool) -> tuple[list[Tensor], dict[str, Any]]:
+    """The results to fill, and what every kernel takes, after the passes that come before it."""
+    q, k, v = map(plan.aligned, call[:3])
+    (batch, heads, queries, head_size), (_, key_heads, keys, _) = q.shape, k.shape
+    mask = survey_mask(plan, None if call.mask is None else mask_rows(call.mask, keys), is_8bit)
+    operands = quantise(plan, q, k, v, _dim(call), mask) if is_8bit else {"k": k, "v": v}
+    out = plan.empty(_out_shape(call), q.dtype)
+    lse = plan.empty(q.shape[:3], torch.float32) if call.has_lse else None
+    return [out] if lse is None else [out, lse], {
+        "q": q,
+        "out": out,
+        "batch_size": batch,
+        "heads": heads,
+        "key_heads": key_heads,
+        "queries": queries,
+        "keys": keys,
+        "head_size": head_size,
+        "is_causal": int(call.is_causal),
+        "scale": (head_size**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
+        **strides(TOKEN_AXES, out=out.transpose(1, 2) if call.is_bshd else out),
+        **optional(lse=lse),
+        **operands,
+        **mask,
+    }
+
+
+def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
+    kernel = kernels.HOPPER_8BIT if is_8bit else kernels.HOPPER
+    variant = kernel.variant(call.q.dtype, DIM=_dim(call))
+    batch, heads, queries, _ = call.q.shape
+    work_tiles = batch * heads * ceil_div(queries, int(variant.constants["QUERIES"]))
+    if is_8bit:
+        _require_8_bits_to_pay(call)
+    plan.require(variant)
+    results, args = _arguments(plan, call, is_8bit)
+    args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
+    blocks = min(work_tiles, plan.multiprocessors)
+    plan.launch(variant, blocks, counter=planned_counter(plan, work_tiles, blocks), **args)
+    return results
+
+
+def _torch(plan: Plan, call: Call) -> list[Tensor]:
+    tensors = [x for x in call[:4] if x is not None]
+    options = 0.0, call.is_causal, call.scale, call.q.shape[1] != call.k.shape[1]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return attend_in_torch(q, k, v, mask, *options, False, call.is_bshd)[0]
+
+    def sums(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return log_sum_exp(q, k, mask, call.is_causal, call.scale)
+
+    out = plan.made_by(attend, _out_shape(call), call.q.dtype, *tensors)
+    if not call.has_lse:
+        return [out]
+    return [out, plan.made_by(sums, call.q.shape[:3], torch.float32, *tensors)]
