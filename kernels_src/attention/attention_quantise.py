@@ -47,10 +47,10 @@ def sample_statistics(
     if tl.program_id(0) % 2 == 0:
         # In self-attention, the queries of masked tokens are padding too.
         query = tl.where(queries == keys, key, spread * queries // (SAMPLES * KEYS))
-        q += batch * q_batch + (head * group + samples % group) * q_head + query * q_token
-        k += batch * k_batch + head * k_head + key * k_token
-        sampled = finite(tl.load(k + channels, real, 0.0)), finite(tl.load(q + channels, real, 0.0))
-        store_key_statistics(statistics, sampled[0], sampled[1], shares)
+        at_q = q + batch * q_batch + (head * group + samples % group) * q_head + query * q_token
+        at_k = k + batch * k_batch + head * k_head + key * k_token
+        of_q, of_k = tl.load(at_q + channels, real, 0.0), tl.load(at_k + channels, real, 0.0)
+        store_key_statistics(statistics, finite(of_k), finite(of_q), shares)
     else:
         rows = tl.load(v + batch * v_batch + head * v_head + key * v_token + channels, real, 0.0)
         store_value_statistics(statistics, finite(rows), shares)
