@@ -14,6 +14,7 @@ FOLDER = SOURCES / "attention"
 
 OP = "attention"
 KEYS = 128  # of a KV tile
+SLICE = 64  # the queries of one warpgroup
 
 families[OP] = Family(traits=["DIM"])
 
@@ -71,7 +72,7 @@ SAMPLE = _quantising(
 QUANTISE_KEYS, QUANTISE_VALUES = _quantise("*i8:8"), _quantise("*fp8e4nv:16")
 
 
-def _rows(count: str) -> TensorMap:
+def _rows(count: int) -> TensorMap:
     return TensorMap("T", (1, 1, 1, count, 64), swizzle=128)
 
 
@@ -85,11 +86,11 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
         source=FOLDER / file,
         entry="attention::attention",
         args={
-            "q": _rows("QUERIES"),
+            "q": _rows(SLICE),
             **typed(f"*T:16 out; *f32 lse; i32 has_lse batch_size {_SIZES} is_causal; f32 scale"),
             **per_axis("out", TOKEN_AXES),
             **_MASK,
-            "counter": "*i32",
+            **typed("i32 groups query_tiles; *i32 counter"),
             **keys,
         },
         dtypes=ATTENTION_DTYPES,
@@ -101,7 +102,7 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
     )
 
 
-HOPPER = _hopper("attention_sm90.cu", dict.fromkeys("kv", _rows("KEYS")))
+HOPPER = _hopper("attention_sm90.cu", dict.fromkeys("kv", _rows(KEYS)))
 HOPPER_8BIT = _hopper(
     "attention_8bit_sm90.cu", typed("*i8:16 k; *fp8e4nv:16 v; *f32:16 key_scales statistics")
 )

@@ -36,6 +36,7 @@ struct Format {
     load(to, landed, work, tile, v, VALUE_BYTES);
   }
 
+  __device__ static void prefetch_maps() {}
   __device__ static void write_constants(char* constants) { hopper::write_constants(constants); }
 
   struct Math;
@@ -48,8 +49,8 @@ struct Format::Math : Math8bit<DIM, KEYS> {
     uint2 fours[DIM / 8];
 #pragma unroll
     for (int i = 0; i < DIM / 8; ++i) {
-      const u32 panel = shared.queries() + i / 8 * Shared<Format>::QueryLayout::PANEL_BYTES;
-      const u32 chunk = swizzled(row_in_work(i % 2), i % 8 / 2 * 2 + lane / 2);
+      const u32 panel = shared.queries(group) + i / 8 * QueryLayout::PANEL_BYTES;
+      const u32 chunk = swizzled(row_in_work(i % 2) % SLICE, i % 8 / 2 * 2 + lane / 2);
       const float2 bits = load_shared_pair(panel + chunk + lane % 2 * 8);
       fours[i] = {__float_as_uint(bits.x), __float_as_uint(bits.y)};
     }

@@ -92,11 +92,11 @@ template <class Format> struct Consumer {
 #pragma unroll 1
     for (; step < end; ++position, ++step) {
 #if PINGPONG
-      asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");
+      if (p.groups > 1) asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");
 #endif
       math.start_next(kv(work, 1), kv(work, 0, Masked));
 #if PINGPONG
-      asm volatile("bar.arrive %0, 256;" ::"r"(8 + (group + 1 == CONSUMERS ? 0 : group + 1)) : "memory");
+      if (p.groups > 1) asm volatile("bar.arrive %0, 256;" ::"r"(8 + (group + 1 == p.groups ? 0 : group + 1)) : "memory");
 #endif
       const bool fits = math.softmax_next(kv(work, 1), kv(work, 0, Masked), group);
       shared.value_ring().release(position - 1);
@@ -140,7 +140,7 @@ template <class Format> struct Consumer {
 
   __device__ void attend_all() {
 #if PINGPONG
-    if (PINGPONG && group == CONSUMERS - 1) asm volatile("bar.arrive 8, 256;" ::: "memory");
+    if (group && group == p.groups - 1) asm volatile("bar.arrive 8, 256;" ::: "memory");
 #endif
 #pragma unroll 1
     for (u32 round = 0;; ++round) {
@@ -153,8 +153,13 @@ template <class Format> struct Consumer {
       Math math;
       math.load_queries(format, work, shared, scale, group);
       __syncwarp();
+#ifndef QSMEM16
       shared.query_ring().release(round);
+#endif
       if (steps) attend(math, work, plain, steps);
+#ifdef QSMEM16
+      shared.query_ring().release(round);
+#endif
       write(math, work);
     }
   }

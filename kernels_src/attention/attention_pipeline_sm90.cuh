@@ -1,7 +1,8 @@
 // What the warps of a persistent block share: a work tile's queries, and rings of keys and values.
 //
-// A work tile is QUERIES rows of one head. It goes through its plain KV tiles, of which every row
-// sees every key, and then through its masked ones. The others are never loaded.
+// A work tile has 64 rows of one head for each consumer warpgroup in use. It goes through its plain
+// KV tiles, of which every row sees every key, and then through its masked ones. The others are
+// never loaded.
 #pragma once
 
 #include "hopper_overlap.cuh"
@@ -10,18 +11,20 @@ namespace attention {
 
 using namespace hopper;
 
-constexpr int CONSUMERS = QUERIES / 64;
+constexpr int SLICE = 64, CONSUMERS = QUERIES / SLICE;
+using QueryLayout = Panels<DIM, SLICE>;
 constexpr int BIAS_BYTES = KEYS * sizeof(float);
 
 struct Problem {
   int heads, key_heads, queries, keys, head_size;
+  int groups;  // the consumers in use
+  int query_tiles;
   bool is_causal, has_mask;
   // For each row of a mask, as attention_mask.py makes them.
   const int *tiles, *counts;
   const float* biases;
   int mask_batch, mask_head;
 
-  __device__ int query_tiles() const { return (queries + QUERIES - 1) / QUERIES; }
   __device__ int kv_tiles() const { return (keys + KEYS - 1) / KEYS; }
 };
 
@@ -32,10 +35,9 @@ struct alignas(16) WorkTile {
 };
 
 template <class Format> struct Shared {
-  using QueryLayout = Panels<DIM, QUERIES>;
   using Stages = Ring<Format::STAGES>;
 
-  static constexpr int VALUES_AT = QueryLayout::BYTES;
+  static constexpr int VALUES_AT = CONSUMERS * QueryLayout::BYTES;
   static constexpr int KEYS_AT = VALUES_AT + Format::STAGES * Format::VALUE_BYTES;
   static constexpr int BIASES_AT = KEYS_AT + Format::STAGES * Format::KEY_BYTES;
   static constexpr int EXTRA_AT = BIASES_AT + Format::STAGES * BIAS_BYTES;
@@ -47,7 +49,7 @@ template <class Format> struct Shared {
   char* memory;
   u32 base = __cvta_generic_to_shared(memory);
 
-  __device__ u32 queries() const { return base; }
+  __device__ u32 queries(int group) const { return base + group * QueryLayout::BYTES; }
   __device__ u32 extra() const { return base + EXTRA_AT; }
   __device__ u32 keys(u32 position) const { return at(KEYS_AT, Format::KEY_BYTES, position); }
   __device__ u32 values(u32 position) const { return at(VALUES_AT, Format::VALUE_BYTES, position); }
@@ -67,10 +69,10 @@ template <class Format> struct Shared {
   __device__ Ring<1> query_ring() const { return {value_ring().barriers + Stages::BARRIER_BYTES}; }
   __device__ Barrier uncleared() const { return {base + LAST_AT}; }  // for keys and values
 
-  __device__ void init() const {
-    key_ring().init(1, 4 * CONSUMERS);
-    value_ring().init(1, 4 * CONSUMERS);
-    query_ring().init(1, 4 * CONSUMERS);
+  __device__ void init(int groups) const {
+    key_ring().init(1, 4 * groups);
+    value_ring().init(1, 4 * groups);
+    query_ring().init(1, 4 * groups);
     if (threadIdx.x == 0) uncleared().init(2);
     Format::write_constants(memory + EXTRA_AT);
   }

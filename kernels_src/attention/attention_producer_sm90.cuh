@@ -18,13 +18,14 @@ template <class Format> struct Producer {
 
   // A head's last rows come first, since causal attention takes the longest on those.
   __device__ WorkTile describe(u32 index) const {
-    const u32 sequence = index / p.query_tiles(), head = sequence % p.heads;
-    const int first_row = ((sequence + 1) * p.query_tiles() - 1 - index) * QUERIES;
+    const u32 sequence = index / p.query_tiles, head = sequence % p.heads;
+    const int rows = SLICE * p.groups;
+    const int first_row = ((sequence + 1) * p.query_tiles - 1 - index) * rows;
     WorkTile work{p.keys / KEYS, p.kv_tiles(), int(sequence / p.heads), int(head),
                   int(head / u32(p.heads / p.key_heads)), first_row};
     if (p.is_causal) {
       work.plain = min(work.plain, first_row / KEYS);
-      work.steps = min(work.steps, (min(first_row + QUERIES, p.queries) + KEYS - 1) / KEYS);
+      work.steps = min(work.steps, (min(first_row + rows, p.queries) + KEYS - 1) / KEYS);
     } else if (p.has_mask) {
       work.plain = __ldg(p.counts + 2 * mask_row(work));
       work.steps = work.plain + __ldg(p.counts + 2 * mask_row(work) + 1);
@@ -81,7 +82,6 @@ template <class Format> struct Producer {
   }
 
   __device__ void load_all(const jitkern::TensorMap& q, const TileScheduler& scheduler) {
-    using Layout = typename Shared<Format>::QueryLayout;
 #pragma unroll 1
     for (u32 index = blockIdx.x, round = 0;; ++round) {
       const bool is_done = index >= scheduler.work_tiles;
@@ -90,9 +90,12 @@ template <class Format> struct Producer {
       if (elect_one()) {
         const Barrier landed = shared.query_ring().full(round);
         shared.work(round) = work;
-        landed.arrive_expecting(is_done ? 0 : Layout::BYTES);
-        if (!is_done) {
-          load_box<Layout>(shared.queries(), q, landed, work.first_row, work.head, work.batch);
+        const int groups = is_done ? 0 : p.groups;
+        landed.arrive_expecting(groups * QueryLayout::BYTES);
+#pragma unroll 1
+        for (int group = 0; group < groups; ++group) {
+          load_box<QueryLayout>(shared.queries(group), q, landed, work.first_row + group * SLICE,
+                                work.head, work.batch);
         }
       }
       if (is_done) return;

@@ -8,7 +8,7 @@ struct Format {
   using Layout = Panels<DIM, KEYS>;
   static constexpr bool IS_IN_PLACE = true;
   static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES, EXTRA_BYTES = 0;
-  static constexpr int STAGES = DIM == 64 ? 4 : 3;
+  static constexpr int STAGES = DIM == 64 ? 4 : QUERIES > 128 ? 2 : 3;
 
   const Problem& p;
   const jitkern::TensorMap &k, &v;
@@ -21,6 +21,7 @@ struct Format {
     load_box<Layout>(to, v, landed, tile * KEYS, work.key_head, work.batch);
   }
 
+  __device__ void prefetch_maps() const { prefetch_map(k), prefetch_map(v); }
   __device__ static void write_constants(char*) {}
 
   struct Math;
@@ -28,15 +29,19 @@ struct Format {
 
 struct Format::Math : Math16bit<T, DIM, KEYS> {
   __device__ void load_queries(const Format&, const WorkTile&, const Shared<Format>& shared,
-                               float logit_scale, int) {
-    const int lane = fresh_lane(), row = threadIdx.x / 32 * 16 + lane % 16;
+                               float logit_scale, int group) {
+    scale = logit_scale;
+#ifdef QSMEM16
+    q_at = shared.queries(group);
+    return;
+#endif
+    const int lane = fresh_lane(), row = threadIdx.x / 32 % 4 * 16 + lane % 16;
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
-      const u32 panel = shared.queries() + step / 4 * Shared<Format>::QueryLayout::PANEL_BYTES;
+      const u32 panel = shared.queries(group) + step / 4 * QueryLayout::PANEL_BYTES;
       ldmatrix(q + 4 * step, panel + swizzled(row, step % 4 * 2 + lane / 16));
     }
     fence_operand(q);
-    scale = logit_scale;
   }
 
   __device__ void normalise(const Format&, const WorkTile&, const PerRow& inverse) {

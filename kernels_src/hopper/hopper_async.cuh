@@ -129,6 +129,10 @@ template <int Stages> struct Ring {
   }
 };
 
+__device__ inline void prefetch_map(const jitkern::TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Coordinates come innermost first. What lies outside the tensor reads as zero.
 __device__ inline void tma_load(u32 to, const jitkern::TensorMap& map, Barrier landed, int x0,
                                 int x1, int x2, int x3, int x4) {

@@ -28,13 +28,24 @@ template <class Element, int Dim, int Keys> struct Math16bit : Overlap<Element, 
 
   template <class KvTile> __device__ void start_next(const KvTile& previous, const KvTile& kv) {
     fence_operand(acc_o);
+#ifdef SERIAL
+    this->start_pv(previous.wait_values());
+    const u32 keys = kv.wait_keys();
+    this->finish_pv();
+    this->start_qk(keys);
+#else
     this->start_qk(kv.wait_keys());
     this->start_pv(previous.wait_values());
+#endif
   }
 
   // False if the KV tile has to be scored again.
   template <class KvTile> __device__ bool softmax_next(const KvTile&, const KvTile& kv, int group) {
+#ifdef SERIAL
+    wgmma_wait<0>();
+#else
     wgmma_wait<1>();
+#endif
     this->exponentiate(take_scores(kv));
     return this->finish_softmax(group);
   }

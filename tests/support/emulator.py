@@ -18,7 +18,7 @@ from tests.support.project import write
 
 # What each instruction does, in terms of its statement's operands. The first match counts.
 INSTRUCTIONS = {
-    r"^$|fence|setmaxnreg|cp\.async\.wait_all": "",
+    r"^$|fence|prefetch|setmaxnreg|cp\.async\.wait_all": "",
     r"%%laneid": "$0 = lane()",
     r"^mov\.b32 %0, 0": "$0 = 0",
     r"^bar\.sync": "meet(block->named[$0], $1)",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from jitkern._builtin import attention as kernels
+from jitkern._builtin.attention import SLICE
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import DIMS, ceil_div
 from jitkern.ops._attention.in_torch import attend_in_torch, log_sum_exp
@@ -19,6 +20,7 @@ from jitkern.ops._shared.tile_scheduler import planned_counter
 
 # With fewer, quantising costs more than 8 bits save.
 LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS = 2048, 2048
+_IDLE_GROUPS = 1  # a work tile takes as long as if it had so many more warpgroups
 
 
 class Call(NamedTuple):
@@ -93,16 +95,29 @@ def _arguments(plan: Plan, call: Call, is_8bit: bool) -> tuple[list[Tensor], dic
     }
 
 
+def _groups(sequences: int, queries: int, most: int, multiprocessors: int) -> int:
+    """The warpgroups that share a work tile. Fewer are slower, but may fill the last wave better."""
+
+    def time(groups: int) -> float:
+        waves = ceil_div(sequences * ceil_div(queries, groups * SLICE), multiprocessors)
+        return waves * (groups + _IDLE_GROUPS)
+
+    return min(range(most, 0, -1), key=time)
+
+
 def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     kernel = kernels.HOPPER_8BIT if is_8bit else kernels.HOPPER
     variant = kernel.variant(call.q.dtype, DIM=_dim(call))
     batch, heads, queries, _ = call.q.shape
-    work_tiles = batch * heads * ceil_div(queries, int(variant.constants["QUERIES"]))
     if is_8bit:
         _require_8_bits_to_pay(call)
     plan.require(variant)
     results, args = _arguments(plan, call, is_8bit)
     args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
+    most = int(variant.constants["QUERIES"]) // SLICE
+    args["groups"] = groups = _groups(batch * heads, queries, most, plan.multiprocessors)
+    args["query_tiles"] = ceil_div(queries, groups * SLICE)
+    work_tiles = batch * heads * args["query_tiles"]
     blocks = min(work_tiles, plan.multiprocessors)
     plan.launch(variant, blocks, counter=planned_counter(plan, work_tiles, blocks), **args)
     return results
