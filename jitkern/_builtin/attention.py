@@ -15,6 +15,8 @@ FOLDER = SOURCES / "attention"
 OP = "attention"
 KEYS = 128  # of a KV tile
 SLICE = 64  # the queries of one warpgroup
+# By DIM. Small heads leave registers for a third warpgroup, which hides more of the softmax.
+CONSUMERS = {64: 3, 128: 2}
 
 families[OP] = Family(traits=["DIM"])
 
@@ -77,7 +79,7 @@ def _rows(count: int) -> TensorMap:
 
 
 def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
-    return {"threads": 2 * values["QUERIES"] + 128, "shared_bytes": 227 << 10}
+    return {"threads": 128 * (CONSUMERS[values["DIM"]] + 1), "shared_bytes": 227 << 10}
 
 
 def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
@@ -94,7 +96,7 @@ def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:
             **keys,
         },
         dtypes=ATTENTION_DTYPES,
-        tiles=[{"QUERIES": 128, "KEYS": KEYS}],
+        tiles=[{"KEYS": KEYS}],
         constants={"DIM": DIMS},
         archs="sm_90",
         include_dirs=HOPPER_HEADERS,

@@ -23,7 +23,7 @@ template <class Format> struct KvTile {
   u32 position;
   int step;
   bool is_masked;
-  u32 keys = shared.keys(position), values = shared.values(position), extra = shared.extra();
+  u32 keys = shared.keys(position), values = shared.values(position);
 
   __device__ bool masked() const { return is_masked; }
   __device__ static int empty_sign(int) { return 0; }
@@ -151,15 +151,21 @@ template <class Format> struct Consumer {
       const int steps = __reduce_or_sync(ALL_LANES, work.steps);
       if (steps == WorkTile::NO_MORE) return;
       Math math;
-      math.load_queries(format, work, shared, scale, group);
+      math.load_queries(format, work, shared.queries(round, group), scale);
+#if WIDE
+      math.q_at = shared.extra() + group * 64 * DIM;
+#pragma unroll
+      for (int i = 0; i < DIM / 8; ++i) {
+        const u32 to = math.q_at + (threadIdx.x / 32 % 4 * 2 + i % 2) * 8 * DIM + i / 2 * 128 + fresh_lane() * 4;
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(math.q[i]) : "memory");
+      }
+      fence_async_proxy();
+      sync_group(group);
+#endif
       __syncwarp();
-#ifndef QSMEM16
-      shared.query_ring().release(round);
-#endif
+      if (Format::HOLDS_QUERIES) shared.query_ring().release(round);
       if (steps) attend(math, work, plain, steps);
-#ifdef QSMEM16
-      shared.query_ring().release(round);
-#endif
+      if (!Format::HOLDS_QUERIES) shared.query_ring().release(round);
       write(math, work);
     }
   }

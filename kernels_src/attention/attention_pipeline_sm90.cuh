@@ -11,7 +11,7 @@ namespace attention {
 
 using namespace hopper;
 
-constexpr int SLICE = 64, CONSUMERS = QUERIES / SLICE;
+constexpr int SLICE = 64, CONSUMERS = JITKERN_THREADS / GROUP_THREADS - 1;
 using QueryLayout = Panels<DIM, SLICE>;
 constexpr int BIAS_BYTES = KEYS * sizeof(float);
 
@@ -36,20 +36,26 @@ struct alignas(16) WorkTile {
 
 template <class Format> struct Shared {
   using Stages = Ring<Format::STAGES>;
+  // Queries that stay here while they are used need a second buffer, for the next work tile's.
+  static constexpr int QUERY_STAGES = Format::HOLDS_QUERIES ? 1 : 2;
+  using QueryRing = Ring<QUERY_STAGES>;
 
-  static constexpr int VALUES_AT = CONSUMERS * QueryLayout::BYTES;
+  static constexpr int VALUES_AT = QUERY_STAGES * CONSUMERS * QueryLayout::BYTES;
   static constexpr int KEYS_AT = VALUES_AT + Format::STAGES * Format::VALUE_BYTES;
   static constexpr int BIASES_AT = KEYS_AT + Format::STAGES * Format::KEY_BYTES;
   static constexpr int EXTRA_AT = BIASES_AT + Format::STAGES * BIAS_BYTES;
   static constexpr int WORK_AT = EXTRA_AT + Format::EXTRA_BYTES;
-  static constexpr int BARRIERS_AT = WORK_AT + 2 * sizeof(WorkTile);
-  static constexpr int LAST_AT = BARRIERS_AT + 2 * Stages::BARRIER_BYTES + Ring<1>::BARRIER_BYTES;
+  static constexpr int BARRIERS_AT = WORK_AT + 4 * sizeof(WorkTile);
+  static constexpr int LAST_AT = BARRIERS_AT + 2 * Stages::BARRIER_BYTES + QueryRing::BARRIER_BYTES;
   static_assert(LAST_AT + 8 <= JITKERN_SHARED_BYTES);
 
   char* memory;
   u32 base = __cvta_generic_to_shared(memory);
 
-  __device__ u32 queries(int group) const { return base + group * QueryLayout::BYTES; }
+  __device__ u32 queries(u32 round, int group) const {
+    return base + (QueryRing::stage(round) * CONSUMERS + group) * QueryLayout::BYTES;
+  }
+
   __device__ u32 extra() const { return base + EXTRA_AT; }
   __device__ u32 keys(u32 position) const { return at(KEYS_AT, Format::KEY_BYTES, position); }
   __device__ u32 values(u32 position) const { return at(VALUES_AT, Format::VALUE_BYTES, position); }
@@ -59,14 +65,14 @@ template <class Format> struct Shared {
     return base + first + Stages::stage(position) * bytes;
   }
 
-  // The queries' one buffer keeps the producer within a work tile of the consumers.
+  // The queries' ring keeps the producer within two work tiles of the consumers.
   __device__ WorkTile& work(u32 round) const {
-    return reinterpret_cast<WorkTile*>(memory + WORK_AT)[round % 2];
+    return reinterpret_cast<WorkTile*>(memory + WORK_AT)[round % 4];
   }
 
   __device__ Stages key_ring() const { return {base + BARRIERS_AT}; }
   __device__ Stages value_ring() const { return {key_ring().barriers + Stages::BARRIER_BYTES}; }
-  __device__ Ring<1> query_ring() const { return {value_ring().barriers + Stages::BARRIER_BYTES}; }
+  __device__ QueryRing query_ring() const { return {value_ring().barriers + Stages::BARRIER_BYTES}; }
   __device__ Barrier uncleared() const { return {base + LAST_AT}; }  // for keys and values
 
   __device__ void init(int groups) const {
@@ -74,7 +80,7 @@ template <class Format> struct Shared {
     value_ring().init(1, 4 * groups);
     query_ring().init(1, 4 * groups);
     if (threadIdx.x == 0) uncleared().init(2);
-    Format::write_constants(memory + EXTRA_AT);
+    Format::write_constants(memory + VALUES_AT);
   }
 };
 

@@ -74,7 +74,7 @@ template <class Format> struct Producer {
     shared.value_ring().wait_empty(position);
     if (elect_one()) {
       const Barrier landed = clears ? shared.uncleared() : shared.value_ring().full(position);
-      landed.arrive_expecting(Format::VALUE_BYTES);
+      landed.arrive_expecting(Format::VALUES_LOADED);
       format.load_values(shared.values(position), landed, work, tile);
     }
     if (clears) clear_masked();
@@ -94,8 +94,8 @@ template <class Format> struct Producer {
         landed.arrive_expecting(groups * QueryLayout::BYTES);
 #pragma unroll 1
         for (int group = 0; group < groups; ++group) {
-          load_box<QueryLayout>(shared.queries(group), q, landed, work.first_row + group * SLICE,
-                                work.head, work.batch);
+          load_box<QueryLayout>(shared.queries(round, group), q, landed,
+                                work.first_row + group * SLICE, work.head, work.batch);
         }
       }
       if (is_done) return;

@@ -6,9 +6,9 @@ namespace attention {
 
 struct Format {
   using Layout = Panels<DIM, KEYS>;
-  static constexpr bool IS_IN_PLACE = true;
+  static constexpr bool IS_IN_PLACE = true, HOLDS_QUERIES = CONSUMERS == 2;
   static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES, EXTRA_BYTES = 0;
-  static constexpr int STAGES = DIM == 64 ? 4 : QUERIES > 128 ? 2 : 3;
+  static constexpr int STAGES = DIM == 64 ? 4 : 3, VALUES_LOADED = VALUE_BYTES;
 
   const Problem& p;
   const jitkern::TensorMap &k, &v;
@@ -27,18 +27,14 @@ struct Format {
   struct Math;
 };
 
-struct Format::Math : Math16bit<T, DIM, KEYS> {
-  __device__ void load_queries(const Format&, const WorkTile&, const Shared<Format>& shared,
-                               float logit_scale, int group) {
-    scale = logit_scale;
-#ifdef QSMEM16
-    q_at = shared.queries(group);
-    return;
-#endif
+struct Format::Math : Math16bit<T, DIM, KEYS, HOLDS_QUERIES> {
+  __device__ void load_queries(const Format&, const WorkTile&, u32 rows, float logit_scale) {
+    queries = rows, scale = logit_scale;
+    if (!HOLDS_QUERIES) return;
     const int lane = fresh_lane(), row = threadIdx.x / 32 % 4 * 16 + lane % 16;
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
-      const u32 panel = shared.queries(group) + step / 4 * QueryLayout::PANEL_BYTES;
+      const u32 panel = rows + step / 4 * QueryLayout::PANEL_BYTES;
       ldmatrix(q + 4 * step, panel + swizzled(row, step % 4 * 2 + lane / 16));
     }
     fence_operand(q);

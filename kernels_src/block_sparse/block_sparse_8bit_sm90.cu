@@ -6,12 +6,14 @@ namespace block_sparse {
 
 struct Format {
   static constexpr Cut CUT = Cut::FROM_FIRST_ROW;
-  static constexpr int VALUE_BYTES = KEYS * DIM, KEY_BYTES = VALUE_BYTES + KEYS * sizeof(float);
-  static constexpr int KEY_BUFFERS = 7, VALUE_BUFFERS = DIM == 64 ? 7 : 6;
-  static constexpr int EXTRA_BYTES = CONSTANT_BYTES;
+  using Slot = ValueSlot<DIM>;
+  static constexpr int KEY_BYTES = KEYS * (DIM + sizeof(float)), VALUE_BYTES = SLOTS * Slot::BYTES;
+  static constexpr int KEY_BUFFERS = 7, VALUE_BUFFERS = DIM == 64 ? 7 : 6, EXTRA_BYTES = 0;
+  static constexpr int KEYS_LOADED = KEY_BYTES, VALUES_LOADED = KEYS * DIM;
 
   const Problem& p;
-  const void *k, *v;
+  const signed char* k;
+  const __nv_fp8_e4m3* v;
   const float *key_scales, *statistics;
 
   __device__ u64 sequence(int batch, int head) const { return u32(batch * p.key_heads + head); }
@@ -21,22 +23,26 @@ struct Format {
   }
 
   // A slot with nothing to hold takes a block's first, which is always written.
-  __device__ void load(const Copy& copy, u32 offset, const void* rows, int row_bytes) const {
-    const u64 row = sequence(copy.batch, copy.head) * u32(p.key_blocks * p.block_size) +
-                    u32(copy.piece.block * p.block_size + max(copy.piece.row, 0));
-    tma_load_bytes(copy.buffer + offset + copy.slot * SHORT * row_bytes,
-                   static_cast<const char*>(rows) + row * row_bytes, copy.rows * row_bytes,
-                   copy.landed);
+  __device__ u64 first_row(const Copy& copy) const {
+    return sequence(copy.batch, copy.head) * u32(p.key_blocks * p.block_size) +
+           u32(copy.piece.block * p.block_size + max(copy.piece.row, 0));
   }
 
   __device__ void load_keys(const Copy& copy) const {
-    load(copy, 0, k, DIM);
-    load(copy, VALUE_BYTES, key_scales, sizeof(float));
+    const u32 place = copy.slot * SHORT, scales = copy.buffer + KEYS * DIM;
+    const u64 row = first_row(copy);
+    tma_load_bytes(copy.buffer + place * DIM, k + row * DIM, copy.rows * DIM, copy.landed);
+    tma_load_bytes(scales + 4 * place, key_scales + row, 4 * copy.rows, copy.landed);
   }
 
-  __device__ void load_values(const Copy& copy) const { load(copy, 0, v, DIM); }
+  __device__ void load_values(const Copy& copy) const {
+    Slot::load(copy.buffer + copy.slot * Slot::BYTES, v + first_row(copy) * DIM, copy.rows,
+               copy.landed);
+  }
 
-  __device__ static void write_constants(char* constants) { hopper::write_constants(constants); }
+  __device__ static void write_constants(char* memory) {
+    Slot::write_quarters(memory + KEY_BUFFERS * KEY_BYTES, VALUE_BUFFERS * SLOTS);
+  }
 
   struct Math;
 };

@@ -30,6 +30,7 @@ struct Format {
   // follow.
   static constexpr int STATS_BYTES = FOR_KEYS ? 4 * KEYS : 0, ALL_STATS_BYTES = 16 * STATS_BYTES;
   static constexpr int OWN_BYTES = OWN_IN_SHARED ? 2 * Layout::BYTES : 0;
+  static constexpr int KEYS_LOADED = KEY_BYTES + STATS_BYTES, VALUES_LOADED = KEYS_LOADED;
   static constexpr int EXTRA_BYTES = ALL_STATS_BYTES + CONSUMERS * OWN_BYTES;
 
   const Problem& p;

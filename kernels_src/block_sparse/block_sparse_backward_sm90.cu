@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_backward(
       consumer.run_work(turn);
     }
   };
-  specialise_warps<CONSUMER_REGISTERS, Format::STATS_BYTES>(memory, p, format, consume);
+  specialise_warps<CONSUMER_REGISTERS>(memory, p, format, consume);
 }
 
 }  // namespace block_sparse

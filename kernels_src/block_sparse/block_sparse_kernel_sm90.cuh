@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
     int batch_size, int* counters, int* semaphores, float* partials, int band,
     FORMAT_PARAMETERS) {
   extern __shared__ __align__(1024) char memory[];
-  Format::write_constants(memory + Rings<Format>::EXTRA_AT);
+  Format::write_constants(memory);
   const Problem p{batch_size, heads, key_heads, query_rows / SLICE, key_blocks, block_size,
                   sizes, 0, reinterpret_cast<const u32*>(chosen), order, split_votes, pace_votes,
                   choices_batch, choices_head, has_order != 0, band,

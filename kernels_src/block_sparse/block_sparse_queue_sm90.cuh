@@ -65,7 +65,7 @@ struct Queue {
 };
 
 template <int Count, int Bytes> struct Buffers {
-  static constexpr int COUNT = Count, BYTES = Bytes;
+  static constexpr int COUNT = Count;
   static_assert(CONSUMERS < Count && Count < Queue::DEPTH / 2);
   u32 base;
 
@@ -104,9 +104,10 @@ struct Copy {
   }
 };
 
-// `load` may copy `MoreBytes` for each KV tile beside those that fill its buffer.
-template <int MoreBytes, class Ring, class Load>
-__device__ inline void load_kv_tiles(Queue queue, Ring ring, int landed, int used, Load load) {
+// `load` copies so many `bytes` for each KV tile.
+template <class Ring, class Load>
+__device__ inline void load_kv_tiles(Queue queue, Ring ring, int bytes, int landed, int used,
+                                     Load load) {
   for (u32 position = 0, index = 0;; ++position, index = index + 1 < Ring::COUNT ? index + 1 : 0) {
     queue.wait(position, Step::SCHEDULED);
     const Step& step = queue[position];
@@ -115,7 +116,7 @@ __device__ inline void load_kv_tiles(Queue queue, Ring ring, int landed, int use
     if (position >= Ring::COUNT) queue.wait(position - Ring::COUNT, used);
     const u32 buffer = ring[index];
     const Barrier barrier = queue.barrier(position, landed);
-    barrier.arrive_expecting(Ring::BYTES + MoreBytes);
+    barrier.arrive_expecting(bytes);
 #pragma unroll
     for (int slot = 0; slot < SLOTS; slot += TALL / SHORT) {
       if (slot < tall_slots) {

@@ -12,7 +12,7 @@ namespace block_sparse {
 struct KvTile {
   Queue queue;
   Turn turn;
-  u32 keys, values, extra;
+  u32 keys, values;
 
   __device__ const Step& step() const { return queue[turn.position()]; }
   __device__ bool masked() const { return turn.is(Turn::MASKED); }
@@ -74,12 +74,12 @@ template <class Format> struct QueueReader {
 
   __device__ KvTile kv(Turn turn) const {
     const u32 keys = rings.keys[turn.key_buffer()], values = rings.values[turn.value_buffer()];
-    return {queue, turn, keys, values, rings.extra()};
+    return {queue, turn, keys, values};
   }
 };
 
 // `consume` takes a `QueueReader`. The consumers get the registers that the other warps give up.
-template <int ConsumerRegisters, int MoreBytes = 0, class Format, class Consume>
+template <int ConsumerRegisters, class Format, class Consume>
 __device__ inline void specialise_warps(char* memory, const Problem& p, const Format& format,
                                         Consume consume) {
   const Rings<Format> rings{{u32(__cvta_generic_to_shared(memory))}};
@@ -95,11 +95,11 @@ __device__ inline void specialise_warps(char* memory, const Problem& p, const Fo
     if (warp % 4 == 0) {
       SchedulerWarp<Format>(p, queue).schedule_all();
     } else if (warp % 4 == 1 && elect_one()) {
-      load_kv_tiles<MoreBytes>(queue, rings.keys, Step::KEYS_LANDED, Step::KEYS_USED,
-                               [&](const Copy& copy) { format.load_keys(copy); });
+      load_kv_tiles(queue, rings.keys, Format::KEYS_LOADED, Step::KEYS_LANDED, Step::KEYS_USED,
+                    [&](const Copy& copy) { format.load_keys(copy); });
     } else if (warp % 4 == 2 && elect_one()) {
-      load_kv_tiles<MoreBytes>(queue, rings.values, Step::VALUES_LANDED, Step::VALUES_USED,
-                               [&](const Copy& copy) { format.load_values(copy); });
+      load_kv_tiles(queue, rings.values, Format::VALUES_LOADED, Step::VALUES_LANDED,
+                    Step::VALUES_USED, [&](const Copy& copy) { format.load_values(copy); });
     }
   } else {
     grow_registers<ConsumerRegisters>();

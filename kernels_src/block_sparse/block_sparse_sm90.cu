@@ -10,7 +10,7 @@ struct Format {
   using Layout = Panels<DIM, KEYS>;
   static constexpr int KEY_BYTES = Layout::BYTES, VALUE_BYTES = Layout::BYTES;
   static constexpr int KEY_BUFFERS = DIM == 64 ? 7 : 4, VALUE_BUFFERS = DIM == 64 ? 7 : 3;
-  static constexpr int EXTRA_BYTES = 0;
+  static constexpr int KEYS_LOADED = KEY_BYTES, VALUES_LOADED = VALUE_BYTES, EXTRA_BYTES = 0;
 
   const Problem& p;
   const jitkern::TensorMap &k_tall, &k_short, &v_tall, &v_short;

@@ -5,13 +5,27 @@
 // to -inf, or scales them and adds a bias, and leaves in `scale` what is still to apply to each row.
 #pragma once
 
+#include "hopper_attention.cuh"
 #include "hopper_overlap.cuh"
 
 namespace hopper {
 
-template <class Element, int Dim, int Keys> struct Math16bit : Overlap<Element, Dim, Keys> {
+// Unless it `HoldsQueries` in registers, they stay in shared memory at `queries`.
+template <class Element, int Dim, int Keys, bool HoldsQueries = true>
+struct Math16bit : Overlap<Element, Dim, Keys> {
   using Base = Overlap<Element, Dim, Keys>;
   using Base::acc_o, Base::scores;
+
+  u32 queries;
+
+  __device__ void start_qk(u32 keys) {
+    if constexpr (HoldsQueries) {
+      Base::start_qk(keys);
+    } else {
+      forget(scores);
+      Attention<Element, Dim, Keys>::start_qk(scores, Descriptor::at(queries), Descriptor::at(keys));
+    }
+  }
 
   template <class KvTile> __device__ float take_scores(const KvTile& kv) {
     float scale[2] = {this->scale, this->scale};
@@ -21,31 +35,20 @@ template <class Element, int Dim, int Keys> struct Math16bit : Overlap<Element, 
   }
 
   template <class KvTile> __device__ void softmax_first(const KvTile& kv) {
-    this->start_qk(kv.wait_keys());
+    start_qk(kv.wait_keys());
     wgmma_wait();
     this->softmax_exact(take_scores(kv));
   }
 
   template <class KvTile> __device__ void start_next(const KvTile& previous, const KvTile& kv) {
     fence_operand(acc_o);
-#ifdef SERIAL
+    start_qk(kv.wait_keys());
     this->start_pv(previous.wait_values());
-    const u32 keys = kv.wait_keys();
-    this->finish_pv();
-    this->start_qk(keys);
-#else
-    this->start_qk(kv.wait_keys());
-    this->start_pv(previous.wait_values());
-#endif
   }
 
   // False if the KV tile has to be scored again.
   template <class KvTile> __device__ bool softmax_next(const KvTile&, const KvTile& kv, int group) {
-#ifdef SERIAL
-    wgmma_wait<0>();
-#else
     wgmma_wait<1>();
-#endif
     this->exponentiate(take_scores(kv));
     return this->finish_softmax(group);
   }

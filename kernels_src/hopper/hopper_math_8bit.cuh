@@ -4,8 +4,8 @@
 // weight cannot flush the rest of the row to zero. The tensor cores add E4M3 products with few
 // bits, so each KV tile's product starts from zero, 64 channels at a time, and joins an fp32 sum.
 //
-// A KV tile's keys are followed by their scales. Its `extra` is what `write_constants` wrote, and
-// its `empty_sign` is negative for a slot of 16 keys that holds none.
+// A KV tile's keys are followed by their scales. Its `empty_sign` is negative for a slot of 16 keys
+// that holds none.
 #pragma once
 
 #include "hopper_wgmma.cuh"
@@ -14,106 +14,92 @@
 #ifndef SCHED
 #define SCHED 1
 #endif
-#ifndef BIAS
-#define BIAS 0
-#endif
-#ifndef QSMEM
-#define QSMEM 0
-#endif
-#ifndef DEFER
-#define DEFER 0
-#endif
 #ifndef WIDE
 #define WIDE 0
 #endif
 
 namespace hopper {
 
-constexpr int CONSTANT_BYTES = 256;
+// In shared memory, each slot of 16 values has eight more channels, which always hold a quarter. So
+// the product with them also sums the weights as they were rounded, a quarter in each lane of a row.
+template <int Dim> struct ValueSlot {
+  static constexpr int KEYS = 16, LOADED_BYTES = KEYS * Dim, BYTES = KEYS * (Dim + 8);
 
-__device__ inline void write_constants(char* constants) {
-  constexpr char E4M3_QUARTER = 0x28;
-  if (threadIdx.x < CONSTANT_BYTES) constants[threadIdx.x] = threadIdx.x < 128 ? E4M3_QUARTER : -1;
-}
+  __device__ static void load(u32 to, const void* from, int keys, Barrier landed) {
+    for (int slot = 0; slot < keys / KEYS; ++slot) {
+      const char* const values = static_cast<const char*>(from) + slot * LOADED_BYTES;
+      tma_load_bytes(to + slot * BYTES, values, LOADED_BYTES, landed);
+    }
+  }
 
-template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
+  __device__ static void write_quarters(char* slots, int count) {
+    constexpr u32 QUARTERS = 0x28282828;
+    for (int i = threadIdx.x; i < 8 * count; i += JITKERN_THREADS) {
+      uint4* const extra = reinterpret_cast<uint4*>(slots + i / 8 * BYTES + LOADED_BYTES);
+      extra[i % 8] = {QUARTERS, QUARTERS, QUARTERS, QUARTERS};
+    }
+  }
+};
+
+// Unless it `Overlaps` its softmax with its own products, a warpgroup needs fewer registers, and so
+// more of them can fill each other's gaps.
+template <int Dim, int Keys, bool Overlaps = true> struct Math8bit : Softmax<Dim> {
   using Base = Softmax<Dim>;
   using Base::acc_o, Base::row_max, Base::row_sum, Base::row_of;
   using PerRow = typename Base::PerRow;
+  using Slot = ValueSlot<Dim>;
 
   static constexpr float TOP_WEIGHT_LOG = 8;  // E4M3 reaches 448
   static constexpr int COLUMNS = WIDE ? Dim : 64;
-  static constexpr int PV_GEMMS = Dim / COLUMNS, SLOT = 16, RUN = 64, SCALES_AT = Keys * Dim;
-  static constexpr int DOT_BIAS = BIAS ? 32 * 255 * 255 : 0;
+  static constexpr int LAST_PV = Dim / COLUMNS - 1, RUN = 64, SCALES_AT = Keys * Dim;
 
   u32 q[Dim / 8], dots[Keys / 2], weights[Keys / 8], q_at;
-  float tile_o[COLUMNS / 2] = {}, tile_sum[4] = {};
+  float tile_o[COLUMNS / 2 + 4];
   PerRow scale, centre_logit;
   PerRow weight_scale = {};  // of one unit of `weights`, against the row max
-  PerRow late_scale = {};
 
-  template <class KvTile> __device__ void start_qk(const KvTile& kv) {
-    const auto k = CoreDescriptor<128, 8 * Dim>::at(kv.wait_keys());
+  __device__ void start_qk(u32 keys) {
+    const auto k = CoreDescriptor<128, 8 * Dim>::at(keys);
     const auto a = CoreDescriptor<128, 8 * Dim>::at(q_at);
-    const u64 ones = CoreDescriptor<0, 0>::at(kv.extra + 128).bits(0, 0);
     forget(dots);
     wgmma_fence();
-#if BIAS
-    wgmma_uint8(dots, ones, ones);
-#endif
-    if (QSMEM) wgmma_int8<BIAS>(dots, a.bits(0, 0), k.bits(0, 0));
-    else wgmma_int8<BIAS>(dots, q, k.bits(0, 0));
+    if (WIDE) wgmma_int8<false>(dots, a.bits(0, 0), k.bits(0, 0));
+    else wgmma_int8<false>(dots, q, k.bits(0, 0));
 #pragma unroll
     for (int step = 1; step < Dim / 32; ++step) {
-      if (QSMEM) wgmma_int8<true>(dots, a.bits(2 * step, 0), k.bits(2 * step, 0));
+      if (WIDE) wgmma_int8<true>(dots, a.bits(2 * step, 0), k.bits(2 * step, 0));
       else wgmma_int8<true>(dots, q + 4 * step, k.bits(2 * step, 0));
     }
     wgmma_commit();
   }
 
-  // The last product also sums the weights as they were rounded, a quarter in each lane of a row.
-  template <class KvTile> __device__ void start_pv(const KvTile& kv, int index) {
-    const auto v = CoreDescriptor<SLOT * Dim, 128>::at(kv.values);
-    const auto quarters = CoreDescriptor<0, 0>::at(kv.extra);
+  template <int Index> __device__ void start_pv(u32 values) {
+    constexpr int N = Index == LAST_PV ? COLUMNS + 8 : COLUMNS;
+    const auto v = CoreDescriptor<Slot::BYTES, 128>::at(values);
     forget(tile_o);
-    forget(tile_sum);
     wgmma_fence();
-    wgmma_e4m3<false>(tile_o, weights, v.bits(0, 8 * index));
+    wgmma_e4m3<N, false>(tile_o, weights, v.bits(0, 8 * Index));
 #pragma unroll
     for (int step = 1; step < Keys / 32; ++step) {
-      wgmma_e4m3<true>(tile_o, weights + 4 * step, v.bits(2 * step, 8 * index));
+      wgmma_e4m3<N, true>(tile_o, weights + 4 * step, v.bits(2 * step, 8 * Index));
     }
-#ifndef NOSUM
-    if (index == PV_GEMMS - 1) {
-      wgmma_e4m3<false>(tile_sum, weights, quarters.bits(0, 0));
-#pragma unroll
-      for (int step = 1; step < Keys / 32; ++step) {
-        wgmma_e4m3<true>(tile_sum, weights + 4 * step, quarters.bits(0, 0));
-      }
-    }
-#endif
     wgmma_commit();
   }
 
   // Waits for all but `Pending` later commits.
-  template <int Pending> __device__ void finish_pv() {
+  template <int Index, int Pending = 0> __device__ void add_pv() {
     wgmma_wait<Pending>();
     fence_operand(tile_o);
-    fence_operand(tile_sum);
     fence_operand(weights);
-  }
-
-  __device__ void add_pv(int index, const PerRow& unit) {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; ++i) {
-      acc_o[32 * index + i] = fmaf(tile_o[i], unit[row_of(i)], acc_o[32 * index + i]);
-    }
-    if (index == PV_GEMMS - 1) {
-      row_sum[0] = fmaf(tile_sum[0], unit[0], row_sum[0]);
-      row_sum[1] = fmaf(tile_sum[2], unit[1], row_sum[1]);
+      acc_o[32 * Index + i] = fmaf(tile_o[i], weight_scale[row_of(i)], acc_o[32 * Index + i]);
     }
     fence_operand(acc_o);
-    fence_operand(row_sum);
+    if constexpr (Index == LAST_PV) {
+      row_sum[0] = fmaf(tile_o[COLUMNS / 2], weight_scale[0], row_sum[0]);
+      row_sum[1] = fmaf(tile_o[COLUMNS / 2 + 2], weight_scale[1], row_sum[1]);
+    }
   }
 
   // Two runs of keys, each with one scale. Their largest dots are found as integers, in threes.
@@ -128,7 +114,7 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
     static constexpr u32 LARGE_LOGIT_LOG = 14;
 
     const u32 (&dots)[Keys / 2];
-    PerRow slopes[2], offsets[2];  // from a run's dot to a byte
+    PerRow slopes[2], offset;  // from a run's dot to a byte
 
     template <class KvTile>
     __device__ WholeScores(const Math8bit& math, const KvTile& kv, PerRow& tile_max)
@@ -142,17 +128,12 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
         const float best = max_in_quad(fmaxf(top_dot(0, r) * units[0], top_dot(1, r) * units[1]));
         tile_max[r] = __fmul_rn(best, math.scale[r]);
         // A quotient to within an eighth, with none of a division's latency.
-        const u32 size = __float_as_uint(BIAS ? fmaxf(units[0], units[1]) : fabsf(best) + 1e-30f);
-        const float limit = __int_as_float((254 + (BIAS ? -2 : LARGE_LOGIT_LOG) << 23) - size);
+        const u32 size = __float_as_uint(fabsf(best) + 1e-30f);
+        const float limit = __int_as_float((254 + LARGE_LOGIT_LOG << 23) - size);
         const float scale = limit < math.scale[r] ? limit : math.scale[r];
         const float slope = 8 * BYTE_STEP * scale;
-        const float offset = fmaf(-best, slope, (8 * TOP_WEIGHT_LOG + BYTE_OF_ONE) * BYTE_STEP);
-#pragma unroll
-        for (int run = 0; run < 2; ++run) {
-          slopes[run][r] = slope * units[run];
-          offsets[run][r] = BIAS ? fmaf(slopes[run][r], -DOT_BIAS, offset) : offset;
-          if (BIAS) slopes[run][r] = slopes[run][r] * 0x1p100f * 0x1p49f;
-        }
+        slopes[0][r] = slope * units[0], slopes[1][r] = slope * units[1];
+        offset[r] = fmaf(-best, slope, (8 * TOP_WEIGHT_LOG + BYTE_OF_ONE) * BYTE_STEP);
       }
     }
 
@@ -161,19 +142,16 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
       int most = max(int(pairs[0]), int(pairs[1]));
 #pragma unroll
       for (int i = 4; i < 32; i += 4) most = __vimax3_s32(most, pairs[i], pairs[i + 1]);
-      return most - DOT_BIAS;
+      return most;
     }
 
     __device__ u32 two_weights(int first) const {
-      const auto line = [&](int i) {
-        const float dot = BIAS ? __int_as_float(dots[i]) : float(int(dots[i]));
-        return fmaf(dot, slopes[i / 32][row_of(i)], offsets[i / 32][row_of(i)]);
-      };
-      u32 pair;
-      asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(line(first + 1)), "f"(line(first)));
-      return pair;
+      const int r = row_of(first);
+      const auto line = [&](int i) { return fmaf(int(dots[i]), slopes[i / 32][r], offset[r]); };
+      return pack_counts(line(first), line(first + 1));
     }
-    __device__ static u32 join(u32 low, u32 high) { return __byte_perm(low, high, 0x6420); }
+
+    __device__ static u32 join(u32 low, u32 high) { return join_counts(low, high); }
   };
 
   // Any keys, with padding among them. Of a slot's 16 keys, a lane scores four neighbours.
@@ -185,14 +163,14 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
     __device__ MaskedScores(const Math8bit& math, const KvTile& kv, PerRow& tile_max)
         : scale{math.scale[0], math.scale[1]} {
 #pragma unroll
-      for (int slot = 0; slot < Keys / SLOT; ++slot) {
+      for (int slot = 0; slot < Keys / Slot::KEYS; ++slot) {
         const uint4 bits = load_shared(kv.keys + SCALES_AT + 64 * slot + fresh_lane() % 4 * 16);
         const u32 key_scales[4] = {bits.x, bits.y, bits.z, bits.w};
         const int empty = kv.empty_sign(slot);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int key_scale = key_scales[i / 4 * 2 + i % 2];
-          const float score = int(math.dots[8 * slot + i] - DOT_BIAS) * __int_as_float(key_scale);
+          const float score = int(math.dots[8 * slot + i]) * __int_as_float(key_scale);
           scores[8 * slot + i] = (key_scale | empty) < 0 ? minus_infinity() : score;
         }
       }
@@ -207,19 +185,17 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
     }
 
     __device__ u32 two_weights(int first) const {
+      const int r = row_of(first);
       const auto weight = [&](int i) {
-        return fast_exp2(fmaf(scores[i] - best[row_of(i)], scale[row_of(i)], TOP_WEIGHT_LOG));
+        return fast_exp2(fmaf(scores[i] - best[r], scale[r], TOP_WEIGHT_LOG));
       };
-      return pack_e4m3(weight(first), weight(first + 1), 0, 0);
+      return pack_e4m3(weight(first), weight(first + 1));
     }
+
     __device__ static u32 join(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
   };
 
-  // With `Adds`, a product of the KV tile before is under way.
-  template <class Scores, bool Adds, class KvTile>
-  __device__ void softmax(const KvTile& previous, const KvTile& kv) {
-    PerRow tile_max;
-    const Scores scores(*this, kv, tile_max);
+  __device__ void raise_row_max(const PerRow& tile_max) {
     const float excess = fmaxf(tile_max[0] - row_max[0], tile_max[1] - row_max[1]);
     if (__any_sync(ALL_LANES, excess > Base::RESCALE_THRESHOLD)) {
       PerRow rescale;
@@ -227,27 +203,25 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
       this->rescale_o(rescale);
       weight_scale[0] *= rescale[0], weight_scale[1] *= rescale[1];
     }
-    if constexpr (Adds && SCHED == 1) {
-      finish_pv<0>();
-      add_pv(PV_GEMMS - 1, weight_scale);
-    }
-    if constexpr (Adds && SCHED == 2 && PV_GEMMS == 2) {
-      finish_pv<0>();
-      add_pv(0, weight_scale);
-      start_pv(previous, 1);
+  }
+
+  // With `Adds`, the last product of the KV tile before is under way.
+  template <class Scores, bool Adds, class KvTile> __device__ void softmax(const KvTile& kv, u32 values = 0) {
+    PerRow tile_max;
+    fence_operand(dots);
+    const Scores scores(*this, kv, tile_max);
+    if constexpr (Adds && SCHED == 2 && LAST_PV) {
+      raise_row_max(tile_max);
+      add_pv<0>();
+      start_pv<1>(values);
     }
     u32 pairs[Keys / 4];
 #pragma unroll
     for (int i = 0; i < Keys / 4; ++i) pairs[i] = scores.two_weights(2 * i);
-    if constexpr (Adds && SCHED == 2) {
-      fence_operand(pairs);
-#ifdef VOTE
-      if (__any_sync(ALL_LANES, pairs[Keys / 4 - 1] == 0x12345678 + kv.extra)) __nanosleep(1);
-#endif
-      finish_pv<0>();
-      if (DEFER) late_scale[0] = weight_scale[0], late_scale[1] = weight_scale[1];
-      else add_pv(PV_GEMMS - 1, weight_scale);
-    }
+    fence_operand(pairs);
+    // Its vote also keeps ptxas from moving the wait in front of the weights.
+    raise_row_max(tile_max);
+    if constexpr (Adds) add_pv<LAST_PV>();
 #pragma unroll
     for (int i = 0; i < Keys / 8; ++i) {
       weights[i] = Scores::join(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2]);
@@ -260,50 +234,38 @@ template <int Dim, int Keys> struct Math8bit : Softmax<Dim> {
   }
 
   template <class KvTile> __device__ void softmax_first(const KvTile& kv) {
-    start_qk(kv);
-    wgmma_wait();
-    fence_operand(dots);
-    softmax<MaskedScores, false>(kv, kv);
+    start_qk(kv.wait_keys());
     kv.wait_values();
+    wgmma_wait();
+    softmax<MaskedScores, false>(kv);
   }
 
   template <class KvTile> __device__ void start_next(const KvTile& previous, const KvTile& kv) {
-    if constexpr (SCHED == 1) {
-      if constexpr (PV_GEMMS == 2) start_pv(previous, 0);
-      start_qk(kv);
-    } else if constexpr (SCHED == 2) {
-      start_qk(kv);
-      if (DEFER) fence_operand(tile_o), add_pv(PV_GEMMS - 1, late_scale);
-      start_pv(previous, 0);
-    } else {
+    if constexpr (!Overlaps) {
       gemm_last_pv(previous);
-      start_qk(kv);
+    } else if constexpr (LAST_PV && SCHED == 1) {
+      start_pv<0>(previous.values);
     }
+    start_qk(kv.wait_keys());
+    if constexpr (Overlaps && (!LAST_PV || SCHED == 2)) start_pv<0>(previous.values);
     kv.wait_values();  // here, the wait costs nothing
   }
 
-  template <class KvTile> __device__ bool softmax_next(const KvTile& previous, const KvTile& kv, int) {
-    if constexpr (SCHED == 1) {
-      if constexpr (PV_GEMMS == 2) {
-        finish_pv<1>();
-        add_pv(0, weight_scale);
-      }
-      start_pv(previous, PV_GEMMS - 1);
+  template <class KvTile>
+  __device__ bool softmax_next(const KvTile& previous, const KvTile& kv, int) {
+    if constexpr (Overlaps && LAST_PV && SCHED == 1) {
+      add_pv<0, 1>();
+      start_pv<1>(previous.values);
     }
-    wgmma_wait<SCHED != 3>();
-    fence_operand(dots);
-    kv.masked() ? softmax<MaskedScores, true>(previous, kv) : softmax<WholeScores, true>(previous, kv);
+    wgmma_wait<Overlaps>();
+    kv.masked() ? softmax<MaskedScores, Overlaps>(kv, previous.values) : softmax<WholeScores, Overlaps>(kv, previous.values);
     return true;
   }
 
   template <class KvTile> __device__ void gemm_last_pv(const KvTile& kv) {
-    if constexpr (DEFER) add_pv(PV_GEMMS - 1, late_scale);
-#pragma unroll
-    for (int index = 0; index < PV_GEMMS; ++index) {
-      start_pv(kv, index);
-      finish_pv<0>();
-      add_pv(index, weight_scale);
-    }
+    start_pv<0>(kv.values);
+    add_pv<0>();
+    if constexpr (LAST_PV) start_pv<1>(kv.values), add_pv<1>();
   }
 
   __device__ float logit_base(int row) const { return row_max[row] + centre_logit[row]; }

@@ -34,25 +34,9 @@ struct Overlap : Softmax<Dim> {
   u32 q[Dim / 4], weights[Keys / 4];
   float scores[Keys / 2], scale;
   PerRow tile_sum;
-  u32 q_at;
 
   __device__ void start_qk(u32 keys) {
     const auto k = SwizzledDescriptor<Layout::WIDTH>::at(keys);
-#ifdef QSMEM16
-    forget(scores);
-    wgmma_fence();
-    const auto a = Descriptor::at(q_at);
-    wgmma_ss<Element, false>(scores, a, k);
-#pragma unroll
-    for (int step = 1; step < Dim / 16; ++step) {
-      wgmma_ss<Element, true>(scores, a.plus(step / 4 * 8192 + step % 4 * 32), k.plus(step / 4 * Layout::PANEL_BYTES + step % 4 * 32));
-    }
-    wgmma_commit();
-    return;
-#endif
-#ifdef SERIAL
-    forget(scores);
-#endif
     wgmma_fence();
     wgmma_rs<Element, Keys, true, false>(scores, q, k);
 #pragma unroll
@@ -120,9 +104,7 @@ struct Overlap : Softmax<Dim> {
   __device__ bool finish_softmax(int group) {
     // The vote also keeps ptxas from moving the wait in front of the exponentials.
     const bool has_grown = any_row_passes(group, NARROW_SUM);
-#ifndef SERIAL
     finish_pv();
-#endif
     if (has_grown) {
       if (any_row_passes(group, WIDE_SUM)) return false;
       PerRow rescale;

@@ -8,14 +8,11 @@
 
 namespace hopper {
 
-// The first value goes to the lowest byte.
-__device__ inline u32 pack_e4m3(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-      : "=r"(bytes)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return bytes;
+// In the two low bytes.
+__device__ inline u32 pack_e4m3(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 // Describes swizzled rows of 128 or 64 bytes in shared memory. Where a product's columns run along
@@ -148,30 +145,23 @@ __device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBy
 // d = a b^T, or d += a b^T, over 32 bytes of each row. Lane l holds bytes 4(l % 4) to 4(l % 4) + 3
 // of each 16 of a: in a[0] and a[2] for row l / 4, and in a[1] and a[3] for 8 rows down.
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Add))
-template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[32], const u32* a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
-               "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1;" : BIND_32 : OPERANDS);
+#define E4M3(columns, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 " __VA_ARGS__)
+template <int Columns, bool Add> __device__ inline void wgmma_e4m3(float* d, const u32* a, u64 b) {
+  if constexpr (Columns == 64) {
+    E4M3(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1;" : BIND_32 : OPERANDS);
+  } else if constexpr (Columns == 136) {
+    E4M3(136, "{" SLOTS_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, %73, 1, 1;" : BIND_64, BIND_4(64) : OPERANDS);
+  } else {
+    static_assert(Columns == 72, "only 64 and 72 columns are written out");
+    E4M3(72, "{" SLOTS_32 ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, %41, 1, 1;"
+         : BIND_32, BIND_4(32) : OPERANDS);
+  }
 }
 
-template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[4], const u32* a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, %9, 1, 1;" : BIND_4(0) : OPERANDS);
-}
-
-template <bool Add> __device__ inline void wgmma_e4m3(float (&d)[64], const u32* a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-               "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;" : BIND_64 : OPERANDS);
-}
-
+#undef E4M3
 #undef BIND
 #define BIND(i) "+r"(d[i])
-#if BIAS
-__device__ inline void wgmma_uint8(u32 (&d)[64], u64 a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 "
-               "{" SLOTS_64 "}, %64, %65, 0;" : BIND_64 : "l"(a), "l"(b));
-}
-#endif
-
 template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], u64 a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
                "{" SLOTS_64 "}, %64, %65, %66;" : BIND_64 : "l"(a), "l"(b), "n"(int(Add)));

@@ -90,15 +90,20 @@ template <class Element> __device__ inline float2 unpack(u32 pair) {
   }
 }
 
-// Four counts of BYTE_STEP, fp16's least value, up to 255, with the first in the lowest byte. A
-// negative count gives 0.
+// Two counts of BYTE_STEP, fp16's least value, up to 255. A negative count gives 0.
 constexpr float BYTE_STEP = 0x1p-24f;
 
+__device__ inline u32 pack_counts(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Four such counts as bytes, with the first in the lowest.
+__device__ inline u32 join_counts(u32 low, u32 high) { return __byte_perm(low, high, 0x6420); }
+
 __device__ inline u32 pack_bytes(float a, float b, float c, float d) {
-  u32 low, high;
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(b), "f"(a));
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(d), "f"(c));
-  return __byte_perm(low, high, 0x6420);
+  return join_counts(pack_counts(a, b), pack_counts(c, d));
 }
 
 // Keeps the compiler from moving reads or writes of these registers across a product's ends.

@@ -114,7 +114,7 @@ def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     plan.require(variant)
     results, args = _arguments(plan, call, is_8bit)
     args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
-    most = int(variant.constants["QUERIES"]) // SLICE
+    most = kernels.CONSUMERS[_dim(call)]
     args["groups"] = groups = _groups(batch * heads, queries, most, plan.multiprocessors)
     args["query_tiles"] = ceil_div(queries, groups * SLICE)
     work_tiles = batch * heads * args["query_tiles"]
