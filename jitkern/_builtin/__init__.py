@@ -17,7 +17,7 @@ _NEIGHBORHOOD = neighborhood.OP, neighborhood_backward.OP
 # The ops whose kernels each public function may use, with or without gradients. The functions that
 # are left out are plain torch.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
-    "attention": (attention.OP,),
+    **dict.fromkeys(("attention", "enable_attention"), (attention.OP,)),
     **dict.fromkeys(("block_sparse_attn", "block_sparse_attn_from_indices"), _BLOCK_SPARSE),
     **dict.fromkeys(("block_sparse_attn_bshd", "joint_video_sparse_attn"), _BLOCK_SPARSE),
     **dict.fromkeys(("video_sparse_attn", "video_sparse_attn_3d"), _BLOCK_SPARSE),
@@ -33,6 +33,6 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "resolve_ltx2_vae_operators": (*ltx2.FUSIONS, "fna3d"),
     "enable_ltx2_attention": _NEIGHBORHOOD,
     "enable_ltx2_fusions": ltx2.FUSIONS,
-    "enable_sparse_attention": _BLOCK_SPARSE,
+    "enable_sparse_attention": (*_BLOCK_SPARSE, attention.OP),
     "enable_wan_fusions": (wan.OP,),
 }

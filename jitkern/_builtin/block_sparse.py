@@ -18,7 +18,8 @@ SURVEY_ROWS = 128
 STATISTICS = 5  # rows of them for each head, as block_quantise.py lists
 TOKEN_AXES = ("batch", "head", "token")
 
-families[OP] = Family(traits=["DIM"], revision=4)
+# The dense layers of the diffusers patch once ran on PyTorch.
+families[OP] = Family(traits=["DIM"], revision=4, once_unrecorded=[{"op": "attention"}])
 
 ON_HOPPER: dict[str, Any] = {
     "archs": "sm_90",

@@ -89,6 +89,8 @@ class Replay:
         return self._failures.get(row.get("module", ""), unknown)
 
     def _of_built_in(self, kernels: Sequence[Kernel], row: Row) -> list[Variant]:
+        if not any(self.arch in kernel.archs for kernel in kernels):
+            return []  # PyTorch does the op's work there
         family, (exact, cause) = families[kernels[0].op], _matches(kernels, row)
         trusted = "tile" in row and row.get("revision", 1) == family.revision
         if exact and trusted:
@@ -100,7 +102,9 @@ class Replay:
         if not exact and not any_agree:
             raise ValueError(cause or f"{row['op']} has no such kernel for {arch_name(self.arch)}")
         if "tile" in row and row.get("revision", 1) < family.revision:
-            wanted += (v for use in family.once_unrecorded for v in self.variants(dict(use)))
+            values = {k: v for k, v in row.get("values", {}).items() if k in family.traits}
+            uses = ({"dtype": row["dtype"], "values": values, **x} for x in family.once_unrecorded)
+            wanted += (variant for use in uses for variant in self.variants(use))
         return wanted
 
     def _of_users(self, kernels: Sequence[Kernel], row: Row) -> list[Variant]:

@@ -33,6 +33,8 @@ def with_backward(function):
 def test_a_function_launches_kernels_of_its_ops_and_of_no_other(monkeypatch, name):
     launched = set()
     pass_for_an_h100(monkeypatch)
+    if name == "attention":  # which has no kernel for every arch
+        monkeypatch.setattr(Variant, "try_load", lambda *_: True)
     monkeypatch.setattr(Variant, "launch", lambda variant, *_: launched.add(variant.kernel.op))
     monkeypatch.setattr(_self_check, "difference", lambda actual, expected: None)
     if name in ops.__all__:

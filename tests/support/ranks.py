@@ -10,7 +10,11 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from torch.distributed import _functional_collectives as collectives
 
-from jitkern.integrations.diffusers import enable_sparse_attention, enable_wan_fusions
+from jitkern.integrations.diffusers import (
+    enable_attention,
+    enable_sparse_attention,
+    enable_wan_fusions,
+)
 from tests.support import models, video_models
 from tests.support.ltx2_fixtures import pass_for_an_h100
 
@@ -57,6 +61,16 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
         < models.relative_error(alone, stock)
     )
     print(f"{name} agrees on rank {dist.get_rank()}", flush=True)
+
+for split, shape in [({"ulysses_degree": 2}, (1, 2)), ({"ring_degree": 2}, (2, 1))]:
+    case = video_models.wan(device)
+    stock, mesh = (
+        case.run(),
+        dist.init_device_mesh(device, shape, mesh_dim_names=("ring", "ulysses")),
+    )
+    enable_attention(case.model)
+    case.model.enable_parallelism(config=ContextParallelConfig(**split, mesh=mesh))
+    assert models.relative_error(case.run(), stock) < models.WAN_TOLERANCE, split
 dist.destroy_process_group()
 # gloo's threads live on, and abort the process if they free a tensor while Python shuts down.
 os._exit(0)

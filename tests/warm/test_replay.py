@@ -66,7 +66,8 @@ def assert_served(worker, _session_cache, tmp_path_factory):
         assert "miss" not in served, served["miss"]
         assert (served["misses"], served["fallbacks"], served["compiles"]) == (0, 0, 0)
         assert not (arch in FUSION_ARCHS and served["declined"])
-        assert served["launches"] or (arch != 90 and calls[0][0].startswith(("try_", "resolve")))
+        may_be_torchs = calls[0][0].startswith(("try_", "resolve", "attention"))
+        assert served["launches"] or (arch != 90 and may_be_torchs)
 
     return check
 
@@ -138,9 +139,20 @@ def test_one_grids_recording_serves_another(
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("recorded", [90, 100])
+def test_short_attention_records_what_any_length_mask_and_precision_needs(
+    worker, assert_served, _session_cache, tmp_path, recorded
+):
+    manifest = tmp_path / "kernels.json"
+    worker(recorded, [("attention", "bfloat16", 128)], cache_dir=_session_cache, record=manifest)
+    assert_served(manifest, 90, [("attention_in_8_bits", "bfloat16", 128)])
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", [90, 80])
 def test_the_first_releases_manifest_still_serves_its_program(assert_served, arch):
-    assert_served(RELEASED, arch, RELEASED_CALLS)
+    # The sparse patch's dense layers have come to call `attention`.
+    assert_served(RELEASED, arch, [*RELEASED_CALLS, ("attention", "bfloat16", 128)])
 
 
 def test_a_row_outlives_its_tile_and_its_file(assert_served, tmp_path):

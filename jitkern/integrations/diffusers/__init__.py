@@ -1,6 +1,7 @@
-"""diffusers' video models on jitkern's ops. See docs/diffusers.md."""
+"""diffusers' models on jitkern's ops. See docs/diffusers.md."""
 
 try:
+    from jitkern.integrations.diffusers._dense import enable_attention
     from jitkern.integrations.diffusers._ltx2 import enable_ltx2_attention, enable_ltx2_fusions
     from jitkern.integrations.diffusers._sparse import SparsePatch, enable_sparse_attention
     from jitkern.integrations.diffusers._wan_fusions import enable_wan_fusions
@@ -16,6 +17,7 @@ from jitkern.integrations.diffusers._patch import Patch, remove_patches
 __all__ = [
     "Patch",
     "SparsePatch",
+    "enable_attention",
     "enable_ltx2_attention",
     "enable_ltx2_fusions",
     "enable_sparse_attention",

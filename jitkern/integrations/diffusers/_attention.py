@@ -12,6 +12,7 @@ from torch import Tensor
 from jitkern import ops
 from jitkern.integrations.diffusers._checkpoints import GATE
 from jitkern.integrations.diffusers._custom_op import NO_CUDA_GRAPH, op_if_compiled
+from jitkern.integrations.diffusers._dense import BACKENDS, chosen_backend
 from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
 from jitkern.ops._block_sparse.tiles import Layout
@@ -141,10 +142,11 @@ def _with_setting(
     tensors: Sequence[Any], layout: Layout, setting: Setting, backend: str | None
 ) -> Tensor:
     (q, k, v, gate), (grid, tile, before, after) = tensors, layout
-    if setting != DENSE:
+    if setting.sparsity != 0:
         places: dict[str, Any] = {"grid": grid, "before": before, "after": after, "tile_size": tile}
         return ops.joint_video_sparse_attn(q, k, v, gate=gate, **places, **setting._asdict())
-    out = dispatch_attention_fn(q, k, v, backend=backend)
+    chosen = chosen_backend(backend) if setting == DENSE else BACKENDS[setting.precision]
+    out = dispatch_attention_fn(q, k, v, backend=chosen)
     # A checkpoint with gates was trained with the coarse term, however dense the rest.
     return out.contiguous() if gate is None else gated_coarse_term(q, k, v, gate, layout).add_(out)
 

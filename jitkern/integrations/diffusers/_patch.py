@@ -117,12 +117,12 @@ def with_fused_classes(model: nn.Module, fused: Mapping[type, type[nn.Module]]) 
     patch = Patch(model, "the fusions")
     for module in model.modules():
         if (stock := type(module)) in fused:
-            _set_class(module, fused[stock])
-            patch._on_removal(module, _set_class, module, stock)
+            set_class(module, fused[stock])
+            patch._on_removal(module, set_class, module, stock)
     return patch
 
 
-def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
     """diffusers' and accelerate's hooks keep the method that they wrap, even once removed."""
     previous, module.__class__ = type(module).forward, kind
     links = getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", ())

@@ -21,6 +21,8 @@ def attend_in_torch(
     has_lse: bool,
     is_bshd: bool,
 ) -> list[Tensor]:
+    if isinstance(mask, Tensor) and mask.dim() == 1:  # which only some of its kernels take
+        mask = mask[None]
     out = _sdpa(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
     out = (out.transpose(1, 2) if is_bshd else out).contiguous()
     return [out, log_sum_exp(q, k, mask, is_causal, scale)] if has_lse else [out]

@@ -53,6 +53,9 @@ def allocate(call: Call) -> list[Tensor]:
 
 
 def plan_attention(plan: Plan, call: Call) -> list[Tensor]:
+    # Another length or mask takes other kernels, and must not be a miss.
+    dtype = str(call.q.dtype).removeprefix("torch.")
+    plan.record({"op": kernels.OP, "dtype": dtype, "values": {"DIM": _dim(call)}})
     ranked: dict[str, Callable[[Plan, Call], list[Tensor]]] = {}
     if call.precision == "8bit":
         ranked["hopper_8bit"] = partial(_hopper, is_8bit=True)
@@ -96,7 +99,7 @@ def _arguments(plan: Plan, call: Call, is_8bit: bool) -> tuple[list[Tensor], dic
 
 
 def _groups(sequences: int, queries: int, most: int, multiprocessors: int) -> int:
-    """The warpgroups that share a work tile. Fewer are slower, but may fill the last wave better."""
+    """The warpgroups that share a work tile. Fewer are slower, but may fill more of the GPU."""
 
     def time(groups: int) -> float:
         waves = ceil_div(sequences * ceil_div(queries, groups * SLICE), multiprocessors)

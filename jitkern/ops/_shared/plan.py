@@ -7,7 +7,7 @@ for every call with the same dtypes, devices, shapes, strides, alignments and ot
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 
@@ -18,7 +18,7 @@ from jitkern._base.memo import Memo
 from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
 from jitkern._declare.tuning.autotuner import autotuners
-from jitkern._declare.variant import Variant
+from jitkern._declare.variant import Variant, record_declared
 from jitkern.ops._shared import implementations
 from jitkern.ops._shared.implementations import Declined
 
@@ -124,6 +124,11 @@ class Plan:
             self._loaded[specialised] = self._ask(lambda: specialised.try_load(ordinal))
         if not self._loaded[specialised]:
             raise Declined(implementations.why_not_loaded(specialised, self.arch))
+
+    def record(self, use: Mapping[str, Any]) -> None:
+        """Have a recording ask for all of an op's kernels that agree with a use (see `Family`)."""
+        if not self._explanation:
+            record_declared(use, self.arch)
 
     def choose(self, default: Variant, key: Hashable) -> Variant:
         """What autotuning chose in place of a portable variant, or that variant."""
