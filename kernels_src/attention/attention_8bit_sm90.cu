@@ -7,7 +7,8 @@ namespace attention {
 struct Format {
   using Slot = ValueSlot<DIM>;
   static constexpr bool IS_IN_PLACE = false, HOLDS_QUERIES = true;
-  static constexpr int SLOTS = KEYS / Slot::KEYS, STAGES = 4, EXTRA_BYTES = WIDE * 128 * DIM;
+  static constexpr int SLOTS = KEYS / Slot::KEYS, STAGES = 4;
+  static constexpr int EXTRA_BYTES = CONSUMERS * SLICE * DIM;  // for the queries in INT8
   static constexpr int KEY_BYTES = KEYS * (DIM + sizeof(float));
   static constexpr int VALUE_BYTES = SLOTS * Slot::BYTES, VALUES_LOADED = KEYS * DIM;
 
@@ -44,19 +45,21 @@ struct Format {
   struct Math;
 };
 
-struct Format::Math : Math8bit<DIM, KEYS, CONSUMERS == 2> {
-  __device__ void load_queries(const Format& format, const WorkTile& work, u32 rows,
+struct Format::Math : Math8bit<DIM, KEYS, CONSUMERS == 2 ? Schedule::WHOLE : Schedule::SERIAL> {
+  __device__ void load_queries(const Format& format, const WorkTile& work,
+                               const Shared<Format>& shared, u32 round, int group,
                                float logit_scale) {
     const int lane = fresh_lane() % 4;
     uint2 fours[DIM / 8];
 #pragma unroll
     for (int i = 0; i < DIM / 8; ++i) {
-      const u32 panel = rows + i / 8 * QueryLayout::PANEL_BYTES;
+      const u32 panel = shared.queries(round, group) + i / 8 * QueryLayout::PANEL_BYTES;
       const u32 chunk = swizzled(row_in_work(i % 2) % SLICE, i % 8 / 2 * 2 + lane / 2);
       const float2 bits = load_shared_pair(panel + chunk + lane % 2 * 8);
       fours[i] = {__float_as_uint(bits.x), __float_as_uint(bits.y)};
     }
     quantise_queries<T>(fours, format.statistics_of(work), logit_scale, q, scale, centre_logit);
+    if (IS_WHOLE) store_queries(shared.extra() + group * SLICE * DIM, group);
   }
 
   __device__ void normalise(const Format& format, const WorkTile& work, const PerRow& inverse) {

@@ -5,10 +5,6 @@
 #include "attention_pipeline_sm90.cuh"
 #include "warp_rows.cuh"
 
-#ifndef PINGPONG
-#define PINGPONG 0
-#endif
-
 namespace attention {
 
 // Each thread holds parts of two rows.
@@ -91,13 +87,7 @@ template <class Format> struct Consumer {
   template <bool Masked> __device__ bool run_ahead(Math& math, const WorkTile& work, int end) {
 #pragma unroll 1
     for (; step < end; ++position, ++step) {
-#if PINGPONG
-      if (p.groups > 1) asm volatile("bar.sync %0, 256;" ::"r"(8 + group) : "memory");
-#endif
       math.start_next(kv(work, 1), kv(work, 0, Masked));
-#if PINGPONG
-      if (p.groups > 1) asm volatile("bar.arrive %0, 256;" ::"r"(8 + (group + 1 == p.groups ? 0 : group + 1)) : "memory");
-#endif
       const bool fits = math.softmax_next(kv(work, 1), kv(work, 0, Masked), group);
       shared.value_ring().release(position - 1);
       if (!fits) return false;
@@ -139,9 +129,6 @@ template <class Format> struct Consumer {
   }
 
   __device__ void attend_all() {
-#if PINGPONG
-    if (group && group == p.groups - 1) asm volatile("bar.arrive 8, 256;" ::: "memory");
-#endif
 #pragma unroll 1
     for (u32 round = 0;; ++round) {
       shared.query_ring().wait_full(round);
@@ -151,17 +138,7 @@ template <class Format> struct Consumer {
       const int steps = __reduce_or_sync(ALL_LANES, work.steps);
       if (steps == WorkTile::NO_MORE) return;
       Math math;
-      math.load_queries(format, work, shared.queries(round, group), scale);
-#if WIDE
-      math.q_at = shared.extra() + group * 64 * DIM;
-#pragma unroll
-      for (int i = 0; i < DIM / 8; ++i) {
-        const u32 to = math.q_at + (threadIdx.x / 32 % 4 * 2 + i % 2) * 8 * DIM + i / 2 * 128 + fresh_lane() * 4;
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(math.q[i]) : "memory");
-      }
-      fence_async_proxy();
-      sync_group(group);
-#endif
+      math.load_queries(format, work, shared, round, group, scale);
       __syncwarp();
       if (Format::HOLDS_QUERIES) shared.query_ring().release(round);
       if (steps) attend(math, work, plain, steps);

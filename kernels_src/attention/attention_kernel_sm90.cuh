@@ -7,7 +7,7 @@
 
 namespace attention {
 
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : CONSUMERS == 3 ? 160 : 112;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
 
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) attention(

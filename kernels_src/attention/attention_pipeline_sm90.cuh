@@ -72,7 +72,7 @@ template <class Format> struct Shared {
 
   __device__ Stages key_ring() const { return {base + BARRIERS_AT}; }
   __device__ Stages value_ring() const { return {key_ring().barriers + Stages::BARRIER_BYTES}; }
-  __device__ QueryRing query_ring() const { return {value_ring().barriers + Stages::BARRIER_BYTES}; }
+  __device__ QueryRing query_ring() const { return {base + LAST_AT - QueryRing::BARRIER_BYTES}; }
   __device__ Barrier uncleared() const { return {base + LAST_AT}; }  // for keys and values
 
   __device__ void init(int groups) const {

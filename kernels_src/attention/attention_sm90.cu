@@ -28,13 +28,14 @@ struct Format {
 };
 
 struct Format::Math : Math16bit<T, DIM, KEYS, HOLDS_QUERIES> {
-  __device__ void load_queries(const Format&, const WorkTile&, u32 rows, float logit_scale) {
-    queries = rows, scale = logit_scale;
+  __device__ void load_queries(const Format&, const WorkTile&, const Shared<Format>& shared,
+                               u32 round, int group, float logit_scale) {
+    queries = shared.queries(round, group), scale = logit_scale;
     if (!HOLDS_QUERIES) return;
     const int lane = fresh_lane(), row = threadIdx.x / 32 % 4 * 16 + lane % 16;
 #pragma unroll
     for (int step = 0; step < DIM / 16; ++step) {
-      const u32 panel = rows + step / 4 * QueryLayout::PANEL_BYTES;
+      const u32 panel = queries + step / 4 * QueryLayout::PANEL_BYTES;
       ldmatrix(q + 4 * step, panel + swizzled(row, step % 4 * 2 + lane / 16));
     }
     fence_operand(q);

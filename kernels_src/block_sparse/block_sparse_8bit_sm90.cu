@@ -47,7 +47,7 @@ struct Format {
   struct Math;
 };
 
-struct Format::Math : Math8bit<DIM, KEYS> {
+struct Format::Math : Math8bit<DIM, KEYS, Schedule::HALVES> {
   __device__ void load_queries(const Format& format, const WorkTile& work, const T* rows,
                                i64 stride, const int (&tokens)[2], float logit_scale) {
     uint2 fours[DIM / 8];

@@ -2,7 +2,7 @@
 // Only the first KV tile is searched for its largest score.
 //
 // A `KvTile` has `wait_keys` and `wait_values`, which give their addresses. Its `mask` sets scores
-// to -inf, or scales them and adds a bias, and leaves in `scale` what is still to apply to each row.
+// to -inf, or scales them and adds a bias. `scale` is then what is still to apply to each row.
 #pragma once
 
 #include "hopper_attention.cuh"
@@ -23,7 +23,8 @@ struct Math16bit : Overlap<Element, Dim, Keys> {
       Base::start_qk(keys);
     } else {
       forget(scores);
-      Attention<Element, Dim, Keys>::start_qk(scores, Descriptor::at(queries), Descriptor::at(keys));
+      const auto at = [](u32 rows) { return Descriptor::at(rows); };
+      Attention<Element, Dim, Keys>::start_qk(scores, at(queries), at(keys));
     }
   }
 

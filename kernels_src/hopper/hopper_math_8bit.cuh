@@ -2,7 +2,7 @@
 //
 // A KV tile's weights go to E4M3 relative to the KV tile's own largest, so that a row's one great
 // weight cannot flush the rest of the row to zero. The tensor cores add E4M3 products with few
-// bits, so each KV tile's product starts from zero, 64 channels at a time, and joins an fp32 sum.
+// bits, so each KV tile's product starts from zero, and joins an fp32 sum.
 //
 // A KV tile's keys are followed by their scales. Its `empty_sign` is negative for a slot of 16 keys
 // that holds none.
@@ -11,17 +11,10 @@
 #include "hopper_wgmma.cuh"
 #include "warp_8bit.cuh"
 
-#ifndef SCHED
-#define SCHED 1
-#endif
-#ifndef WIDE
-#define WIDE 0
-#endif
-
 namespace hopper {
 
-// In shared memory, each slot of 16 values has eight more channels, which always hold a quarter. So
-// the product with them also sums the weights as they were rounded, a quarter in each lane of a row.
+// In shared memory, each slot of 16 values has eight more channels, which always hold a quarter.
+// So P V also sums the weights as they were rounded, a quarter in each lane of a row.
 template <int Dim> struct ValueSlot {
   static constexpr int KEYS = 16, LOADED_BYTES = KEYS * Dim, BYTES = KEYS * (Dim + 8);
 
@@ -41,34 +34,53 @@ template <int Dim> struct ValueSlot {
   }
 };
 
-// Unless it `Overlaps` its softmax with its own products, a warpgroup needs fewer registers, and so
-// more of them can fill each other's gaps.
-template <int Dim, int Keys, bool Overlaps = true> struct Math8bit : Softmax<Dim> {
+// How P V hides behind the next KV tile's softmax, from the most registers to the fewest.
+enum class Schedule {
+  WHOLE,   // in one product, for which the queries make room by staying in shared memory
+  HALVES,  // 64 channels at a time
+  SERIAL,  // not at all, so that a third warpgroup fits and fills the gaps
+};
+
+template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
   using Base = Softmax<Dim>;
   using Base::acc_o, Base::row_max, Base::row_sum, Base::row_of;
   using PerRow = typename Base::PerRow;
   using Slot = ValueSlot<Dim>;
+  using Rows = CoreDescriptor<128, 8 * Dim>;  // of queries or keys
 
   static constexpr float TOP_WEIGHT_LOG = 8;  // E4M3 reaches 448
-  static constexpr int COLUMNS = WIDE ? Dim : 64;
-  static constexpr int LAST_PV = Dim / COLUMNS - 1, RUN = 64, SCALES_AT = Keys * Dim;
+  static constexpr bool IS_WHOLE = SCHEDULE == Schedule::WHOLE;
+  static constexpr bool OVERLAPS = SCHEDULE != Schedule::SERIAL;
+  static constexpr int COLUMNS = IS_WHOLE ? Dim : 64, LAST_PV = Dim / COLUMNS - 1;
+  static constexpr int RUN = 64, SCALES_AT = Keys * Dim;
 
-  u32 q[Dim / 8], dots[Keys / 2], weights[Keys / 8], q_at;
+  u32 q[Dim / 8], dots[Keys / 2], weights[Keys / 8], queries;
   float tile_o[COLUMNS / 2 + 4];
   PerRow scale, centre_logit;
   PerRow weight_scale = {};  // of one unit of `weights`, against the row max
 
+  // For Schedule::WHOLE: moves `q` to the 64 * Dim bytes from `to` on.
+  __device__ void store_queries(u32 to, int group) {
+    queries = to;
+    const u32 own = to + threadIdx.x / 32 % 4 * 16 * Dim + fresh_lane() * 4;
+#pragma unroll
+    for (int i = 0; i < Dim / 8; ++i) store_shared(own + i % 2 * 8 * Dim + i / 2 * 128, q[i]);
+    fence_async_proxy();
+    sync_group(group);
+  }
+
+  __device__ auto query_fragment(int step) const {
+    if constexpr (IS_WHOLE) return Rows::at(queries).bits(2 * step, 0);
+    else return q + 4 * step;
+  }
+
   __device__ void start_qk(u32 keys) {
-    const auto k = CoreDescriptor<128, 8 * Dim>::at(keys);
-    const auto a = CoreDescriptor<128, 8 * Dim>::at(q_at);
     forget(dots);
     wgmma_fence();
-    if (WIDE) wgmma_int8<false>(dots, a.bits(0, 0), k.bits(0, 0));
-    else wgmma_int8<false>(dots, q, k.bits(0, 0));
+    wgmma_int8<false>(dots, query_fragment(0), Rows::at(keys).bits(0, 0));
 #pragma unroll
     for (int step = 1; step < Dim / 32; ++step) {
-      if (WIDE) wgmma_int8<true>(dots, a.bits(2 * step, 0), k.bits(2 * step, 0));
-      else wgmma_int8<true>(dots, q + 4 * step, k.bits(2 * step, 0));
+      wgmma_int8<true>(dots, query_fragment(step), Rows::at(keys).bits(2 * step, 0));
     }
     wgmma_commit();
   }
@@ -195,7 +207,16 @@ template <int Dim, int Keys, bool Overlaps = true> struct Math8bit : Softmax<Dim
     __device__ static u32 join(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
   };
 
-  __device__ void raise_row_max(const PerRow& tile_max) {
+  // With `Adds`, the last product of the KV tile before is under way.
+  template <class Scores, bool Adds, class KvTile> __device__ void softmax(const KvTile& kv) {
+    PerRow tile_max;
+    fence_operand(dots);
+    const Scores scores(*this, kv, tile_max);
+    u32 pairs[Keys / 4];
+#pragma unroll
+    for (int i = 0; i < Keys / 4; ++i) pairs[i] = scores.two_weights(2 * i);
+    fence_operand(pairs);
+    // The vote also keeps ptxas from moving the wait in front of the weights.
     const float excess = fmaxf(tile_max[0] - row_max[0], tile_max[1] - row_max[1]);
     if (__any_sync(ALL_LANES, excess > Base::RESCALE_THRESHOLD)) {
       PerRow rescale;
@@ -203,24 +224,6 @@ template <int Dim, int Keys, bool Overlaps = true> struct Math8bit : Softmax<Dim
       this->rescale_o(rescale);
       weight_scale[0] *= rescale[0], weight_scale[1] *= rescale[1];
     }
-  }
-
-  // With `Adds`, the last product of the KV tile before is under way.
-  template <class Scores, bool Adds, class KvTile> __device__ void softmax(const KvTile& kv, u32 values = 0) {
-    PerRow tile_max;
-    fence_operand(dots);
-    const Scores scores(*this, kv, tile_max);
-    if constexpr (Adds && SCHED == 2 && LAST_PV) {
-      raise_row_max(tile_max);
-      add_pv<0>();
-      start_pv<1>(values);
-    }
-    u32 pairs[Keys / 4];
-#pragma unroll
-    for (int i = 0; i < Keys / 4; ++i) pairs[i] = scores.two_weights(2 * i);
-    fence_operand(pairs);
-    // Its vote also keeps ptxas from moving the wait in front of the weights.
-    raise_row_max(tile_max);
     if constexpr (Adds) add_pv<LAST_PV>();
 #pragma unroll
     for (int i = 0; i < Keys / 8; ++i) {
@@ -241,24 +244,24 @@ template <int Dim, int Keys, bool Overlaps = true> struct Math8bit : Softmax<Dim
   }
 
   template <class KvTile> __device__ void start_next(const KvTile& previous, const KvTile& kv) {
-    if constexpr (!Overlaps) {
+    if constexpr (!OVERLAPS) {
       gemm_last_pv(previous);
-    } else if constexpr (LAST_PV && SCHED == 1) {
+    } else if constexpr (LAST_PV) {
       start_pv<0>(previous.values);
     }
     start_qk(kv.wait_keys());
-    if constexpr (Overlaps && (!LAST_PV || SCHED == 2)) start_pv<0>(previous.values);
+    if constexpr (OVERLAPS && !LAST_PV) start_pv<0>(previous.values);
     kv.wait_values();  // here, the wait costs nothing
   }
 
   template <class KvTile>
   __device__ bool softmax_next(const KvTile& previous, const KvTile& kv, int) {
-    if constexpr (Overlaps && LAST_PV && SCHED == 1) {
+    if constexpr (OVERLAPS && LAST_PV) {
       add_pv<0, 1>();
       start_pv<1>(previous.values);
     }
-    wgmma_wait<Overlaps>();
-    kv.masked() ? softmax<MaskedScores, Overlaps>(kv, previous.values) : softmax<WholeScores, Overlaps>(kv, previous.values);
+    wgmma_wait<OVERLAPS>();
+    kv.masked() ? softmax<MaskedScores, OVERLAPS>(kv) : softmax<WholeScores, OVERLAPS>(kv);
     return true;
   }
 

@@ -150,12 +150,13 @@ __device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBy
 template <int Columns, bool Add> __device__ inline void wgmma_e4m3(float* d, const u32* a, u64 b) {
   if constexpr (Columns == 64) {
     E4M3(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1;" : BIND_32 : OPERANDS);
-  } else if constexpr (Columns == 136) {
-    E4M3(136, "{" SLOTS_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, %73, 1, 1;" : BIND_64, BIND_4(64) : OPERANDS);
-  } else {
-    static_assert(Columns == 72, "only 64 and 72 columns are written out");
+  } else if constexpr (Columns == 72) {
     E4M3(72, "{" SLOTS_32 ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, %41, 1, 1;"
          : BIND_32, BIND_4(32) : OPERANDS);
+  } else {
+    static_assert(Columns == 136, "only 64, 72 and 136 columns are written out");
+    E4M3(136, "{" SLOTS_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, %73, 1, 1;"
+         : BIND_64, BIND_4(64) : OPERANDS);
   }
 }
 

@@ -52,6 +52,10 @@ __device__ inline float2 load_shared_pair(u32 from) {
   return v;
 }
 
+__device__ inline void store_shared(u32 to, u32 word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 __device__ inline void zero_16_bytes(u32 at) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(at), "r"(0) : "memory");
 }

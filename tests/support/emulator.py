@@ -36,6 +36,7 @@ INSTRUCTIONS = {
     r"cp\.async\.cg": "memcpy(shared_memory + $0, $1, 16)",
     r"ld\.shared\.v4": "memcpy(&$0, shared_memory + $4, 16)",
     r"ld\.shared\.v2": "memcpy(&$0, shared_memory + $2, 8)",
+    r"st\.shared\.b32": "memcpy(shared_memory + $0, &$1, 4)",
     r"st\.shared\.v4.*%1, %1, %1, %1": "memset(shared_memory + $0, $1, 16)",
     r"ldmatrix.*x4": "load_matrices($4, {&$0, &$1, &$2, &$3})",
     r"stmatrix.*x4": "store_matrices($0, {$1, $2, $3, $4})",

@@ -100,7 +100,8 @@ def lengths():
                 contenders = ours(*problem, **options)
                 check(contenders, *problem, **options)
                 contenders["torch"] = partial(sdpa, *problem, **options)
-                times = device_ms(contenders, 3, 2 if tokens > 8192 and kind != "text" else 9)
+                is_long = tokens > 8192 and kind != "text"
+                times = device_ms(contenders, 3, 2 if is_long else 9, is_short=not is_long)
                 leads = [times["torch"] / times[bits] for bits in PRECISIONS]
                 worst = min(worst, *leads)
                 cells.append(f"{leads[0]:7.2f}{leads[1]:5.2f}")

@@ -1,8 +1,11 @@
-"""The error of 16-bit and 8-bit attention on a vision transformer's activations and hard data."""
+"""The error of 16-bit and 8-bit attention: in a vision transformer's layers and outputs, and on
+hard data."""
 
 import argparse
+from functools import partial
 from unittest import mock
 
+import attention as dense
 import block_sparse_peers as peers
 import torch
 from matplotlib import cbook
@@ -10,12 +13,13 @@ from PIL import Image
 from timing import portable, print_machine
 
 from jitkern import ops
+from jitkern.ops._attention import launch
 
 BLOCK, PATCHES = 64, 64
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def ours(q, k, v, precision):
+def sparse(q, k, v, precision):
     sizes = torch.full([k.shape[2] // BLOCK], BLOCK, device="cuda")
     everything = torch.ones(q.shape[2] // BLOCK, len(sizes), dtype=torch.bool, device="cuda")
     return ops.block_sparse_attn(q, k, v, everything, sizes, precision=precision)[0]
@@ -33,8 +37,8 @@ def cudnn_fp8(q, k, v):
     return result["o_tensor"][..., :dim]
 
 
-def activations(name):
-    """Each layer's Q, K and V for the patches of Matplotlib's sample photograph."""
+def load(name):
+    """The model, and Matplotlib's sample photograph."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(name, attn_implementation="sdpa").float().cuda()
@@ -43,9 +47,17 @@ def activations(name):
         photograph = Image.open(file).resize((side, side))
     pixels = torch.frombuffer(bytearray(photograph.tobytes()), dtype=torch.uint8) / 255
     pixels = (pixels.view(side, side, 3) - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)
-    attention = torch.nn.functional.scaled_dot_product_attention
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attention) as spy:
-        model(pixels.permute(2, 0, 1)[None].cuda())
+    return model, pixels.permute(2, 0, 1)[None].cuda()
+
+
+def with_attention(attend):
+    return mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=attend)
+
+
+def activations(model, pixels):
+    """Each layer's Q, K and V for the patches."""
+    with with_attention(dense.sdpa) as spy:
+        model(pixels)
     for layer, call in enumerate(spy.call_args_list, 1):
         yield f"layer {layer}", [x[:, :, -(PATCHES**2) :] for x in call.args[:3]]
 
@@ -63,6 +75,7 @@ def hard_data():
     yield "4 channels of K x 20", (q, k * gains, v)
     yield "those of K x 20, of Q / 20", (q / gains, k * gains, v)
     yield "those of Q x 20, of K / 20", (q * gains, k / gains, v)
+    yield "4 channels of Q x 20", (q * gains, k, v)
     yield "logits x 4", (4 * q, k, v)
     q, k, v = normal(2**20)
     yield "rows of 1,048,576 keys", (q, k, v)
@@ -74,6 +87,53 @@ def reference(q, k, v):
     return torch.stack([(q @ k.T / q.shape[-1] ** 0.5).softmax(-1) @ v for q, k, v in heads])
 
 
+def contenders(q, k, v):
+    found = dense.ours(q, k, v)
+    found["sparse 8bit"] = partial(sparse, q, k, v, "8bit")
+    found["portable"] = portable(found["sparse 8bit"])
+    found |= {name: run for name, run in dense.peers(q, k, v, None).items() if name != "cuDNN"}
+    if peers.CUDNN in peers.installed():
+        found["cuDNN FP8"] = partial(cudnn_fp8, q, k, v)
+    return found
+
+
+def layers(cases):
+    for number, (title, tensors) in enumerate(cases):
+        qkv = [x.bfloat16() for x in tensors]
+        exact, runs = reference(*qkv), contenders(*qkv)
+        if number == 0:
+            print(f"{'Relative L2 error':28}", *(f"{name:>13}" for name in runs))
+        errors = [(run()[0] - exact).norm() / exact.norm() for run in runs.values()]
+        print(f"{title:28}", *(f"{error:13.4f}" for error in errors))
+
+
+def outputs(model, pixels):
+    """The whole model, with only its attention changed, and then all in bf16 as people run it."""
+    exact = model(pixels).last_hidden_state[0]
+    sample = dense.inputs(1, 1, 64, 64)
+
+    def report(title):
+        found = model(pixels.to(model.dtype)).last_hidden_state[0].float()
+        cosines = torch.cosine_similarity(found, exact, dim=1)
+        own = (torch.cdist(found, exact).argmin(1).cpu() == torch.arange(len(found))).float().mean()
+        figures = (found - exact).norm() / exact.norm(), cosines[0], cosines.min(), own
+        print(f"{title:28}", *(f"{figure:13.5f}" for figure in figures))
+
+    print(
+        f"{'The last features':28}", "error, cosine of the class token, least cosine, own nearest"
+    )
+    for dtype in (torch.float32, torch.bfloat16):
+        model.to(dtype)
+        for name in (*dense.ours(*sample), *dense.peers(*sample, None)):
+
+            def attend(*qkv, name=name, **unused):
+                narrow = [x.bfloat16() for x in qkv[:3]]
+                return (dense.ours(*narrow) | dense.peers(*narrow, None))[name]().to(qkv[0].dtype)
+
+            with with_attention(attend):
+                report(f"{name}, {str(dtype).removeprefix('torch.')}")
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -81,20 +141,11 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     print_machine()
-    contenders = {
-        "16-bit": lambda qkv: ours(*qkv, "16bit"),
-        "8-bit": lambda qkv: ours(*qkv, "8bit"),
-        "portable": lambda qkv: portable(lambda: ours(*qkv, "8bit"))(),
-    }
-    if peers.CUDNN in peers.installed():
-        contenders["cuDNN FP8"] = lambda qkv: cudnn_fp8(*qkv)
-    print(f"{'Relative L2 error':28}", *(f"{name:>9}" for name in contenders))
-    for cases in (activations(options.model), hard_data()):
-        for title, tensors in cases:
-            qkv = [x.bfloat16() for x in tensors]
-            exact = reference(*qkv)
-            errors = [(run(qkv)[0] - exact).norm() / exact.norm() for run in contenders.values()]
-            print(f"{title:28}", *(f"{error:9.4f}" for error in errors))
+    launch.LEAST_8BIT_QUERIES = 0  # the hard data has few, to spare the reference
+    layers(hard_data())
+    model, pixels = load(options.model)
+    layers(activations(model, pixels))
+    outputs(model, pixels)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,13 @@ import jitkern
 Contenders = Mapping[str, Callable[[], object]]
 
 
-def device_ms(contenders: Contenders, rounds: int = 5, repeats: int = 10) -> dict[str, float]:
-    """Median device time of one call, with the L2 cache flushed before each."""
+def device_ms(
+    contenders: Contenders, rounds: int = 5, repeats: int = 10, is_short: bool = False
+) -> dict[str, float]:
+    """Median device time of one call, with the L2 cache flushed before each.
+
+    A short call would be timed waiting for the host, so the host then gets a head start.
+    """
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -21,6 +26,8 @@ def device_ms(contenders: Contenders, rounds: int = 5, repeats: int = 10) -> dic
             run = getattr(contender, "unforced", contender)
             with nullcontext() if run is contender else _portable_kernels():
                 run()
+                if is_short:
+                    torch.cuda._sleep(400_000 * repeats)
                 for _ in range(repeats):
                     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                     flush.zero_()

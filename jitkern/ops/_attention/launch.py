@@ -20,7 +20,8 @@ from jitkern.ops._shared.tile_scheduler import planned_counter
 
 # With fewer, quantising costs more than 8 bits save.
 LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS = 2048, 2048
-_IDLE_GROUPS = 1  # a work tile takes as long as if it had so many more warpgroups
+# By DIM, the microseconds that a KV tile takes with one warpgroup at work, two or three.
+_STEP_TIMES = {64: (0.77, 1.04, 1.44), 128: (0.96, 1.21)}
 
 
 class Call(NamedTuple):
@@ -98,14 +99,14 @@ def _arguments(plan: Plan, call: Call, is_8bit: bool) -> tuple[list[Tensor], dic
     }
 
 
-def _groups(sequences: int, queries: int, most: int, multiprocessors: int) -> int:
+def _groups(sequences: int, queries: int, dim: int, multiprocessors: int) -> int:
     """The warpgroups that share a work tile. Fewer are slower, but may fill more of the GPU."""
 
     def time(groups: int) -> float:
         waves = ceil_div(sequences * ceil_div(queries, groups * SLICE), multiprocessors)
-        return waves * (groups + _IDLE_GROUPS)
+        return waves * _STEP_TIMES[dim][groups - 1]
 
-    return min(range(most, 0, -1), key=time)
+    return min(range(kernels.CONSUMERS[dim], 0, -1), key=time)
 
 
 def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
@@ -117,8 +118,7 @@ def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     plan.require(variant)
     results, args = _arguments(plan, call, is_8bit)
     args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
-    most = kernels.CONSUMERS[_dim(call)]
-    args["groups"] = groups = _groups(batch * heads, queries, most, plan.multiprocessors)
+    args["groups"] = groups = _groups(batch * heads, queries, _dim(call), plan.multiprocessors)
     args["query_tiles"] = ceil_div(queries, groups * SLICE)
     work_tiles = batch * heads * args["query_tiles"]
     blocks = min(work_tiles, plan.multiprocessors)
