@@ -55,6 +55,7 @@ RUN_ELSEWHERE = {
 # These continue from a model that the reader has loaded.
 NEED_A_MODEL = [
     "diffusers:python",
+    "diffusers#dense-attention:python",
     "diffusers#a-schedule:python",
     "diffusers#a-schedule:python:2",
 ]
@@ -204,14 +205,17 @@ def test_python_on_a_small_wan(name, shared_cache, monkeypatch):
     def pipeline(prompt):
         return SimpleNamespace(frames=run_python(loop, **given)["flow"])
 
-    pipeline.transformer, stock = model, model.attn_processors
+    def attentions():
+        return [(one, one._attention_backend) for one in model.attn_processors.values()]
+
+    pipeline.transformer, stock = model, attentions()
     if name == loop:
         enable_sparse_attention(model, sparsity=0.5, dense_steps=2)
     with torch.no_grad():
         scope = run_python(name, **given, pipeline=pipeline, prompt="A cat")
         if "patch" in scope:
             pipeline("A cat")
-    assert model.attn_processors != stock
+    assert attentions() != stock
     assert len(flows) == 3 and all(flow.isfinite().all() for flow in flows)
 
 

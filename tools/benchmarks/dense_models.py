@@ -1,4 +1,4 @@
-"""One step of five dense diffusers models with seeded weights, stock and with `enable_attention`."""
+"""One step of five dense models with seeded weights, stock and with `enable_attention`."""
 
 import argparse
 import statistics
