@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FrameType
@@ -43,3 +44,9 @@ def module_file(module: str, folders: Sequence[Path] = ()) -> Path | None:
                     if os.path.isfile(path := Path(folder, "/".join(rest) + tail)):
                         return path
     return None
+
+
+@cache
+def holds_wheels(folder: str) -> bool:
+    """Whether packages are installed there, as they are in the folder of `pip install --target`."""
+    return folder.endswith("-packages") or any(Path(folder).glob("*.dist-info"))

@@ -2,7 +2,7 @@
 
 A check cannot import the library, which may need a GPU. So this reads it: the function with its
 decorators, and each statement that binds or changes a name that those use, through the imports of
-the same package. Comments, layout and the library's other functions are left out.
+the same package, nearest first. Comments, layout and its other functions are left out.
 """
 
 import ast
@@ -12,10 +12,14 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from jitkern._base.origins import holds_wheels
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _WRAPPERS = ("autotune", "heuristics")
 _ANY = "*"
+# A kernel that asks its engine for the platform would otherwise lead through all of the engine.
+_MOST_FILES = 8
 
 
 def context_of(file: Path, module: str, function: str) -> list[str]:
@@ -23,11 +27,15 @@ def context_of(file: Path, module: str, function: str) -> list[str]:
     depth = 0 if module.endswith(".py") else module.count(".") + (file.name == "__init__.py")
     root = file.absolute().parents[depth]
     # Beside an installed package lie other libraries, and beside a script its own modules.
-    is_installed = root.name in ("site-packages", "dist-packages")
-    reader = _Reader(root, module.partition(".")[0] if is_installed else None)
+    reader = _Reader(root, module.partition(".")[0] if holds_wheels(str(root)) else None)
     for statement in _tree(file.absolute()).body:
         for node in _about(statement, function):
             reader.take(file.absolute(), node)
+    files: set[Path] = set()
+    for found, chain in reader.imported:  # which grows meanwhile
+        if found in files or len(files) < _MOST_FILES:
+            files.add(found)
+            reader.follow(found, chain)
     return list(reader.texts.values())
 
 
@@ -36,19 +44,22 @@ class _Reader:
         self._root, self._package = root, package
         self._followed: set[tuple[Path, tuple[str, ...]]] = set()
         self.texts: dict[object, str] = {}
+        self.imported: list[tuple[Path, tuple[str, ...]]] = []
 
     def take(self, file: Path, node: ast.AST) -> None:
         if node not in self.texts:
             self.texts[node] = _text(node)
             for chain in _chains_read(node):
-                self._follow(file, chain)
+                self.follow(file, chain)
 
-    def _follow(self, file: Path, chain: tuple[str, ...]) -> None:
+    def follow(self, file: Path, chain: tuple[str, ...]) -> None:
         if not chain or (file, chain) in self._followed or len(chain) > 16:
             return
         self._followed.add((file, chain))
         changers = _changers(_tree(file))
         for statement in (*changers.get(chain[0], ()), *changers.get(_ANY, ())):
+            if chain[0] in _from_triton(statement):
+                continue  # whatever stands in for it where there is no Triton
             if not isinstance(statement, _IMPORTS):
                 self.take(file, statement)
             for node in _outside_functions(statement):
@@ -63,14 +74,15 @@ class _Reader:
             self.texts[alias] = f"{'.' * level}{origin or ''} {alias.name} {alias.asname}"
             is_whole = alias.asname or isinstance(node, ast.ImportFrom)
             chain = (*alias.name.split("."), *chain[1:]) if is_whole else chain
-        parts.extend(chain)
+        # Not from a package above the module: each `import *` in it would lengthen the chain.
+        first, parts = max(len(parts), not level), [*parts, *chain]
         if level or self._package in (None, parts[0]):
             folder = file.parents[level - 1] if 0 < level <= len(file.parents) else self._root
-            for count in range(not level, len(parts) + 1):
+            for count in range(first, len(parts) + 1):
                 place = folder.joinpath(*parts[:count])
                 for found in (place / "__init__.py", Path(f"{place}.py")):
                     if os.path.isfile(found) and parts[0] != "triton":
-                        self._follow(found, tuple(parts[count:]))
+                        self.imported.append((found, tuple(parts[count:])))
 
 
 def _tree(file: Path) -> ast.Module:
@@ -109,6 +121,19 @@ def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
     if not isinstance(node, (*_DEFINITIONS, ast.Lambda)):
         for child in ast.iter_child_nodes(node):
             yield from _outside_functions(child)
+
+
+@lru_cache(maxsize=4096)
+def _from_triton(statement: ast.stmt) -> set[str]:
+    """The names that an `if` or a `try` imports from Triton."""
+    nodes = () if isinstance(statement, _IMPORTS) else _outside_functions(statement)
+    return {
+        _bound_by(alias)
+        for node in nodes
+        if isinstance(node, _IMPORTS)
+        for alias in node.names
+        if (getattr(node, "module", None) or alias.name).partition(".")[0] == "triton"
+    }
 
 
 def _bound_by(alias: ast.alias) -> str:
