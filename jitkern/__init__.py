@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jitkern._base.errors import DriverError as DriverError
     from jitkern._base.errors import JitkernError as JitkernError
     from jitkern._base.metrics import Event as Event
+    from jitkern._base.metrics import prometheus as prometheus
     from jitkern._base.metrics import stats as stats
     from jitkern._base.metrics import subscribe as subscribe
     from jitkern._base.settings import configure as configure
@@ -45,7 +46,7 @@ _MODULES = {
     "_cuda.devices": "canonicalize_device device_info",
     "_base.errors": "CacheMiss CompileError CompilerMissing DriverError JitkernError",
     "_declare.kernel": "Kernel",
-    "_base.metrics": "Event stats subscribe",
+    "_base.metrics": "Event prometheus stats subscribe",
     "_declare.preload": "preload",
     "_base.settings": "configure",
     "_model.signature": "TensorMap",

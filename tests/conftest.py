@@ -38,8 +38,10 @@ if "hypothesis" not in MISSING:
 
 
 @pytest.fixture(autouse=True)
-def never_the_users_cache(jitkern_cache):
-    pass
+def never_the_users_cache(jitkern_cache, monkeypatch):
+    monkeypatch.setenv(
+        "JITKERN_NEIGHBORS", "0"
+    )  # which would multiply the compiles of every `warm`
 
 
 STDERR = pytest.StashKey()

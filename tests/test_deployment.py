@@ -19,7 +19,7 @@ from tests.test_install import copy_checkout
 pytestmark = pytest.mark.xdist_group("deployment")
 
 PAGE = (REPO / "docs/deployment.md").read_text()
-[DOCKERFILE] = re.findall(r"```dockerfile\n(.*?)```", PAGE, re.DOTALL)
+DOCKERFILE = "".join(re.findall(r"```dockerfile\n(.*?)```", PAGE, re.DOTALL))
 PRELOAD, METRICS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 REQUESTS = """
 import my_kernels
@@ -51,7 +51,7 @@ def driver_folder(folder, gpu_machine):
 
 
 @pytest.fixture(scope="module")
-def serving(folder):
+def stages(folder):
     context = write_examples(folder / "context")
     traffic = REQUESTS.replace("load(0)", "compile('sm_89')")
     files = {"traffic.py": traffic, "serve.py": PRELOAD + REQUESTS + METRICS + REPORT}
@@ -59,7 +59,27 @@ def serving(folder):
     copy_checkout(context / "vendor/jitkern")
     settings = {"JITKERN_RECORD": "kernels.json", "JITKERN_CACHE_DIR": folder / "developer"}
     finish(start("traffic.py", cwd=context, **settings))
-    return image.build(DOCKERFILE, context, folder)["serve"]
+    return image.build(DOCKERFILE, context, folder)
+
+
+@pytest.fixture
+def serving(stages):
+    return stages["strict"]
+
+
+def test_the_server_starts_as_another_user_and_compiles_what_was_not_recorded(
+    stages, driver_folder
+):
+    server = stages["serve"]
+    code = "import my_kernels; my_kernels.SCALE.variant('f32').load(0); import serve"
+    served = server.run([*server.command[:-1], "-c", code], driver_folder)
+    assert served.returncode == 0 and "float32 wanted, bfloat16 cached" in served.stderr, served
+    report = json.loads(served.stdout.splitlines()[-1])
+    assert [report[name] for name in ("uid", "layer_hits", "compiles")] == [
+        os.getuid() or 10001,
+        2,
+        1,
+    ]
 
 
 def test_another_user_serves_from_read_only_files_with_no_compiler(serving, driver_folder):
@@ -79,7 +99,7 @@ def test_what_was_not_recorded_is_a_miss_that_names_the_difference(serving, driv
 
 
 def test_the_check_fails_the_build_on_an_entry_that_the_user_cannot_read(serving):
-    [check] = re.findall("RUN (.* --check)", DOCKERFILE)
+    check = re.findall("RUN (.* --check)", DOCKERFILE)[-1]
     [entry] = serving.path("/opt/kernels").glob("v1/sm_90/add/*/*.jkc")
     entry.chmod(0)
     try:

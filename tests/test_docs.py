@@ -14,6 +14,7 @@ import sys
 import tomllib
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,12 +40,17 @@ CANNOT_RUN = {
     "diffusers#several-gpus:python": "needs two GPUs",
     "diffusers#the-ltx-2-decoder:python": "needs a checkpoint",
     "kernels#declare-and-launch-it:toml": "is part of an installed package",
+    "sglang:sh": "needs SGLang",
+    "sglang#the-image:dockerfile": "needs Docker and SGLang",
+    "vllm:sh": "needs vLLM",
+    "vllm#the-image:dockerfile": "needs Docker and vLLM",
 }
 RUN_ELSEWHERE = {
     "scale.py": "test_deployment.py",
     "add.cu": "test_deployment.py",
     "my_kernels.py": "test_deployment.py",
     "deployment#build-an-image:dockerfile": "test_deployment.py",
+    "deployment#build-an-image:dockerfile:2": "test_deployment.py",
     "deployment#load-kernels-before-the-first-request:python": "test_deployment.py",
     "test_my_kernels.py": "test_pytest_plugin.py",
     "my_tuned_kernels.py": "declare/tuning/test_autotune_on_gpu.py",
@@ -80,7 +86,7 @@ SERVE = """
 import os, jitkern
 {}
 stats = jitkern.stats()
-if os.environ.get("JITKERN_STRICT"):
+if os.environ.get("JITKERN_STRICT") or os.environ.get("JITKERN_SERVE"):
     assert stats["hits"] and not stats["compiles"], stats
 else:
     assert stats["compiles"], stats
@@ -107,6 +113,7 @@ SHELL_CASES = [
 # The recording machine has a cache of its own, so that `warm` has work to do.
 SHELL = f"""
 set -eu
+PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH
 jitkern() {{ {shlex.quote(sys.executable)} -m jitkern "$@"; }}
 python() {{
     JITKERN_CACHE_DIR=$JITKERN_CACHE_DIR${{JITKERN_RECORD:+-recorder}} \\

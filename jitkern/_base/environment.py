@@ -12,6 +12,7 @@ ADOPT = "JITKERN_ADOPT"
 PATH_VARIABLES = {
     "JITKERN_CACHE_DIR": False,
     "JITKERN_CACHE_LAYERS": True,
+    "JITKERN_METRICS": False,
     "JITKERN_RECORD": False,
     "JITKERN_REMOTE": False,
     "JITKERN_TRUST": True,
@@ -48,7 +49,8 @@ def anchor(variable: str) -> str:
         return text
     is_list = PATH_VARIABLES[variable]
     parts = [part.strip() for part in text.split(os.pathsep)] if is_list else [text]
-    is_switch = variable.endswith(("RECORD", "REMOTE")) and text.lower() in (*ON, *OFF, "none")
+    may_be_off = variable.endswith(("METRICS", "RECORD", "REMOTE"))
+    is_switch = may_be_off and text.lower() in (*ON, *OFF, "none")
     is_chained_url = variable.endswith("REMOTE") and "::" in text
     if is_switch or is_chained_url or not any(map(_is_relative, parts)):
         return text

@@ -16,6 +16,8 @@ V = TypeVar("V")
 _all: "weakref.WeakValueDictionary[int, Memo[Any, Any]]" = weakref.WeakValueDictionary()
 # For state that another library holds for us. It is cleared, and never put back.
 on_forget: list[Callable[[], None]] = []
+# Each loads an adopted library's binaries onto a device, and says how many.
+on_preload: list[Callable[[int], int]] = []
 
 
 class Memo(dict[K, V]):

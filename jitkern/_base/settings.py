@@ -18,6 +18,7 @@ from jitkern._base.memo import Memo
 log = logging.getLogger("jitkern")
 
 MAX_TIMEOUT = 86_400
+MAX_NEIGHBORS = 10_000
 NO_HOME = "this user has no home directory and JITKERN_CACHE_DIR is not set"
 
 overrides: Memo[str, Any] = Memo()
@@ -41,6 +42,9 @@ class Settings(NamedTuple):
     trust: tuple[Path, ...] = ()
     portable: bool = False
     tune: bool = False
+    serve: bool = False
+    metrics: Path | None = None
+    neighbors: int = 16
 
 
 def _path(value: Any) -> Path:
@@ -121,6 +125,12 @@ def _positive_seconds(value: object) -> float:
     raise ValueError("above 0")
 
 
+def _budget(value: object) -> int:
+    if (text := str(value).strip()).isdecimal() and float(text) <= MAX_NEIGHBORS:
+        return int(text)
+    raise ValueError(f"a whole number from 0 to {MAX_NEIGHBORS}")
+
+
 def _level(value: object) -> int:
     word = str(value).strip().upper()
     level = int(word) if word.isdecimal() else logging.getLevelNamesMapping().get(word)
@@ -145,6 +155,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "trust": _paths,
     "portable": _switch,
     "tune": _switch,
+    "serve": _switch,
+    "metrics": _or_off(_path, "a file such as /tmp/jitkern-counts"),
+    "neighbors": _budget,
 }
 VARIABLES = {name: f"JITKERN_{name.upper()}" for name in _PARSERS}
 

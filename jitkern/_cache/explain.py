@@ -39,10 +39,13 @@ def refusal(key: Key, settings: Settings) -> str:
 
 def remedy(key: Key, settings: Settings, manifest: Path | None = None) -> str:
     # Even a strict miss is recorded, unless it takes a worker to make the entry.
-    is_recorded = manifest or (settings.record and key.kind.can_be_rebuilt)
+    is_recorded = manifest or (settings.record and (key.kind.can_be_rebuilt or not settings.strict))
+    run = f"run `{warm_command(key, settings, manifest)}`"
+    if settings.cache_layers:
+        run += " where that layer is built"
     if key.kind.to_record and not is_recorded:
-        return f"{key.fill_in(key.kind.to_record)}, then run `{warm_command(key, settings)}`."
-    return f"To build it ahead of time, run `{warm_command(key, settings, manifest)}`."
+        return f"{key.fill_in(key.kind.to_record)}, then {run}."
+    return f"To build it ahead of time, {run}."
 
 
 def warm_command(key: Key, settings: Settings, manifest: Path | None = None) -> str:
@@ -53,8 +56,8 @@ def warm_command(key: Key, settings: Settings, manifest: Path | None = None) -> 
         words += ["--manifest", str(manifest or settings.record or "kernels.json")]
     elif key.module:
         words += ["--module", key.module]
-    if settings.cache_dir:
-        words += ["--cache-dir", str(settings.cache_dir)]
+    for store in local_stores(settings)[:1]:  # a layer, since a worker's own cache ends with it
+        words += ["--cache-dir", str(store)]
     return shlex.join(words)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jitkern._base.errors import CacheMiss, CompilerMissing
-from jitkern._base.events import count, warn_once
+from jitkern._base.events import count, missed_ops, warn_once
 from jitkern._base.locking import importing, one_at_a_time
 from jitkern._base.memo import Memo
 from jitkern._base.settings import Settings, current_settings, log
@@ -82,6 +82,7 @@ def missed(key: Key, settings: Settings, metadata: Mapping[str, Any] = {}, why: 
     `metadata` is as much of the entry's as is known. `why` is for a cause that no key shows.
     """
     count("misses", key)
+    missed_ops[key.op] = None
     for layer in settings.cache_layers:
         if not os.path.isdir(layer):
             warn_once(layer, f"the cache layer {layer} is not a directory")
@@ -93,9 +94,10 @@ def missed(key: Key, settings: Settings, metadata: Mapping[str, Any] = {}, why: 
 
     def made(start: float) -> None:
         count("compiles", key, seconds := time.perf_counter() - start)
-        if log.isEnabledFor(logging.INFO):  # comparing entries reads the cache
+        level = logging.WARNING if settings.serve else logging.INFO
+        if log.isEnabledFor(level):  # comparing entries reads the cache
             how = f"{key.compiler} {installed_version(key.compiler)} in {seconds:.2f} s"
-            log.info("%s %s with %s. %s", key.kind.done, key, how, explanation())
+            log.log(level, "%s %s with %s. %s", key.kind.done, key, how, explanation())
 
     if settings.strict:
         raise CacheMiss(f"{refusal(key, settings)} {explanation()}")

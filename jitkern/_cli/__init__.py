@@ -7,7 +7,7 @@ import typer
 
 from jitkern import __version__
 from jitkern._base.errors import JitkernError
-from jitkern._cli import contents, doctor, explain, prune, transfer, tune, warm
+from jitkern._cli import contents, doctor, explain, prune, serve, traffic, transfer, tune, warm
 from jitkern._cli.options import BadUsage, CacheDir
 from jitkern._cli.output import tell
 
@@ -22,9 +22,11 @@ app = typer.Typer(
 for command in (
     *(warm.warm, tune.tune, contents.ops, explain.explain, doctor.doctor),
     *(contents.ls, contents.verify, prune.prune, contents.clear),
-    *(transfer.export, transfer.import_, transfer.push, transfer.pull),
+    *(transfer.export, transfer.import_, transfer.push, transfer.pull, traffic.traffic),
 ):
     app.command(command.__name__.removesuffix("_"))(command)
+# What follows the server's name is its own.
+app.command("serve", context_settings={"allow_interspersed_args": False})(serve.serve)
 
 
 def _print_version(wanted: bool) -> None:

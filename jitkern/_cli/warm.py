@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jitkern._base.settings import current_settings
+from jitkern._base.settings import configure, current_settings
 from jitkern._cache.pool import Outcome
 from jitkern._cli import options
 from jitkern._cli.options import AsJson, CacheDir, Dtypes, Jobs, Manifests, Modules, Ops
@@ -30,12 +30,19 @@ def warm(
     backward: Annotated[
         bool, typer.Option(help="Include the built-in kernels that only gradients need.")
     ] = True,
+    neighbors: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="How many unrecorded variants of each Triton kernel to add."
+        ),
+    ] = None,
     as_json: AsJson = False,
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile the declared or recorded kernels that the cache lacks. Needs no GPU."""
     store = options.open_store()
     with options.user_input():
+        configure(neighbors=neighbors)
         archs = select_archs(arch, store, tell)
         settings = current_settings()
         selection = select(archs, Filter(op, dtype, module, manifest), settings, backward)

@@ -114,7 +114,7 @@ def driver_version() -> tuple[int, int]:
 def can_load(cuda_version: str) -> bool:
     """False if there is a driver, and it is too old for a binary. It does not initialise CUDA."""
     version = c_int()
-    if cuda := _uninitialised(LIBRARY):
+    if cuda_version and (cuda := _uninitialised(LIBRARY)):
         cuda.cuDriverGetVersion(byref(version))
     return not version.value or int(cuda_version.partition(".")[0] or 0) <= version.value // 1000
 
@@ -126,12 +126,19 @@ def _uninitialised(name: str) -> ctypes.CDLL | None:
     return None
 
 
+def _gpus() -> list[DeviceInfo]:
+    with suppress(DriverError):
+        return list(map(device_facts, range(query("cuDeviceGetCount"))))
+    return []
+
+
 def gpu_names(arch: int | None = None) -> set[str]:
     """The models of this machine's GPUs, or of those of one arch."""
-    with suppress(DriverError):
-        devices = map(device_facts, range(query("cuDeviceGetCount")))
-        return {device.name for device in devices if arch in (None, device.arch)}
-    return set()
+    return {device.name for device in _gpus() if arch in (None, device.arch)}
+
+
+def gpu_archs() -> set[int]:
+    return {device.arch for device in _gpus()}
 
 
 def _device(ordinal: int) -> int:

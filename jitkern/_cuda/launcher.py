@@ -29,6 +29,7 @@ _ATTRIBUTES = struct.Struct("=QI4x")
 _ATTRIBUTE = struct.Struct("=I4x3I52x")
 
 Grid = tuple[int, int, int]
+Loaded = tuple[c_void_p, c_void_p]  # a module and its function
 Bound = Callable[[Sequence[int]], None]  # launches, given the base addresses of the arrays
 
 
@@ -44,13 +45,18 @@ class Launcher:
     """
 
     def __init__(
-        self, label: str, entry: Entry, args: Sequence[Arg], ordinal: int, flags: Sequence[int] = ()
+        self,
+        label: str,
+        entry: Entry,
+        args: Sequence[Arg],
+        ordinal: int,
+        flags: Sequence[int] = (),
+        loaded: Loaded | None = None,
     ) -> None:
         self._label, self.ordinal = label, ordinal
         self.args, self.launch = args, entry.launch
         self._context = driver.primary_context(ordinal)
-        with driver.entered(self._context), driver.capture_relaxed():
-            self.module, self.function = _load(label, entry, ordinal)
+        self.module, self.function = loaded or load(label, entry, ordinal)
         attributes = [_ATTRIBUTE.pack(flag, 1, 0, 0) for flag in flags]
         attributes += (_ATTRIBUTE.pack(*one) for one in _attributes(self.launch))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
@@ -165,7 +171,12 @@ def _attributes(launch: Launch) -> Iterator[tuple[int, ...]]:
             yield driver.LAUNCH_CLUSTER_POLICY, driver.CLUSTER_SPREAD, 0, 0
 
 
-def _load(label: str, entry: Entry, ordinal: int) -> tuple[c_void_p, c_void_p]:
+def load(label: str, entry: Entry, ordinal: int) -> Loaded:
+    with driver.entered(driver.primary_context(ordinal)), driver.capture_relaxed():
+        return _load(label, entry, ordinal)
+
+
+def _load(label: str, entry: Entry, ordinal: int) -> Loaded:
     launch = entry.launch
     module, function = c_void_p(), c_void_p()
     try:

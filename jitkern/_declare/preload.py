@@ -2,6 +2,7 @@
 
 from jitkern._base.errors import CompileError, DriverError
 from jitkern._base.events import warn_once
+from jitkern._base.memo import on_preload
 from jitkern._base.settings import current_settings, log
 from jitkern._cache.lookup import look_up
 from jitkern._cuda.devices import cuda_ordinal, device_info
@@ -15,14 +16,15 @@ from jitkern._model.arch import arch_name
 def preload(*kernels: Kernel | str, device: object = "cuda") -> int:
     """Load onto `device` each variant that some tier of the cache holds, and return how many.
 
-    `kernels` are `Kernel`s or names of ops or functions; by default, all that are declared.
-    Nothing is compiled. A variant that cannot be loaded is warned of, and left to its first use.
+    `kernels` are `Kernel`s or names of ops or functions; by default, all that are declared, and
+    the adopted Triton kernels. Nothing is compiled. What cannot be loaded is left to its first use.
     """
     known = known_kernels()
     chosen = [kernel for wanted in kernels for kernel in _matching(wanted, known)] or known
     ordinal = cuda_ordinal(device)
     arch = device_info(ordinal).arch
     loaded = sum(_load_cached(kernel, arch, ordinal) for kernel in dict.fromkeys(chosen))
+    loaded += 0 if kernels else sum(load(ordinal) for load in on_preload)
     if loaded:
         log.info("preloaded %d variants on cuda:%d", loaded, ordinal)
     else:

@@ -28,6 +28,7 @@ class Spare(NamedTuple):
 
     key: Key
     lack: str  # what to tell the user if it is not cached
+    detail: str = ""  # listed after that, with those of the others that lack the same
 
 
 class Note(NamedTuple):

@@ -1,5 +1,6 @@
 """The host code that manifests vouch for: a row does so by an entry's `id` and `sha256`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,12 @@ _digests: Memo[Path, dict[str, list[str]]] = Memo()  # a manifest's, by id
 def voucher(entry: Entry) -> Row:
     """The fields with which a row vouches for an entry."""
     return {"id": id_of(entry.recipe), "sha256": entry.sha256}
+
+
+def check_voucher(row: Row) -> None:
+    for field, digits in ("id", 32), ("sha256", 64):
+        if not re.fullmatch(f"[0-9a-f]{{{digits}}}", row[field]):
+            raise ValueError(f'"{field}" must be {digits} hex digits, not {row[field]!r:.80}')
 
 
 def vouched(key: Key, settings: Settings) -> Key:

@@ -138,8 +138,9 @@ def _unadopted(name: str, manifest: Manifest) -> Iterator[str | Note]:
         yield Note(
             name, f"{lack}, so the program must call adopt_{name}(), as when it was recorded."
         )
-    elif current_settings().strict:
-        yield f"{lack}, so a strict worker would compile what was recorded. Set it in the image."
+    elif (settings := current_settings()).strict or settings.serve:
+        worker = "strict worker" if settings.strict else "server"
+        yield f"{lack}, so a {worker} would compile what was recorded. Set it in the image."
     else:
         yield Note(name, f"{lack}. A worker needs it, to use what was recorded.")
 

@@ -144,13 +144,20 @@ def warm_selection(
             host_code.prefer(tiers, selection.wanted)
         except OSError as error:
             note("failed", f"cannot write to the cache {store}: {error.strerror}")
-    lacks = (spare.lack for spare in spares if not would_serve(Wanted(spare.key), settings))
+    lacks = _lacks(one for one in spares if not would_serve(Wanted(one.key), settings))
     notes = tuple(
         dict.fromkeys(filter(None, (*selection.notes, *lacks, *unseen, *_unseen_drivers(cuda))))
     )
     for line in notes:
         tell(line)
     return WarmResult(**counts, problems=tuple(problems), notes=notes)
+
+
+def _lacks(spares: Iterable[Spare]) -> list[str]:
+    details: dict[str, set[str]] = {}
+    for spare in spares:
+        details.setdefault(spare.lack, set()).add(spare.detail)
+    return [lack + ", ".join(sorted(some)) for lack, some in details.items()]
 
 
 def _absent(tiers: Tiers, spares: Sequence[Spare]) -> list[Key]:

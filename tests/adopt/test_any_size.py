@@ -153,11 +153,14 @@ def test_a_lazy_worker_runs_the_general_binary_and_then_the_exact_one(workers, t
     CompilerProcess.compile = lambda *args: go.wait() and compile(*args)
     general = ["*fp32:16", "i32", "constexpr", "i32", "i32"]
     assert assumed(sized(33)) == assumed(sized(35)) == general
+    kept = sized(33).run  # as a library that replays its launches does
     assert block(200) == 64 and not kernels.benchmarked
     loads = driver["loads"]
     go.set(), finish_compiles()
     assert driver["loads"] == loads  # only a launch loads, on its own thread
     driver.expect(*"Qiii")
+    kept(1, 1, 1, 0, None, None, None, None, None, Tensor(), 39, 1, (16, 1), 3, 32)
+    assert driver.last_launch()["values"] == (4096, 39, 16, 3)
     assert assumed(sized(37)) == ["*fp32:16", "i32", "constexpr", "i32:16", "constexpr"]
     assert driver.last_launch()["values"] == (4096, 37, 16, 3)
     assert (driver["loads"], driver["unloads"]) == (loads + 1, 0)

@@ -145,6 +145,43 @@ def test_a_graph_that_is_traced_anew_can_be_saved_loaded_and_served(workers, aot
     assert first != second == loaded
 
 
+def test_a_programs_own_saved_graph_is_not_hidden_from_a_recording(workers, tmp_path):
+    program = """
+import os, torch
+from torch._inductor import CompiledArtifact, standalone_compile
+x, path = torch.eye(7), os.environ.get("SAVED", "saved")
+if not os.path.exists(path):
+    graph = torch.fx.symbolic_trace(lambda x: (x @ x @ x,))
+    standalone_compile(graph, [x], dynamic_shapes="from_example_inputs", aot=True).save(path=path)
+result = CompiledArtifact.load(path=path)(x)[0].tolist()
+"""
+    earlier = workers.run(program, SAVED=tmp_path / "saved")["result"]
+    assert workers.record(program, SAVED=tmp_path / "saved") == earlier
+    workers.warm()
+    assert workers.serve(program).get("result") == earlier
+
+
+def test_a_server_with_no_compiler_runs_a_new_cpu_graph_eagerly(workers):
+    program = """
+import torch
+torch._inductor.config.cpp.cxx = ("/absent",)
+torch._inductor.cpp_builder.cpp_compiler_search.cache_clear()
+triple = torch.compile(lambda x: x.relu() * 3, fullgraph=True)
+result = [triple(torch.ones(2)).tolist() for _ in range(2)]
+"""
+    report = workers.run(program, JITKERN_SERVE=1)
+    assert (report.get("result"), report["stats"]["fallbacks"]) == ([[3, 3]] * 2, 1), report
+
+
+def test_a_server_compiles_a_new_gpu_kernel_with_no_c_compiler(workers):
+    program = """
+from tests.support.generated import launch_on_stand_in
+result = launch_on_stand_in("user_autotune").tolist()
+"""
+    report = workers.run(program, JITKERN_SERVE=1, CC="/absent", CUDA_VISIBLE_DEVICES=None)
+    assert (report.get("result"), report["stats"]["compiles"]) == ([0, 256], 1), report
+
+
 def test_only_graphs_that_run_the_programs_python_are_traced_anew(workers):
     for name, hits in {"function": 2, "opaque op": 2, "composite op": 1}.items():
         workers.record(PROGRAMS[name])

@@ -59,7 +59,11 @@ class Stage:
         self.root, self.python = root, python
         self.workdir = parent.workdir if parent else "/"
         self.variables = dict(parent.variables) if parent else {}
-        self.has_compilers, self.user, self.command = False, {}, None
+        self.has_compilers, self.user, self.command = (
+            bool(parent and parent.has_compilers),
+            {},
+            None,
+        )
         shutil.copytree(parent.root, root) if parent else root.mkdir()
 
     def path(self, name):
@@ -69,18 +73,19 @@ class Stage:
         return re.sub("^/", f"{self.root}/", word)
 
     def run(self, words, driver_folder=None):
-        program, *arguments = map(self.inside, words)
-        python = [sys.executable] if self.has_compilers else [self.python, "-S"]
+        python = [self.python, "-S"]
+        programs = {"python": python, "jitkern": [*python, "-P", "-m", "jitkern"]}
+        packages = [self.path("/packages"), *[sysconfig.get_path("purelib")] * self.has_compilers]
         libraries = [self.python.parents[1] / "lib", *filter(None, [driver_folder])]
         variables = {
             "HOME": self.root,  # as Docker sets it for a uid with no passwd entry
             "PATH": self.path("/bin"),
-            "PYTHONPATH": self.path("/packages"),
+            "PYTHONPATH": os.pathsep.join(map(str, packages)),
             "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
             **self.variables,
         }
         return subprocess.run(
-            [*python, *{"python": [], "jitkern": ["-P", "-m", "jitkern"]}[program], *arguments],
+            [part for word in words for part in programs.get(word, [self.inside(word)])],
             cwd=self.path("."),
             env=variables,
             capture_output=True,

@@ -16,7 +16,8 @@ REPO = Path(__file__).parents[2]
 
 def environment(**changes):
     """This process's variables with `changes`; `None` removes one."""
-    merged = {**os.environ, "TRITON_INTERPRET": None, "PYTHONFAULTHANDLER": 1, **changes}
+    usual = {"TRITON_INTERPRET": None, "PYTHONFAULTHANDLER": 1, "JITKERN_NEIGHBORS": 0}
+    merged = {**os.environ, **usual, **changes}
     paths = [merged.get("PYTHONPATH"), REPO]
     merged["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     return {name: str(value) for name, value in merged.items() if value is not None}

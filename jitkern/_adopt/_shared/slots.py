@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from jitkern._base.errors import DamagedEntry
+from jitkern._base.events import missed_ops, recording_to
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.lookup import Made, look_up, missed
 from jitkern._cache.tiers import Tiers
@@ -54,6 +55,7 @@ class Slot:
         entry = unlaunched(key, ARTIFACT_FORMAT, metadata or self._metadata, content)
         entry = entry._replace(cuda_version=cuda_version)
         Tiers(current_settings()).put(key, entry, vouch=True)
+        missed_ops[key.op] = None
         self.record(entry)
 
     def row_of(self, entry: Entry) -> Row:
@@ -61,7 +63,7 @@ class Slot:
 
     def record(self, entry: Entry) -> None:
         """Copy an artifact beside the manifest and add its row, if this process records."""
-        if (manifest := current_settings().record) is None:
+        if (manifest := recording_to(self.key.op)) is None:
             return
         store = folder_beside(manifest)
 

@@ -22,6 +22,7 @@ def report(compiler: str, what: str, advice: str) -> None:
     """Count a compile that jitkern can neither keep nor forbid."""
     count("uncached", f"{compiler}: {what}")
     log.info("%s compiles %s", compiler, what)
-    if current_settings().strict:
-        fact = f"{compiler} compiles {what}, which strict mode cannot prevent"
+    if (settings := current_settings()).strict or settings.serve:
+        mode = "strict mode" if settings.strict else "jitkern"
+        fact = f"{compiler} compiles {what}, which {mode} cannot prevent"
         warn_once(compiler, f"{fact}. {advice}, or make this call before taking traffic.")

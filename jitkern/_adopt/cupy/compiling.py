@@ -12,7 +12,7 @@ from jitkern._adopt._shared import uncached
 from jitkern._adopt.cupy import headers
 from jitkern._adopt.cupy.keys import SOURCE, cupy_key
 from jitkern._base.errors import CacheMiss, CompileError
-from jitkern._base.settings import current_settings
+from jitkern._base.events import recording_to
 from jitkern._cache.lookup import get
 from jitkern._compilers.toolchain import installed_version
 from jitkern._manifest.ecosystems import Row
@@ -119,7 +119,7 @@ def _without_folders(options: Iterable[str]) -> tuple[list[str], list[Path]]:
 
 
 def _record(row: Row, files: Snapshot, arch: int) -> None:
-    if current_settings().record:
+    if recording_to(row["op"]):
         sources = [Source(f"{row['op']}.cu", text, None) for text in files.values()]
         included = {"headers": [*files][1:]} if len(files) > 1 else {}
         names = [source.name for source in sources]

@@ -21,8 +21,8 @@ from jitkern._adopt.inductor.needs import Needs, of_graph
 from jitkern._adopt.inductor.slots import Slot
 from jitkern._adopt.inductor.tracing import is_saving, may_keep
 from jitkern._base.errors import CacheMiss
-from jitkern._base.events import warn_once
-from jitkern._base.settings import current_settings
+from jitkern._base.events import count, records_everything, warn_once
+from jitkern._base.settings import current_settings, log
 from jitkern._cache.nearest import differences
 from jitkern._compilers.triton import triton_build, triton_release
 
@@ -46,6 +46,17 @@ class _Compilation:
 
 
 _compilation: ContextVar[_Compilation | None] = ContextVar("compilation", default=None)
+
+
+@dataclass
+class _Engine:
+    """What a serving engine's adoption says of the model that is being compiled or loaded."""
+
+    why: str = ""  # its graphs may miss, in the engine's own words
+    is_restoring: bool = False  # a saved trace that holds its graphs, perhaps on several threads
+
+
+engine = _Engine()
 
 
 def is_generating() -> bool:
@@ -88,10 +99,11 @@ def _find(original: Original, cache: type, key: str, local: bool, *rest: Any) ->
             why = why or "It is cached, but cannot be loaded; an earlier warning says why."
             continue
         if unmet := _unmet(graph):
-            named = "; ".join(differences(Artifact(), *unmet[0])) or "their needs"
-            why = f"It was recorded for kernels that differ in {named}."
+            why = _other_needs(*unmet[0])
         elif not graph.guards_expr or guards_hold(graph.guards_expr, sizes):
             slot.record(entry)
+            if op == AUTOGRAD_GRAPH and records_everything():
+                _record_graphs_in(graph)
             return graph, entry.cubin, {"cache_status_detailed": "hit"}
         else:
             guards.append(graph.guards_expr)
@@ -114,7 +126,43 @@ def _save(op: str, original: Original, key: str, content: bytes) -> None:
     original(key, content)
 
 
+def _load_bundled(original: Original, cls: type, data: bytes) -> Any:
+    """The program loads graphs from a cache of its own, with no look-up."""
+    if engine.is_restoring or records_everything():
+        saved = pickling.loads(data)
+        saved = saved[0] if isinstance(saved, tuple) else saved
+        if not engine.is_restoring:
+            _record_graphs_in(saved)
+        elif unmet := _unmet(saved):
+            raise ValueError(_other_needs(*unmet[0]))
+    return original(cls, data)
+
+
+def _record_graphs_in(saved: Any) -> None:
+    """A worker that lacks this bundle of AOTAutograd's asks for its graphs one by one."""
+    for graph in _graphs_in(saved):
+        if _NEEDS not in vars(graph) or not graph._fx_graph_cache_key:
+            what = "the program loads a compiled graph that was made without jitkern"
+            warn_once(_NEEDS, f"{what}. It is not recorded, so workers need that file too.")
+            continue
+        slot = Slot(GRAPH, graph._fx_graph_cache_key)
+        same = (
+            e for e in slot.entries() if pickling.loads(e.cubin).source_code == graph.source_code
+        )
+        if entry := next(same, None):
+            slot.record(entry)
+        else:
+            _keep(slot, pickle.dumps(graph))
+
+
+def _other_needs(here: Needs, then: Needs) -> str:
+    named = "; ".join(differences(Artifact(), here, then)) or "their needs"
+    return f"It was recorded for kernels that differ in {named}."
+
+
 def _keep(slot: Slot, content: bytes) -> None:
+    if engine.is_restoring:
+        return None
     graphs = _graphs_in(saved := pickle.loads(content))
     if not all(_NEEDS in vars(graph) for graph in graphs):
         return None  # the program has loaded it from a file that was made without this adoption
@@ -163,7 +211,9 @@ def _compile(original: Original, module: Any, *args: Any, **options: Any) -> Any
 def _generate(original: Original, *args: Any, **options: Any) -> Any:
     current = _compilation.get() or _Compilation()
     parts = {"parts": parts_of(current.lines)}
-    made = current.slot and current.slot.missed(current_settings(), parts, current.why)
+    made = current.slot and current.slot.missed(
+        current_settings(), parts, current.why or engine.why
+    )
     uncached.forbid_if_strict(GRAPH, _NAME, current.obstacle)
     start, current.is_generating = time.perf_counter(), True
     try:
@@ -185,20 +235,40 @@ def _triton_version(original: Original) -> str | None:
     return triton_release() and f"{triton_release()}-{triton_build()}"
 
 
+def _or_eagerly(original: Original, backend: Any, graph: Any, *rest: Any, **more: Any) -> Any:
+    """A server with no C++ compiler runs Dynamo's graph as it is, where a miss needs one."""
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        return original(backend, graph, *rest, **more)
+    except Exception as error:
+        if not (_cause(error, InvalidCxxCompiler) and current_settings().serve):
+            raise
+    count("fallbacks", _NAME)
+    log.warning("%s runs eagerly, since it is not cached and needs a C++ compiler", _NAME)
+    return graph.forward
+
+
+def _cause(error: Any, kind: type[Exception]) -> Any:
+    while error and not isinstance(error, kind):
+        error = getattr(error, "inner_exception", None)
+    return error
+
+
 def _with_bare_miss(original: Original, *args: Any, **options: Any) -> Any:
     """Raise a `CacheMiss` as itself, and not inside the errors that torch wraps around it."""
     try:
         return original(*args, **options)
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, CacheMiss):
-            cause = getattr(cause, "inner_exception", None)
-        if cause is None:
+        if (cause := _cause(error, CacheMiss)) is None:
             raise
     raise cause from None
 
 
 WRAPPED: dict[str, Original] = {
+    "torch:_TorchCompileInductorWrapper.__call__": _or_eagerly,
+    "torch._dynamo.aot_compile_types:BundledAOTAutogradSerializableCallable"
+    ".deserialize_compile_artifacts": _load_bundled,
     "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__": _with_bare_miss,
     "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._write_to_local_cache": partial(
         _save, AUTOGRAD_GRAPH

@@ -134,8 +134,12 @@ def _with_compiler(compiler: Callable[..., Any], action: Callable[[], object]) -
 
 
 def _triton_compile(original: Original, *args: Any, **options: Any) -> Any:
-    compiler = _compiler.get()
-    return compiler(original, *args, **options) if compiler else original(*args, **options)
+    from jitkern._adopt.triton.kernel import with_our_launcher
+
+    if compiler := _compiler.get():
+        return compiler(original, *args, **options)
+    compiled = original(*args, **options)
+    return with_our_launcher(compiled) if current_settings().serve else compiled
 
 
 def _obstacle(source: str) -> str | None:
@@ -174,14 +178,18 @@ def _without_marks(original: Original, tuner: Any) -> dict[str, Any]:
     return {name: value for name, value in original(tuner).items() if name not in ("run", _SETTLED)}
 
 
+def _expects_hits() -> bool:
+    return (settings := current_settings()).strict or settings.serve
+
+
 def _threads(original: Original) -> int:
     """With one, torch starts no pool of compilers."""
-    return 1 if current_settings().strict else int(original())
+    return 1 if _expects_hits() else int(original())
 
 
 def _remote_settings(original: Original) -> Any:
     """For torch's remote cache of tuning results. It asks ptxas for its version, at every hit."""
-    return {} if current_settings().strict else original()
+    return {} if _expects_hits() else original()
 
 
 WRAPPED: dict[str, Original] = {

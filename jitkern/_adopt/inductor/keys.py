@@ -53,10 +53,14 @@ def parts_of(lines: Sequence[str]) -> dict[str, list[str]]:
     """The hash and the text of each part of a graph's key, from torch's lines that explain it."""
     found = (match.groups() for line in lines if (match := re.match(_LINE, line, re.DOTALL)))
     return {
-        _CODE if name == "gm" else name: [hashed[:12], "" if name == "gm" else text[:_LONGEST_TEXT]]
+        _CODE if name == "gm" else name: [hashed[:12], "" if name == "gm" else _plain(text)]
         for hashed, name, text in found
         if not name.startswith(_SAID_OTHERWISE)
     }
+
+
+def _plain(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text[:_LONGEST_TEXT])  # an address differs in every process
 
 
 def is_too_old(versions: Row) -> bool:

@@ -1,28 +1,21 @@
 """The section of a manifest for `torch.compile`, and the artifacts that its rows ask for."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 
 from jitkern._adopt.inductor.check import gpus_of, unmet
 from jitkern._adopt.inductor.keys import GRAPH, VERSIONS, artifact_key
-from jitkern._manifest.ecosystems import Row, Section
+from jitkern._manifest.ecosystems import Section
 from jitkern._manifest.findings import Finding, Gap, Requirement, Wanted
 from jitkern._manifest.format import Manifest
+from jitkern._manifest.trust import check_voucher
 from jitkern._model.arch import arch_name
-
-
-def _check(row: Row) -> None:
-    for field, digits in ("id", 32), ("sha256", 64):
-        if not re.fullmatch(f"[0-9a-f]{{{digits}}}", row[field]):
-            raise ValueError(f'"{field}" must be {digits} hex digits, not {row[field]!r:.80}')
-
 
 SECTIONS = {
     "inductor": Section(
         dict.fromkeys(("op", "id", "sha256", *VERSIONS[:-1]), str),
         {VERSIONS[-1]: str, "gpu": str, "arch": str, "environment": dict, "needs": dict},
-        _check,
+        check_voucher,
     )
 }
 

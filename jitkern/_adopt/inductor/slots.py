@@ -17,7 +17,7 @@ class Slot(slots.Slot):
     """A graph, a kernel or a choice, for this installation and GPU. `identity` is JSON."""
 
     def __init__(self, op: str, *identity: object, needs: Needs | None = None) -> None:
-        target = _gpu() | versions()
+        target = current_gpu() | versions()
         name = digest({"op": op, "identity": identity, "needs": needs or {}, **target})
         row = {"op": re.sub(r"\W", "_", op, flags=re.ASCII)[:100], "id": name, **target}
         key = artifact_key(row | {"sha256": ""})
@@ -32,7 +32,7 @@ class Slot(slots.Slot):
         return super().row_of(entry) | {name: x for name, x in more.items() if x}
 
 
-def _gpu() -> Row:
+def current_gpu() -> Row:
     """The current device, as in torch's own keys."""
     import torch
 

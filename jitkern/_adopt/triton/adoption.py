@@ -12,7 +12,7 @@ from typing import Any
 
 from jitkern._adopt._shared.patching import begin
 from jitkern._base.locking import importing
-from jitkern._base.memo import on_forget
+from jitkern._base.memo import on_forget, on_preload
 from jitkern._base.origins import declaring_module
 
 # Their modules stay loaded, since a captured graph may hold them.
@@ -39,7 +39,15 @@ def adopt(owner: str | None) -> None:
         _start_again(list(compiling.functions.values()), list(tuning.tuners.values()))
 
     with importing:
-        from jitkern._adopt.triton import compiling, dispatch, driver, torch_bmm, tuning
+        from jitkern._adopt.triton import (
+            compiling,
+            dispatch,
+            driver,
+            loading,
+            monitors,
+            torch_bmm,
+            tuning,
+        )
         from jitkern._adopt.triton.patches import watch
 
         if (patches := begin("triton", owner)) is None:
@@ -50,12 +58,15 @@ def adopt(owner: str | None) -> None:
         patches.set(Autotuner, "cache_results", _fixed("cache_results", keeps_choices))
         patches.set(Autotuner, "check_disk_cache", tuning.choose)
         patches.set(triton.knobs.compilation, "listener", compiling.listener())
+        patches.wrap(monitors.PLACE, monitors.call_hook, optional=True)
         dispatch.install(patches)
         driver.install(patches)
         patches.wrap(torch_bmm.PLACE, torch_bmm.outer_product, optional=True)
         on_forget.append(forget)
         patches.callback(on_forget.remove, forget)
         patches.callback(forget)
+        on_preload.append(loading.preload)
+        patches.callback(on_preload.remove, loading.preload)
         if triton.runtime.driver._active is not None:
             # What has already run would otherwise be missing from the manifest, with no word said.
             everything = gc.get_objects()

@@ -1,5 +1,6 @@
 """Stands where `JITFunction` calls Triton's compiler, and asks the cache instead."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,15 +12,15 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from jitkern._adopt._shared import uncached
-from jitkern._adopt.triton import substitution
+from jitkern._adopt.triton import monitors, substitution
 from jitkern._adopt.triton.extraction import Extraction, Unreplayable
 from jitkern._adopt.triton.forms import general_forms
-from jitkern._adopt.triton.kernel import CachedKernel, benchmarking
+from jitkern._adopt.triton.kernel import CachedKernel, benchmarking, with_our_launcher
 from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import Spelling, describe, refuse_other_options
 from jitkern._adopt.triton.substitution import Substitute
 from jitkern._base.errors import CacheMiss, CompileError, DriverError
-from jitkern._base.events import warn_once
+from jitkern._base.events import recording_to, warn_once
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import compile_key, get, look_up
@@ -49,10 +50,12 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     # Hashing notes the globals that it reads, and Triton refuses a launch once they have changed.
     source.hash()
     functions[id(source.fn)] = source.fn
+    start = time.perf_counter()
     try:
         spellings = describe(source, target, options)
         cached = _from_cache(source, spellings, target.arch, options)
         refuse_other_options(cached.metadata._asdict(), options, spellings[0].row["options"])
+        monitors.tell_listener(cached, time.perf_counter() - start)
         return cached
     except Unreplayable as obstacle:
         forbid_if_strict(source.fn, obstacle)
@@ -67,7 +70,7 @@ def compile_cached(source: Any, target: Any, options: dict[str, Any], **rest: An
     finally:
         _left_to_triton.reset(token)
     name_unrecorded(source.fn, reason)
-    return kernel
+    return with_our_launcher(kernel) if current_settings().serve else kernel
 
 
 def _from_cache(
@@ -76,7 +79,7 @@ def _from_cache(
     settings, candidate = current_settings(), benchmarking.get()
     keys = [triton_key(row, extraction.files, arch) for row, extraction in spellings]
     is_flexible = substitution.may_substitute(settings) and not candidate
-    is_lazy = substitution.may_substitute(settings) and not settings.strict
+    is_lazy = settings.background and not (settings.strict or settings.exact)
     entry = next(filter(None, map(look_up, keys)), None) if is_flexible or keys[1:] else None
     found = (
         substitution.find_substitute(source, spellings, arch) if is_flexible and not entry else ""
@@ -92,14 +95,19 @@ def _from_cache(
         return general
     if not entry and _trying.get():
         raise CacheMiss(keys[0])
+    compiled: list[Key] = []
+
+    def make(key: Key) -> Entry:
+        compiled.append(key)
+        return (candidate or compile_key)(key)
+
     try:
-        kernel = CachedKernel(
-            source, keys[0], entry or get(keys[0], candidate or compile_key), options
-        )
+        kernel = CachedKernel(source, keys[0], entry or get(keys[0], make), options)
     except CacheMiss as miss:
         record_row("triton", *spellings[0])
         miss.args = (f"{miss} {found}".rstrip(),)
         raise
+    kernel.is_hit = not compiled
 
     def unless_candidate() -> None:
         """Of the autotuner's candidates, only one that is launched afterwards counts."""
@@ -139,7 +147,7 @@ def _replace_later(kernel: CachedKernel, key: Key, exact: Callable[[Entry], Cach
 
 
 def record_row(section: str, row: Row, extraction: Extraction | None = None) -> None:
-    if current_settings().record:
+    if recording_to(row["op"]):
         sources = extraction.sources() if extraction else []
         names = {"sources": [source.name for source in sources]} if sources else {}
         record(section, row | names, sources)
@@ -162,7 +170,8 @@ def listener() -> Callable[..., None]:
     earlier: Callable[..., None] | None = triton.knobs.compilation.listener
 
     def listen(*, src: Any, **facts: Any) -> None:
-        is_unseen = not _left_to_triton.get() and hasattr(src, "fn")
+        is_ours = _left_to_triton.get() or isinstance(facts["times"], monitors.OurTimes)
+        is_unseen = not is_ours and hasattr(src, "fn")
         if is_unseen and not _full_name(src.fn).startswith(tuple(covered_modules)):
             advice = "for torch.compile's kernels, add inductor to JITKERN_ADOPT"
             name_unrecorded(src.fn, f"it is given straight to triton.compile; {advice}")

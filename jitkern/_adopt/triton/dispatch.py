@@ -23,8 +23,8 @@ from jitkern._adopt._shared.patching import Patches
 from jitkern._adopt.triton import tuning
 from jitkern._adopt.triton.kernel import CachedKernel
 from jitkern._adopt.triton.problem import Call
+from jitkern._base.events import records_everything
 from jitkern._base.generated import define, renamed
-from jitkern._base.settings import current_settings
 
 Run = Callable[..., Any]
 
@@ -226,7 +226,7 @@ def _for_tuners(tritons: Run) -> tuple[Run, Run]:
             tuning.before_pruned_call(tuner, key, Call(args, kwargs))
         result = tritons(tuner, *args, **kwargs)
         # A recording has to see how each call is pruned.
-        if not (prunes and current_settings().record):
+        if not (prunes and records_everything()):
             given = {name: x for name, x in kwargs.items() if name not in ("grid", "warmup")}
             for named in (kwargs, given):  # as `run` gets them, and as `launch` does
                 _remember_key(tuner, args, named, key)

@@ -7,8 +7,8 @@ aligned to 16 bytes. This module reads and writes those assumptions in a row, an
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.key import canonical_json
@@ -18,6 +18,7 @@ ONE = "1"  # the kind of an integer that Triton has made a constant
 # The kind of each run-time value, such as `i32:16`, by its place, such as `n` or `sizes.0`.
 Kinds = dict[str, str]
 
+_MOST_SIZES = 4  # that each get a form of their own
 _TYPED = r"constexpr|\b(u?int\d*|[iu]\d+)(_t)?\b"
 
 
@@ -31,17 +32,23 @@ def map_type(
     return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
 
 
+def definition(text: str, function: str) -> ast.FunctionDef:
+    found = (
+        n for n in ast.parse(text).body if isinstance(n, ast.FunctionDef) and n.name == function
+    )
+    if node := next(found, None):
+        return node
+    raise ValueError(f"its source does not define {function}")
+
+
 def untyped_parameters(text: str, function: str) -> set[str]:
     """The parameters whose type Triton takes from each call's value, read from a source file."""
-    for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef) and node.name == function:
-            return {
-                one.arg
-                for one in ast.walk(node.args)
-                if isinstance(one, ast.arg)
-                if not (one.annotation and re.search(_TYPED, ast.unparse(one.annotation)))
-            }
-    return set()
+    return {
+        one.arg
+        for one in ast.walk(definition(text, function).args)
+        if isinstance(one, ast.arg)
+        if not (one.annotation and re.search(_TYPED, ast.unparse(one.annotation)))
+    }
 
 
 def _leaves(node: ast.AST, place: str) -> Iterator[tuple[str, ast.Constant]]:
@@ -137,24 +144,42 @@ def generality(assumed: Kinds, actual: Kinds) -> tuple[int, int]:
     return widened, sum(kind != actual[place] for place, kind in assumed.items())
 
 
-def general_forms(rows: Iterable[Row], untyped: Collection[str]) -> Iterator[tuple[Row, str]]:
-    """For rows of one kernel: each general form, and the calls that would miss without it."""
+class Group(NamedTuple):
+    """The rows of one kernel that differ only in what they assume, and what held in all of them."""
+
+    row: Row  # any of them
+    steady: Kinds
+    usual: Kinds  # of the sizes, only what held in every row of the kernel
+    strided: Kinds  # nothing of the sizes
+
+
+def groups_of(rows: Iterable[Row], untyped: Collection[str]) -> Iterator[Group]:
     groups: dict[str, list[tuple[Row, Kinds]]] = defaultdict(list)
+    seen: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         kinds = kinds_of(row["args"], row["constants"], untyped)
         groups[canonical_json(with_kinds(row, _plain_kinds(kinds)))].append((row, kinds))
+        for place, kind in kinds.items():
+            seen[place].add(kind)
     for (row, kinds), *others in groups.values():
+        steady = {p: kind for p, kind in kinds.items() if all(o[p] == kind for _, o in others)}
         # Strides and addresses seldom change with a request's size, and vector loads rest on them.
-        steady = {
-            place: kind
-            for place, kind in kinds.items()
-            if kind.startswith("*") or "stride" in place.lower()
-            if all(other[place] == kind for _, other in others)
-        }
-        yield with_kinds(row, _plain_kinds(kinds) | steady), ""
-        yield with_kinds(row, _plain_kinds(kinds)), "a new size"
-        yield with_kinds(row, _plain_kinds(kinds, untyped, "i32")), "a new size"
-        yield with_kinds(row, _plain_kinds(kinds, untyped, "i64")), "an integer of 64 bits"
+        strided = {p: k for p, k in steady.items() if k.startswith("*") or "stride" in p.lower()}
+        usual = strided | {p: kind for p, kind in steady.items() if len(seen[p]) == 1}
+        plain = _plain_kinds(kinds)
+        yield Group(row, plain | steady, plain | usual, plain | strided)
+
+
+def general_forms(rows: Sequence[Row], untyped: Collection[str]) -> Iterator[tuple[Row, str]]:
+    """For rows of one kernel: each general form, and the calls that would miss without it."""
+    for row, steady, usual, strided in groups_of(rows, untyped):
+        # A size may have been a multiple of 16 by chance, and the others must not go with it.
+        sizes = [place for place in usual if usual[place] != strided[place] and len(rows) > 1]
+        but_one = (usual | {place: strided[place]} for place in sizes[-_MOST_SIZES:])
+        yield from ((with_kinds(row, kinds), "") for kinds in (steady, usual, *but_one, strided))
+        yield with_kinds(row, _plain_kinds(steady)), "a new size"
+        yield with_kinds(row, _plain_kinds(steady, untyped, "i32")), "a new size"
+        yield with_kinds(row, _plain_kinds(steady, untyped, "i64")), "an integer of 64 bits"
 
 
 def varying_constants(rows: Iterable[Row], untyped: Collection[str]) -> set[str]:

@@ -10,7 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import AsmDict, CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
+from jitkern._adopt.triton.keys import Specialization
 from jitkern._adopt.triton.launch import Unsupported, for_triton, launch_flags, parameters
+from jitkern._adopt.triton.loading import preloaded
 from jitkern._base.errors import TooLarge
 from jitkern._base.events import warn_once
 from jitkern._cache.lookup import Make
@@ -29,6 +31,7 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
     function: Any = None
     _run: Any = None
     _module_pid = None  # tells Triton that the module is not its own to unload
+    is_hit = True  # false if its caller waited for a compiler
 
     def __init__(self, source: Any, key: Key, entry: Entry, options: dict[str, Any]) -> None:
         self.src, self.hash, self.name = source, digest(entry.recipe), entry.launch.symbol
@@ -56,7 +59,13 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
             on_use()
         if self._run is None:
             self._init_handles()
-        return self._run
+        return self._relay if self.on_use else self._run
+
+    def _relay(self, x: int, y: int, z: int, stream: int, _: Any, __: Any, *rest: Any) -> None:
+        """For a library that keeps `run`, while another binary may yet take this one's place."""
+        if on_use := self.on_use:
+            on_use()
+        self._run(x, y, z, stream, self.function, self.packed_metadata, *rest)
 
     def _init_handles(self) -> None:
         if self.module is not None:
@@ -78,9 +87,10 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
 
     def _load(self, ordinal: int) -> None:
         leaves, entry = parameters(self.src.signature, self.metadata, self._entry)
-        self._tell(triton.knobs.runtime.kernel_load_start_hook)
-        flags = launch_flags(self.metadata)
-        launcher = Launcher(self._label, entry, [arg for _, arg in leaves], ordinal, flags)
+        if (loaded := preloaded.get((self._entry.cubin, ordinal))) is None:
+            self._tell(triton.knobs.runtime.kernel_load_start_hook)
+        args, flags = [arg for _, arg in leaves], launch_flags(self.metadata)
+        launcher = Launcher(self._label, entry, args, ordinal, flags, loaded)
         asked = driver.FUNC_REGISTERS, driver.FUNC_LOCAL_BYTES, driver.FUNC_MAX_THREADS
         with driver.entered(driver.primary_context(ordinal)):
             self.n_regs, local_bytes, self.n_max_threads = (
@@ -89,8 +99,29 @@ class CachedKernel(CompiledKernel):  # type: ignore[misc]
         self.n_spills = local_bytes // 4
         self._run = for_triton(len(self.src.signature), leaves, self.metadata, launcher)
         self.function, self.module = launcher.function.value, launcher.module.value
-        self._tell(triton.knobs.runtime.kernel_load_end_hook)
+        if loaded is None:
+            self._tell(triton.knobs.runtime.kernel_load_end_hook)
 
     def _tell(self, hook: Callable[..., None] | None) -> None:
         if hook is not None:
             hook(self.module, self.function, self.name, self.metadata_group, self.hash)
+
+
+def with_our_launcher(compiled: Any) -> Any:
+    """What Triton has compiled in this process, as a kernel that needs no C compiler to launch."""
+    from jitkern._adopt.triton.backend import for_runtime
+
+    name, target = compiled.metadata.name, compiled.metadata.target
+    if target.backend != "cuda" or "ptx" not in compiled.asm:
+        return compiled
+    key = Key(name, target.arch, Specialization.name, name, {}, {})
+    entry = for_runtime(compiled, key).entry(key, "")
+    kernel = CachedKernel(compiled.src, key, entry, {"extern_libs": compiled.metadata.extern_libs})
+    # torch's launcher finds the binary's file by these.
+    kernel.hash, kernel.asm, kernel.metadata_group = (
+        compiled.hash,
+        compiled.asm,
+        compiled.metadata_group,
+    )
+    kernel.is_hit = False
+    return kernel

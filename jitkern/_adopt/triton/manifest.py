@@ -6,8 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from jitkern._adopt.triton import promises
-from jitkern._adopt.triton.forms import general_forms, untyped_parameters, varying_constants
+from jitkern._adopt.triton.forms import (
+    definition,
+    general_forms,
+    untyped_parameters,
+    varying_constants,
+)
 from jitkern._adopt.triton.keys import triton_key, tuning_key
+from jitkern._adopt.triton.neighbors import neighbors
+from jitkern._base.settings import current_settings
 from jitkern._declare.languages import TRITON_OPTIONS
 from jitkern._manifest.ecosystems import Row, Section
 from jitkern._manifest.findings import Finding, Gap, Note, Spare, Wanted
@@ -76,24 +83,36 @@ def wanted(manifest: Manifest, arch: int) -> Iterator[Finding]:
             yield Gap(row["op"], f"{what}, but on no {name} GPU. Record on one too.")
     for rows in kernels.values():
         with suppress(SyntaxError, ValueError):  # the compiler reports a row that was mistyped
-            yield from _for_other_sizes(manifest, rows, arch)
+            yield from _for_other_calls(manifest, rows, arch)
         yield from promises.of_kernel(manifest, rows, folders)
     yield from promises.of_choices(manifest, tuned_here, arch, folders)
 
 
-def _for_other_sizes(manifest: Manifest, rows: Sequence[Row], arch: int) -> Iterator[Finding]:
-    """The general forms of one kernel's rows, and what no such form can make up for."""
-    op, first = rows[0]["op"], rows[0]["sources"][0]
-    untyped = untyped_parameters(manifest.sources[first].text, op)
-    for form, calls in general_forms(rows, untyped):
+def _for_other_calls(manifest: Manifest, rows: Sequence[Row], arch: int) -> Iterator[Finding]:
+    """The general forms and neighbours of one kernel's rows, and what those leave uncovered."""
+    op, first, settings = rows[0]["op"], rows[0]["sources"][0], current_settings()
+    untyped = untyped_parameters(text := manifest.sources[first].text, op)
+
+    def spare(form: Row, lack: str, detail: str = "") -> Spare:
         files = {source.file: source.text for source in manifest.sources_of(form)}
-        lack = calls and f"{op} has no general form for {calls}, which would miss"
-        yield Spare(triton_key(form, files, arch), lack)
+        return Spare(triton_key(form, files, arch), lack, detail)
+
+    for form, calls in general_forms(rows, untyped):
+        yield spare(form, calls and f"{op} has no general form for {calls}, which would miss")
     choices = [row for row in manifest.rows["autotuned"] if row["sources"][0] == first]
     tuned = {n for row in choices for n in row["config"] if n not in row.get("heuristics", ())}
-    if names := ", ".join(sorted(varying_constants(rows, untyped) - tuned)):
-        what = "these constants varied in the recording, and a new value would miss"
+    budget = 0 if settings.exact else settings.neighbors
+    near = neighbors(rows, definition(text, op), untyped, tuned) if budget else []
+    for name, form in near[:budget]:
+        yield spare(form, f"{op}: some neighbours are absent, or do not compile, for ", name)
+    varying = varying_constants(rows, untyped) - tuned
+    if names := ", ".join(sorted(varying)):
+        what = "these constants varied in the recording, and a new value"
+        what += " would miss, unless it is a neighbour" if budget else " would miss"
         yield Note(op, f"{op}: {what}: {names}")
+    if names := ", ".join(sorted({name for name, _ in near[budget:]})):
+        what = f"{len(near) - budget} more neighbours are over the budget of {budget}"
+        yield Note(op, f"{op}: {what} (JITKERN_NEIGHBORS), for {names}")
 
 
 class _Configurations:

@@ -12,7 +12,7 @@ from jitkern._adopt.triton.compiling import record_row
 from jitkern._adopt.triton.extraction import Extraction, surprises_as_unreplayable
 from jitkern._adopt.triton.keys import tuning_key
 from jitkern._adopt.triton.recipe import spellings_of, target_arch
-from jitkern._base.settings import current_settings
+from jitkern._base.events import recording_to
 from jitkern._cache.lookup import look_up
 from jitkern._cuda.driver import device_facts
 from jitkern._manifest.ecosystems import Row
@@ -107,9 +107,9 @@ class Problem:
             self.record(choice)
 
     def recorded_choice(self) -> Row | None:
-        if not current_settings().record:
-            return None
         row, extraction = self.spellings[0]
+        if not recording_to(row["op"]):
+            return None
         sources = [source.name for source in extraction.sources()]
         earlier = recorded_choice("autotuned", row | {"sources": sources})
         return earlier and dict(earlier["config"])

@@ -10,7 +10,7 @@ from jitkern._adopt.triton.equivalence import difference
 from jitkern._adopt.triton.forms import ONE, Kinds, kinds_of
 from jitkern._adopt.triton.keys import triton_key
 from jitkern._adopt.triton.recipe import ALIGNED, Spelling
-from jitkern._base.events import count, warn_once
+from jitkern._base.events import count, missed_ops, warn_once
 from jitkern._base.settings import Settings
 from jitkern._cache.catalog import family_of
 from jitkern._cache.lookup import look_up
@@ -27,11 +27,12 @@ class Substitute(NamedTuple):
 
 
 def may_substitute(settings: Settings) -> bool:
-    return (settings.strict or settings.background) and not settings.exact
+    return (settings.strict or settings.serve or settings.background) and not settings.exact
 
 
 def note_substitution(wanted: Key, instead: str) -> None:
     count("substitutions", wanted)
+    missed_ops[wanted.op] = None
     warn_once(digest(wanted.recipe()), f"{wanted} is not cached, so it runs {instead}")
 
 

@@ -15,7 +15,7 @@ from jitkern._adopt.triton.keys import AdoptedChoice
 from jitkern._adopt.triton.problem import Call, Problem, jit_function
 from jitkern._adopt.triton.substitution import may_substitute
 from jitkern._base.errors import CacheMiss
-from jitkern._base.events import warn_once
+from jitkern._base.events import records_everything, warn_once
 from jitkern._base.locking import importing
 from jitkern._base.settings import current_settings
 from jitkern._cache.lookup import get
@@ -132,7 +132,7 @@ def before_pruned_call(tuner: Any, key: tuple[Any, ...], call: Call) -> None:
     recording notes that choice for each list of configurations, and a worker looks for it even
     where pruning leaves a single one.
     """
-    if key in tuner.cache and not current_settings().record:
+    if key in tuner.cache and not records_everything():
         return
     tuner.nargs = dict(zip(tuner.arg_names, call.args, strict=False))
     configs = list(tuner.prune_configs(call.kwargs))

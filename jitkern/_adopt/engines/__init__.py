@@ -1,0 +1,2 @@
+LIBRARIES = ("vllm", "sglang")
+ALSO = ("inductor", "triton")  # what adopting this adopts too
