@@ -14,6 +14,7 @@ __version__ = "0.3.0"
 if TYPE_CHECKING:
     from jitkern._adopt.cupy.adoption import adopt_cupy as adopt_cupy
     from jitkern._adopt.inductor.adoption import adopt_inductor as adopt_inductor
+    from jitkern._adopt.native.adoption import adopt_native as adopt_native
     from jitkern._adopt.others.adoption import watch_others as watch_others
     from jitkern._adopt.triton.adoption import adopt_triton as adopt_triton
     from jitkern._base.errors import CacheMiss as CacheMiss
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "_adopt.cupy.adoption": "adopt_cupy",
     "_adopt.inductor.adoption": "adopt_inductor",
+    "_adopt.native.adoption": "adopt_native",
     "_adopt.others.adoption": "watch_others",
     "_adopt.triton.adoption": "adopt_triton",
     "_cuda.device_cache": "device_cache",

@@ -21,6 +21,7 @@ from jitkern._model.entry import Entry
 from jitkern._model.key import Key, digest
 
 Make = Callable[[Key], Entry]
+Fits = Callable[[Entry], bool]  # judges what no key can name, such as the headers that were read
 Made = Callable[[float], None]  # is told when the work began, by `time.perf_counter`
 
 _entries: Memo[str, Entry] = Memo()
@@ -68,12 +69,14 @@ def obtain(tiers: Tiers, key: Key, make: Make) -> Found:
     return tiers.loadable(key, found)
 
 
-def look_up(key: Key, settings: Settings | None = None, insist: bool = False) -> Entry | None:
-    """`get`, but `None` where that would make the entry or wait for it."""
-    if entry := _recall(name := digest(key.recipe()), key):
-        return entry
+def look_up(
+    key: Key, settings: Settings | None = None, insist: bool = False, fits: Fits = bool
+) -> Entry | None:
+    """`get`, but `None` where that would make the entry or wait for it, or if it does not fit."""
+    if entry := _entries.get(name := digest(key.recipe())):
+        return _recall(name, key) if fits(entry) else None
     found = Tiers(settings or current_settings()).find(key, insist=insist)
-    return found and _remember(name, key, *found)
+    return _remember(name, key, *found) if found and fits(found[0]) else None
 
 
 def missed(key: Key, settings: Settings, metadata: Mapping[str, Any] = {}, why: str = "") -> Made:

@@ -26,6 +26,13 @@ _TOKEN = rf"""
     | \S
     """
 _QUERIES = ("__has_include", "__has_include_next", "__has_embed")
+_KERNEL = r"__global__\s[^;{]*?\b(?!__launch_bounds__)([A-Za-z_]\w*)\s*\("
+
+
+def first_kernel(text: str) -> str | None:
+    """As much of its name as an op's may be."""
+    found = re.search(_KERNEL, text, re.ASCII)
+    return found[1][:100] if found else None
 
 
 class Directive:

@@ -33,6 +33,13 @@ class Patches(ExitStack):
             self.callback(delattr, holder, name)
         setattr(holder, name, value)
 
+    def set_variable(self, name: str, value: str) -> None:
+        if name in os.environ:
+            self.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            self.callback(os.environ.pop, name, None)
+        os.environ[name] = value
+
     def when_imported(self, module: str, action: Callable[[ModuleType], object]) -> None:
         def act(loaded: ModuleType) -> None:
             with importing:

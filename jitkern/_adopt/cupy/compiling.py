@@ -20,6 +20,7 @@ from jitkern._manifest.format import Source
 from jitkern._manifest.recording import record
 from jitkern._model.arch import OLDEST, arch_name
 from jitkern._model.key import Snapshot
+from jitkern._sources.cuda_directives import first_kernel
 
 _FOLDER_FLAG = re.compile(r"\s*(?:-I|--include-path)[=\s]*(.*)", re.DOTALL)
 _LINE_INFO = "-lineinfo", "--generate-line-info"  # dropped, since it puts paths into a binary
@@ -27,7 +28,6 @@ _LINE_INFO = "-lineinfo", "--generate-line-info"  # dropped, since it puts paths
 _OUTSIDE_FLAG = re.compile(
     r"\s*--?(pre-include|include(?!-)|[\w-]*pch|dlto|G$|device-debug|DCUPY_USE_JITIFY)"
 )
-_KERNEL = re.compile(r"__global__\s[^;{]*?\b(?!__launch_bounds__)([A-Za-z_]\w*)\s*\(", re.ASCII)
 _NOWHERE = Path("/jitkern/absent")  # CuPy puts a source in an empty folder
 # From 14.3 on, CuPy adds its `-I` flags later, with these functions and in this order.
 _ADDERS = {
@@ -43,7 +43,7 @@ def compile_cached(original: Callable[..., Any], *args: Any, **options: Any) -> 
     call = inspect.signature(original).bind(*args, **options)
     call.apply_defaults()
     given, compiler = call.arguments, sys.modules[original.__module__]
-    op = (_KERNEL.findall(given["source"]) or ["cupy_module"])[0][:100]
+    op = first_kernel(given["source"]) or "cupy_module"
     arch = str(given["arch"] or compiler._get_arch())
     if reason := _obstacle(given, arch, compiler):
         uncached.forbid_if_strict(op, f"CuPy's {op}", reason)

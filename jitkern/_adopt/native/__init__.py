@@ -1,0 +1,1 @@
+LIBRARIES = ("torch", "tvm_ffi")

@@ -1,0 +1,74 @@
+"""What a row says of a build's files, so that `warm --check` can tell that a worker would miss."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from jitkern._adopt.native.answers import Answers
+from jitkern._adopt.native.commands import SOURCE_ENDINGS
+from jitkern._adopt.native.recipe import Recipe, installation, short_hash
+from jitkern._adopt.native.tools import ask, usual
+from jitkern._base.memo import Memo
+from jitkern._base.settings import current_settings
+from jitkern._compilers.builds import build_of, wheel_of
+from jitkern._compilers.toolchain import package_of
+from jitkern._manifest.ecosystems import Row
+from jitkern._manifest.findings import Note
+
+_ENDINGS = *SOURCE_ENDINGS, ".h", ".hpp", ".inl", ".inc", ".jinja"
+_AGAIN = "Record again in this image, into a new manifest."
+
+_digests: Memo[str, str | None] = Memo()
+
+
+def origins(recipe: Recipe, read: Iterable[str]) -> Row:
+    """The wheels that it read from, and the files that lie below the manifest's folder."""
+    manifest, made = current_settings().record, {step.output for step in recipe.steps}
+    assert manifest
+    sources = (path for step in recipe.steps for path in step.inputs if path not in made)
+    places = [f"{os.path.abspath(place)}/" for place in sys.path]
+    home, generated = f"{manifest.parent}/", f"{os.path.dirname(recipe.steps[-1].output)}/"
+    packages, files = dict[str, str](), {}
+    for path in sorted({*map(os.path.normpath, (*sources, *read))}):
+        names = (path[len(place) :].partition("/")[0] for place in places if path.startswith(place))
+        if wheels := {name: digest for name in names if (digest := _digest_of(name))}:
+            packages |= wheels
+        elif path.startswith(home) and not path.startswith(generated):
+            files[path.removeprefix(home)] = short_hash(Path(path).read_bytes())
+    return {name: found for name, found in (("packages", packages), ("files", files)) if found}
+
+
+def unmet(row: Row, manifest: Path) -> Iterator[str | Note]:
+    op, here = row["op"], installation()
+    for name, value in row["needs"].items():
+        if name not in here:
+            yield Note(op, f"{op} was built for the recording's {name}, and misses on another")
+        elif here[name] != value:
+            yield f"{op} was recorded with {name} {value}, and this is {here[name]}. {_AGAIN}"
+    for name, digest in row.get("packages", {}).items():
+        if _digest_of(name) != digest:
+            yield f"{op} was recorded with sources of {name} that are not installed here. {_AGAIN}"
+    for name, digest in row.get("files", {}).items():
+        with suppress(OSError):  # the manifest may have been copied by itself
+            if (path := manifest.parent / name).is_file() and short_hash(
+                path.read_bytes()
+            ) != digest:
+                yield f"{name} has changed since {op} was recorded. {_AGAIN}"
+
+
+def other_compilers(answers: Answers) -> Iterator[str]:
+    for tool in ("nvcc", "c++"):
+        said, real = answers.get(tool, {}).get("--version"), usual(tool, os.environ)
+        if said and real and ask(real, "--version", os.environ).stdout != said[0]:
+            yield f"{real} is not the {tool} that native builds were recorded with. {_AGAIN}"
+
+
+def _digest_of(name: str) -> str | None:
+    def digest() -> str | None:
+        package = package_of(name) if name.isidentifier() else None
+        wheel = package and wheel_of(package)
+        return build_of(package, _ENDINGS, wheel=wheel).digest if package and wheel else None
+
+    return _digests.once(name, digest)
