@@ -13,6 +13,7 @@ __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from jitkern._adopt.cupy.adoption import adopt_cupy as adopt_cupy
+    from jitkern._adopt.cute.adoption import adopt_cute as adopt_cute
     from jitkern._adopt.inductor.adoption import adopt_inductor as adopt_inductor
     from jitkern._adopt.native.adoption import adopt_native as adopt_native
     from jitkern._adopt.others.adoption import watch_others as watch_others
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 # Imported on first use, because pytest imports this package in every suite for the plugin.
 _MODULES = {
     "_adopt.cupy.adoption": "adopt_cupy",
+    "_adopt.cute.adoption": "adopt_cute",
     "_adopt.inductor.adoption": "adopt_inductor",
     "_adopt.native.adoption": "adopt_native",
     "_adopt.others.adoption": "watch_others",

@@ -15,6 +15,7 @@ from jitkern._adopt._shared.startup import after_import, pass_on
 from jitkern._base.errors import JitkernError
 from jitkern._base.events import warn_once
 from jitkern._base.locking import importing
+from jitkern._base.settings import current_settings
 
 Original = Callable[..., Any]  # what a replacement is given first
 
@@ -99,6 +100,14 @@ def temporary_adoptions() -> Iterator[None]:
         for patches in reversed([one for one in _active.values() if one not in before]):
             if patches.owner not in sys.modules:
                 patches.close()
+
+
+def is_recording() -> bool:
+    """For the moment of an import, which a bad setting must not fail. A look-up will report it."""
+    try:
+        return current_settings().record is not None
+    except ValueError:
+        return False
 
 
 def can_write(folder: Path) -> bool:

@@ -8,18 +8,20 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from jitkern._adopt._shared.patching import Patches, begin
+from jitkern._adopt._shared.patching import Patches, begin, is_recording
 from jitkern._adopt.native import tools
 from jitkern._base.locking import importing
 from jitkern._base.origins import declaring_module
-from jitkern._base.settings import current_settings
 
 # These may choose by the tools that they find, and then build nothing.
 _CHOOSERS = "flashinfer", "sglang", "tilelang", "vllm"
 _DEEP_GEMM_NVCC = "DG_JIT_NVCC_COMPILER"
+_NO_TILELANG_CACHE = "TILELANG_DISABLE_CACHE", "1"
 _REPLAY = 'printf %s "$1"; printf %s "$2" >&2; exit "$3"'
 _MOST_REPLAYED = 15_000  # characters from each end, since an argument is at most 128 KiB
 
@@ -41,15 +43,13 @@ def adopt(owner: str | None) -> None:
     if own := tools.locate(os.environ.get(_DEEP_GEMM_NVCC, ""), os.environ):
         patches.set_variable(tools.OWN_NVCC, own)
     patches.set_variable(_DEEP_GEMM_NVCC, tools.stand_in("nvcc"))
-    try:
-        lacks_tools, is_recording = _add_stand_ins(patches), current_settings().record
-    except ValueError:  # a bad setting is reported by the first build, and must not fail an import
-        return
-    if is_recording:
+    lacks_tools = False
+    with suppress(ValueError):  # a bad setting must not fail an import
+        lacks_tools = _add_stand_ins(patches)
+    if is_recording():
         _bypass_own_caches(patches)
-    if is_recording or lacks_tools:  # TileLang runs a compiler to write its cache
-        patches.set_variable("TILELANG_DISABLE_CACHE", "1")
     if lacks_tools:
+        patches.set_variable(*_NO_TILELANG_CACHE)  # which it runs a compiler to write
         patches.when_imported("tilelang.env", _find_toolkit_again)
 
 
@@ -113,10 +113,9 @@ def _add_stand_ins(patches: Patches) -> bool:
 
 def _bypass_own_caches(patches: Patches) -> None:
     """A recording sees only what a library tries to build."""
-    import tempfile
-
     from jitkern._adopt.native.answers import keep_answers
 
+    patches.set_variable(*_NO_TILELANG_CACHE)
     patches.set_variable("SGLANG_JIT_FORCE_RECOMPILE", "1")
     unused = f"{tempfile.gettempdir()}/jitkern-{os.urandom(8).hex()}"  # DeepGEMM makes it
     patches.set_variable("DG_JIT_CACHE_DIR", unused)

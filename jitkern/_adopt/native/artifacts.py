@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._adopt._shared import slots, uncached
+from jitkern._adopt._shared.targets import key_of, targets_in
 from jitkern._adopt.native.answers import keep_answers
 from jitkern._adopt.native.commands import Build, Uncacheable
 from jitkern._adopt.native.compilers import built_in_folders, compilers_of, version_of
-from jitkern._adopt.native.keys import build_key
+from jitkern._adopt.native.keys import NativeBuild
 from jitkern._adopt.native.reads import Reads, reads_of
 from jitkern._adopt.native.recipe import Recipe
 from jitkern._adopt.native.tools import Reply
@@ -73,8 +74,8 @@ class _Slot(slots.Slot):
         self._recipe, self._environment = recipe, recipe.build.environment
         identity = recipe.identity()
         row: Row = {"op": recipe.build.op, "id": digest(identity), "needs": identity["needs"]}
-        row |= {"targets": targets} if (targets := recipe.targets()) else {}
-        super().__init__(build_key(row | {"sha256": ""}), "native", row, identity)
+        row |= targets_in(flag for flag in identity["flags"] if not flag.startswith("-D"))
+        super().__init__(key_of(NativeBuild.name, row), "native", row, identity)
         compilers = compilers_of(recipe)
         self._installed = {name: path for name, path in compilers.items() if path}
         self._absent = [name for name, path in compilers.items() if not path]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from jitkern._adopt._shared.targets import AGAIN
 from jitkern._adopt.native.answers import Answers
 from jitkern._adopt.native.commands import SOURCE_ENDINGS
 from jitkern._adopt.native.recipe import Recipe, installation, short_hash
@@ -18,7 +19,6 @@ from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.findings import Note
 
 _ENDINGS = *SOURCE_ENDINGS, ".h", ".hpp", ".inl", ".inc", ".jinja"
-_AGAIN = "Record again in this image, into a new manifest."
 
 _digests: Memo[str, str | None] = Memo()
 
@@ -40,29 +40,29 @@ def origins(recipe: Recipe, read: Iterable[str]) -> Row:
     return {name: found for name, found in (("packages", packages), ("files", files)) if found}
 
 
-def unmet(row: Row, manifest: Path) -> Iterator[str | Note]:
+def unmet(manifest: Path, row: Row) -> Iterator[str | Note]:
     op, here = row["op"], installation()
     for name, value in row["needs"].items():
         if name not in here:
             yield Note(op, f"{op} was built for the recording's {name}, and misses on another")
         elif here[name] != value:
-            yield f"{op} was recorded with {name} {value}, and this is {here[name]}. {_AGAIN}"
+            yield f"{op} was recorded with {name} {value}, and this is {here[name]}. {AGAIN}"
     for name, digest in row.get("packages", {}).items():
         if _digest_of(name) != digest:
-            yield f"{op} was recorded with sources of {name} that are not installed here. {_AGAIN}"
+            yield f"{op} was recorded with sources of {name} that are not installed here. {AGAIN}"
     for name, digest in row.get("files", {}).items():
         with suppress(OSError):  # the manifest may have been copied by itself
             if (path := manifest.parent / name).is_file() and short_hash(
                 path.read_bytes()
             ) != digest:
-                yield f"{name} has changed since {op} was recorded. {_AGAIN}"
+                yield f"{name} has changed since {op} was recorded. {AGAIN}"
 
 
 def other_compilers(answers: Answers) -> Iterator[str]:
     for tool in ("nvcc", "c++"):
         said, real = answers.get(tool, {}).get("--version"), usual(tool, os.environ)
         if said and real and ask(real, "--version", os.environ).stdout != said[0]:
-            yield f"{real} is not the {tool} that native builds were recorded with. {_AGAIN}"
+            yield f"{real} is not the {tool} that native builds were recorded with. {AGAIN}"
 
 
 def _digest_of(name: str) -> str | None:

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jitkern._manifest.ecosystems import Row
+from jitkern._adopt._shared.targets import ANY_ARCH, words_apart
 from jitkern._model.key import Key
 from jitkern._model.kinds import Facts, Kind
-
-_ANY_ARCH = 0
 
 
 class NativeBuild(Kind):
@@ -23,8 +21,7 @@ class NativeBuild(Kind):
         return found | {f"source file {name.partition('/')[2]}": x for name, x in inputs}
 
     def contrast(self, value: str, other: str) -> str:
-        """Only the words that the other does not have."""
-        return " ".join(word for word in value.split() if word not in other.split()) or "none"
+        return words_apart(value, other)
 
 
 class ToolAnswers(Kind):
@@ -35,10 +32,4 @@ class ToolAnswers(Kind):
     to_record = NativeBuild.to_record
 
 
-TOOLS_KEY = Key(ToolAnswers.name, _ANY_ARCH, ToolAnswers.name, ToolAnswers.name, {}, {})
-
-
-def build_key(row: Row) -> Key:
-    op, archs = row["op"], {int(target.rstrip("f")) for target in row.get("targets", ())}
-    arch = archs.pop() if len(archs) == 1 and "f" not in row["targets"][0] else _ANY_ARCH
-    return Key(op, arch, NativeBuild.name, op, {"artifact": row["sha256"]}, {}, {"id": row["id"]})
+TOOLS_KEY = Key(ToolAnswers.name, ANY_ARCH, ToolAnswers.name, ToolAnswers.name, {}, {})

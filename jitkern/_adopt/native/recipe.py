@@ -36,7 +36,6 @@ VARIABLES = (
 _ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#[ \t]*include[ \t]*")(/[^"\n]+)', re.MULTILINE)
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _RUNTIME = re.compile(r"^-l:libcudart\.so[.\d]*$")  # SGLang's spelling, with NVIDIA's wheels
-_TARGET = re.compile(r"(?:sm|compute)_(\d+f?)")
 
 
 class Recipe:
@@ -59,11 +58,6 @@ class Recipe:
             name: short_hash(os.fsencode(given[name])) for name in VARIABLES if given.get(name)
         }
         return {"flags": flags, "inputs": self.inputs, "variables": variables, "needs": needs}
-
-    def targets(self) -> list[str]:
-        """The archs that its flags name, as `90`, or as `100f` for a family."""
-        flags = (word for command in self.commands for word in command if word[:2] != "-D")
-        return sorted({target for flag in flags for target in _TARGET.findall(flag)})
 
     def path(self, name: str) -> str:
         """Where a name leads here."""

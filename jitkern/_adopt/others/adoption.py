@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 from jitkern._adopt._shared.patching import begin
+from jitkern._adopt._shared.startup import chosen_names
 from jitkern._adopt._shared.uncached import report
 from jitkern._adopt.others import cudnn_attention, jiterator
 from jitkern._base.origins import declaring_module
 
-# The function that compiles, and the variable that names its own cache.
+# The function that compiles, and the name in JITKERN_ADOPT that would cache it.
 _IN_PYTHON = {
-    "CuTe DSL": ("cutlass.base_dsl.compiler:Compiler.compile", "CUTE_DSL_CACHE_DIR"),
-    "TileLang": ("tilelang.jit.kernel:JITKernel._compile_and_create_adapter", "TILELANG_CACHE_DIR"),
+    "CuTe DSL": ("cutlass.base_dsl.compiler:Compiler.compile", "cute"),
+    "TileLang": ("tilelang.jit.kernel:JITKernel._compile_and_create_adapter", "native"),
 }
 
 
@@ -28,12 +29,13 @@ def watch_others() -> None:
 
 def adopt(owner: str | None) -> None:
     if patches := begin("others", owner):
-        for compiler, (place, cache) in _IN_PYTHON.items():
-            patches.wrap(place, partial(_seen, compiler, cache), optional=True)
+        for compiler, (place, name) in _IN_PYTHON.items():
+            patches.wrap(place, partial(_seen, compiler, name), optional=True)
         patches.when_imported("torch", partial(jiterator.watch, patches))
         patches.when_imported("torch", partial(cudnn_attention.watch, patches))
 
 
-def _seen(compiler: str, cache: str, original: Callable[..., Any], *args: Any, **more: Any) -> Any:
-    report(compiler, "a kernel", f"Keep {cache} from an earlier run")
+def _seen(compiler: str, name: str, original: Callable[..., Any], *args: Any, **more: Any) -> Any:
+    if name not in chosen_names():
+        report(compiler, "a kernel", f"Add {name} to JITKERN_ADOPT")
     return original(*args, **more)

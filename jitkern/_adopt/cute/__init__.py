@@ -1,0 +1,1 @@
+LIBRARIES = ("cutlass", "torch")  # torch comes before the libraries that read their settings
