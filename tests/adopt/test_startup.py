@@ -23,9 +23,8 @@ def test_the_variable_adopts_once_triton_is_imported(value, adopted):
 
 
 def test_an_unknown_name_stops_only_a_process_that_imports_a_library():
-    message = (
-        "JITKERN_ADOPT names 'tritn'; choose from cupy, engines, inductor, others, triton, all"
-    )
+    message = "JITKERN_ADOPT names 'tritn'; choose from "
+    message += "cupy, cute, engines, inductor, native, others, triton, all"
     assert message in python("import jitkern", JITKERN_ADOPT="tritn").stderr
     log = python("import jitkern, triton", status=1, JITKERN_ADOPT="triton,tritn").stderr
     assert log.endswith(f"ValueError: {message}\n")

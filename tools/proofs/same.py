@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 from jitkern._compilers.toolchain import toolchain
-from tests.support import differential_cupy, differential_inductor, differential_triton
+from tests.support import differential_cupy, differential_inductor, differential_triton, native
 
 
 def stand_in_driver(folder: Path) -> dict[str, Path]:
@@ -28,6 +28,8 @@ def stand_in_driver(folder: Path) -> dict[str, Path]:
 def trials_of(library: str, folder: Path, stack: ExitStack) -> dict:
     if library == "triton":
         return differential_triton.trials(folder)
+    if library in ("ninja", "nvcc"):
+        return native.trials(folder, library)
     if library == "cupy":
         return differential_cupy.trials(stack.enter_context(differential_cupy.Workers(folder)))
     workers = differential_inductor.Workers(folder, **stand_in_driver(folder))
@@ -50,7 +52,7 @@ def prove(library: str, only: str) -> bool:
 
 
 if __name__ == "__main__":
-    libraries = ["triton", "inductor", "cupy"]
+    libraries = ["triton", "inductor", "cupy", "ninja", "nvcc"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", nargs="+", choices=libraries, default=libraries)
     parser.add_argument("--only", default="", help="Only the changes whose names hold this text.")

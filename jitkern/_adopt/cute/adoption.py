@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from jitkern._adopt._shared.patching import Original, begin, is_recording
+from jitkern._base.errors import JitkernError
 from jitkern._base.locking import importing
 from jitkern._base.origins import declaring_module
 
@@ -30,6 +31,7 @@ def adopt_cute() -> None:
 def adopt(owner: str | None) -> None:
     if patches := begin("cute", owner):
         patches.wrap("cutlass.base_dsl.compiler:Compiler.compile", _compile)
+        patches.wrap("cutlass.base_dsl.dsl:BaseDSL.compile_and_jit", _with_our_errors)
         for name, value in _OWN_CACHES.items() if is_recording() else ():
             patches.set_variable(name, value)
 
@@ -39,3 +41,13 @@ def _compile(original: Original, *args: Any, **options: Any) -> Any:
         from jitkern._adopt.cute.compiling import compile_cached
 
     return compile_cached(original, *args, **options)
+
+
+def _with_our_errors(original: Original, *args: Any, **options: Any) -> Any:
+    """The DSL would report a miss as a bug in its compiler."""
+    try:
+        return original(*args, **options)
+    except Exception as error:
+        if isinstance(error.__context__, JitkernError):
+            raise error.__context__ from None
+        raise

@@ -19,7 +19,7 @@ from jitkern._model.key import digest
 
 _LINKED = re.compile(r"link-libraries='([^']*)'")
 _DUMP = re.compile(r"[\w-]+-path(?==)")
-_HOLDS_LINES = re.compile(r"(preserve-line-info|enable-assertions)=true|-g\b|line-?info")
+_HOLDS_LINES = re.compile(r"(preserve-line-info|enable-assertions)=true")
 _FUNCTION = re.compile(r'sym_name = "cutlass_(\w+)', re.ASCII)
 
 

@@ -89,7 +89,8 @@ def _reply(args: Any, options: dict[str, Any]) -> tools.Reply | None:
     if not (words := plain_words(argv[0]) if options.get("shell") else argv):
         return None
     folder, given = os.path.abspath(os.fsdecode(options.get("cwd") or ".")), options.get("env")
-    return answer(words, folder, dict(os.environ if given is None else given))
+    variables = (os.environ if given is None else given).items()
+    return answer(words, folder, {os.fsdecode(name): os.fsdecode(x) for name, x in variables})
 
 
 def _shortened(text: Any) -> str:
@@ -99,16 +100,20 @@ def _shortened(text: Any) -> str:
 
 
 def _add_stand_ins(patches: Patches) -> bool:
-    """Put one on PATH for each tool that the cache was filled with, and that is not here."""
-    if not (absent := [tool for tool in tools.PROBES if not tools.usual(tool, os.environ)]):
+    """Have each tool found as it was when the cache was filled. True if a stand-in is needed."""
+    if not (unseen := [tool for tool in tools.PROBES if not tools.locate(tool, os.environ)]):
         return False
     from jitkern._adopt.native.answers import cached_answers
 
-    known, path = cached_answers(), os.get_exec_path()
-    folders = [os.path.dirname(tools.stand_in(tool)) for tool in absent if tool in known]
-    if new := [folder for folder in folders if folder not in path]:
-        patches.set_variable("PATH", os.pathsep.join(filter(None, [*path, *new])))
-    return bool(folders)
+    known, is_needed = cached_answers(), False
+    for tool in filter(known.get, unseen):
+        real, path = tools.usual(tool, os.environ), os.get_exec_path()
+        folder, is_needed = os.path.dirname(real or tools.stand_in(tool)), is_needed or not real
+        if tools.ON_PATH in known[tool] and folder not in path:
+            patches.set_variable("PATH", os.pathsep.join(filter(None, [*path, folder])))
+        elif not (real or folder in path or "CUDA_HOME" in os.environ):
+            patches.set_variable("CUDA_HOME", os.path.dirname(folder))
+    return is_needed
 
 
 def _bypass_own_caches(patches: Patches) -> None:
@@ -118,7 +123,8 @@ def _bypass_own_caches(patches: Patches) -> None:
     patches.set_variable(*_NO_TILELANG_CACHE)
     patches.set_variable("SGLANG_JIT_FORCE_RECOMPILE", "1")
     unused = f"{tempfile.gettempdir()}/jitkern-{os.urandom(8).hex()}"  # DeepGEMM makes it
-    patches.set_variable("DG_JIT_CACHE_DIR", unused)
+    for variable in ("DG_JIT_CACHE_DIR", "SGLANG_DG_CACHE_DIR"):
+        patches.set_variable(variable, unused)
     for library in _CHOOSERS:
         patches.when_imported(library, lambda _: keep_answers())
 

@@ -3,7 +3,7 @@
 import os
 
 from jitkern._adopt.native.keys import TOOLS_KEY
-from jitkern._adopt.native.tools import PROBES, ask, usual
+from jitkern._adopt.native.tools import ON_PATH, PROBES, ask, locate, usual
 from jitkern._base.memo import Memo
 from jitkern._base.settings import Settings, current_settings
 from jitkern._cache.tiers import Tiers
@@ -19,7 +19,7 @@ def cached_answers() -> Answers:
     settings = current_settings()
     # A worker that names no manifest can take no build from the shared tier, so it does not ask.
     found = Tiers(settings).find(TOOLS_KEY, local=not settings.trust)
-    return found[0].metadata["answers"] if found else {}
+    return found[0].metadata.get("answers", {}) if found else {}
 
 
 def keep_answers() -> None:
@@ -28,14 +28,18 @@ def keep_answers() -> None:
 
     def keep() -> None:
         before = cached_answers()
-        answers = before | {
-            tool: {question: list(ask(real, question, os.environ)[1:]) for question in questions}
-            for tool, questions in PROBES.items()
-            if (real := usual(tool, os.environ))
-        }
+        answers = before | {tool: said for tool in PROBES if (said := _answers_of(tool))}
         if answers != before:
             entry = unlaunched(TOOLS_KEY, ARTIFACT_FORMAT, {"answers": answers})
             Tiers(settings).put(TOOLS_KEY, entry)
         record("native_tools", {"op": TOOLS_KEY.op, "answers": answers})
 
     _kept.once(settings := current_settings(), keep)
+
+
+def _answers_of(tool: str) -> dict[str, list[str]]:
+    if not (real := usual(tool, os.environ)):
+        return {}
+    said = {question: ask(real, question, os.environ) for question in PROBES[tool]}
+    found = {question: [reply.stdout, reply.stderr] for question, reply in said.items()}
+    return found | ({ON_PATH: ["", ""]} if locate(tool, os.environ) else {})

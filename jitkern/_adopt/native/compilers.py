@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jitkern._adopt.native.commands import HOST_FLAGS
 from jitkern._adopt.native.recipe import HEADER_VARIABLES, Recipe, short_hash
-from jitkern._adopt.native.tools import Environment, ask, locate
+from jitkern._adopt.native.tools import Environment, ask, locate, usual
 
 HOST = "nvcc's host compiler"
 
@@ -42,8 +42,10 @@ def built_in_folders(compilers: dict[str, str], environment: Environment) -> lis
     """Where the compilers look with no flag, and Python's headers."""
     plain = {name: value for name, value in environment.items() if name not in HEADER_VARIABLES}
 
+    nvcc = usual("nvcc", environment)  # C++ may include the toolkit's headers too
+
     def searched() -> Iterator[str]:
-        for name, compiler in compilers.items():
+        for name, compiler in (({"nvcc": nvcc} if nvcc else {}) | compilers).items():
             question = "--dryrun -E -x cu" if name == "nvcc" else "-v -E -x c++"
             said = ask(compiler, f"{question} {os.devnull}", plain).stderr
             yield from map("".join, _SEARCHED.findall(said))

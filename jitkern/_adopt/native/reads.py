@@ -72,17 +72,20 @@ def reads_of(recipe: Recipe, paths: Iterable[str], built_in: Sequence[str]) -> R
         return real[folder].startswith(own)
 
     reads, spellings = Reads({}, {}, [], [], []), set[str]()
-    for path in sorted(paths):
+    sources = {path for step in recipe.steps for path in step.sources}
+    for path in sorted({*paths, *sources}):
         content, (folder, file) = _content(path), os.path.split(path)
         if b".incbin" in content:
             raise Uncacheable(f"{file} takes in a file with .incbin, which no compiler reports")
+        spellings.update(map(os.fsdecode, _QUERY.findall(content)))
+        if path in sources:  # which the recipe holds
+            continue
         above = [root for root in deepest if path.startswith(root)]
         name = f"{roots[above[0]]}/{path.removeprefix(above[0])}" if above else path
         (reads.toolchain if is_own(folder) else reads.files)[name] = short_hash(content)
         spellings.update(path.removeprefix(root) for root in above)
         resolved = real[folder] + file
         spellings.update(resolved.removeprefix(root) for root in own if resolved.startswith(root))
-        spellings.update(map(os.fsdecode, _QUERY.findall(content)))
     searched = (name for folder, name in recipe.folders.items() if not is_own(folder))
     reads.folders.extend(sorted({*searched, *map(os.path.dirname, reads.files)}))
     reads.spellings.extend(sorted(spellings))

@@ -17,6 +17,7 @@ PROBES = {
     "nvcc": ("--version", "-V"),
     "c++": ("--version", "-v", "-dumpfullversion -dumpversion", "-dumpversion", "-dumpmachine"),
 }
+ON_PATH = "on PATH"  # among a tool's answers, if it was. nvcc may be only in CUDA_HOME.
 
 Environment = Mapping[str, str]
 
