@@ -15,7 +15,7 @@ from tests.support.project import write
 pytestmark = pytest.mark.exhaustive
 
 CUTE = """
-import hashlib, json, sys, cutlass, cutlass.cute as cute, jitkern
+import hashlib, json, sys, cutlass, cutlass.cute as cute, jitkern, numpy
 
 @cute.kernel
 def kernel(x: cute.Tensor):
@@ -27,8 +27,8 @@ def wave(x: cute.Tensor):
     kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1))
 
 @cute.jit
-def add(a: cutlass.Int32) -> cutlass.Int32:
-    return a + 2
+def add(x: cute.Tensor):  # runs on the host
+    x[0] = x[0] + 2
 
 def report(factor=2, options="", size=32):
     global FACTOR
@@ -40,7 +40,8 @@ def report(factor=2, options="", size=32):
     return {"result": hashlib.sha256(str(module).encode()).hexdigest()}
 
 reports = {name: report(**change) for name, change in json.loads(sys.argv[1]).items()}
-print(json.dumps({**reports, "add": int(cute.compile(add, 1)(40)), **jitkern.stats()}))
+add(cute.runtime.from_dlpack(numbers := numpy.array([40], "int32")))
+print(json.dumps({**reports, "add": int(numbers[0]), **jitkern.stats()}))
 """
 SAME = {"nothing": {}, "a wrapper": {"options": "--enable-tvm-ffi"}}
 OTHER = {

@@ -98,10 +98,11 @@ def main():
         print(line, flush=True)
         return line.startswith("FAILED")
 
+    possible = [name for name in WORKLOADS if CAPABILITY or name != "deep_gemm"]
     print(torch.cuda.get_device_name() if CAPABILITY else "No GPU", "and torch", torch.__version__)
     print("| Seconds | Cold | Recorded | Own folder | Ours | Hit | CPU, cold | recorded | Ran on |")
     with ThreadPoolExecutor(options.jobs) as pool:
-        sys.exit(sum(pool.map(attempt, options.names or WORKLOADS)))
+        sys.exit(sum(pool.map(attempt, options.names or possible)))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ gives the kernel's output. With none it only builds, for sm_90, and gives what c
 import hashlib
 import json
 import os
+import struct
+import subprocess
 import sys
 import tempfile
 import time
@@ -32,18 +34,16 @@ def seeded(*shape, dtype=torch.float32):
 def torch_extension():
     from torch.utils.cpp_extension import load_inline
 
-    x = seeded(256)
-    on_cpu = "void launch(long x, long n) { while (n--) reinterpret_cast<float*>(x)[n] *= 2; }"
-    binding = """
-    #include <torch/library.h>
-    void launch(long, long);
-    TORCH_LIBRARY(proof, m) { m.def("twice", &launch); }
-    """
-    sources = {"cpp_sources": binding + on_cpu * (not ON_GPU), "cuda_sources": [DOUBLE] * ON_GPU}
+    x, declared = seeded(256), "#include <torch/extension.h>\nvoid launch(long x, long n)"
+    sources = {"cpp_sources": f"{declared};", "cuda_sources": DOUBLE}
+    if not torch.version.cuda:
+        sources = {"cpp_sources": declared + "{ while (n--) reinterpret_cast<float*>(x)[n] *= 2; }"}
 
     def call():
-        load_inline("twice", **sources, is_python_module=False, no_implicit_headers=True)
-        torch.ops.proof.twice(x.data_ptr(), len(x))
+        module = load_inline("twice", **sources, functions="launch", no_implicit_headers=True)
+        if torch.version.cuda and not ON_GPU:
+            return module.launch.__doc__
+        module.launch(x.data_ptr(), len(x))
         return x
 
     return call
@@ -123,9 +123,26 @@ def deep_gemm_command():
                 f"--diag-suppress=39,161,174,177,186,940 --include-path {headers}"
             )
             assert os.system(command) == 0
-            return Path(folder, "kernel.cubin").read_bytes()
+            return machine_code(Path(folder, "kernel.cubin").read_bytes())
 
     return call
+
+
+def machine_code(cubin):
+    """Its executable sections. The others hold names that nvcc makes from the source's path."""
+    table, size, count = struct.unpack_from("<Q10xHH", cubin, 40)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + n * size) for n in range(count))
+    code = b"".join(cubin[start : start + length] for flags, start, length in sections if flags & 4)
+    assert code
+    return code
+
+
+def deep_gemm():
+    import deep_gemm
+
+    a, b = seeded(128, 256, dtype=torch.bfloat16), seeded(256, 256, dtype=torch.bfloat16)
+    out = torch.empty_like(a)
+    return lambda: (deep_gemm.bf16_gemm_nt(a, b, out), out)[1]
 
 
 def cute():
@@ -183,7 +200,8 @@ def flash_attention_4():
 WORKLOADS = {
     one.__name__: one
     for one in (
-        *(torch_extension, tvm_ffi, flashinfer, sglang, tilelang, deep_gemm_command),
+        *(torch_extension, tvm_ffi, flashinfer, sglang, tilelang),
+        *(deep_gemm, deep_gemm_command),
         *(cute, quack, flash_attention_4),
     )
 }
