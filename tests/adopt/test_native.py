@@ -54,7 +54,11 @@ def slow_compiler(checkout, condition):
 
 
 def test_a_recording_is_warmed_checked_and_served_with_no_tools(checkout, tmp_path):
-    manifest, cache, bare = checkout.root / "kernels.json", tmp_path / "new", without_tools(tmp_path)
+    manifest, cache, bare = (
+        checkout.root / "kernels.json",
+        tmp_path / "new",
+        without_tools(tmp_path),
+    )
     with worker(JITKERN_RECORD=manifest):
         assert (checkout.ninja(), *counts("misses", "compiles")) == (ANSWER, 1, 1)
     assert warm(manifest, cache, check=True).missing == 2

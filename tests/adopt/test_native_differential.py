@@ -7,7 +7,13 @@ from tests.support.native import needs_ninja, needs_nvcc, trials
 
 pytestmark = [pytest.mark.xdist_group("native differential"), needs_ninja]
 
-HEADERS = "src/beside.h", "common/above.h", "second/searched.h", "second/nested.h", "system/system.h"
+HEADERS = (
+    "src/beside.h",
+    "common/above.h",
+    "second/searched.h",
+    "second/nested.h",
+    "system/system.h",
+)
 IN_THE_WAY = "first/searched.h", "second/deep/nested.h", "first/optional.h"
 MISSES = [
     *(f"edit {name}" for name in HEADERS),

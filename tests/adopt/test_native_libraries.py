@@ -91,7 +91,9 @@ def test_tvm_ffi(tmp_path):
     print(jitkern.stats()["compiles"], hashlib.sha256(open(path, "rb").read()).hexdigest())
     """
     # It links the CUDA runtime, which NVIDIA's wheels have only under its versioned name.
-    subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", tmp_path / "libcudart.so"], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-xc", os.devnull, "-o", tmp_path / "libcudart.so"], check=True
+    )
     env = {"JITKERN_ADOPT": "native", "TVM_FFI_CUDA_ARCH_LIST": "9.0"}
     built = python(code, HOME=tmp_path / "first", LIBRARY_PATH=tmp_path, **env).stdout.split()
     moved = shutil.copytree(package, tmp_path / "site/tvm_ffi")

@@ -162,7 +162,10 @@ def trials(folder, tool):
         name = {"ninja": "c++", "nvcc": "gcc"}[tool]
         write(checkout.root, {name: f'#!/bin/sh\nexec {shutil.which(name)} -DEXTRA=1 "$@"'})
         (checkout.root / name).chmod(0o755)
-        checkout.cxx, checkout.flags = checkout.root / name, f"-ccbin {checkout.root}" * (name == "gcc")
+        checkout.cxx, checkout.flags = (
+            checkout.root / name,
+            f"-ccbin {checkout.root}" * (name == "gcc"),
+        )
 
     def editing(*edit):
         return partial(trial, lambda checkout: checkout.edit(*edit))

@@ -1,7 +1,7 @@
 """Real libraries that build with ninja, nvcc or CuTe DSL, served to a worker with no toolkit.
 
-Each workload of `native_workloads.py` makes its first call four times, in a new process: alone from
-nothing, alone from the library's own folders, recorded from nothing, and in a strict worker. That
+Each workload of `native_workloads.py` makes its first call in new processes: alone from nothing,
+alone from the library's own folders, adopted from nothing, recorded, and in a strict worker. That
 worker has an empty home, no ninja, nvcc or C++ compiler, and a cache that was warmed with no GPU.
 Its output must equal the library's own. With no GPU, kernels are built for sm_90 and not launched.
 
@@ -63,20 +63,21 @@ def prove(name, folder, options):
 
     def adopted():
         manifest, adopt = folder / "kernels.json", {"JITKERN_ADOPT": "native,cute"}
-        recorded = call("recording", JITKERN_RECORD=manifest, **adopt)
+        built = call("first", **adopt)
+        call("first", JITKERN_RECORD=manifest, **adopt)  # over the library's own warm folders
         worker = adopt | without_tools(folder / "toolkit") | {"JITKERN_CACHE_DIR": folder / "cache"}
         arch = "{}{}".format(*CAPABILITY or (9, 0))
         warm = ["-m", "jitkern", "warm", "--arch", arch, "--manifest", manifest]
         for command in (warm, [*warm, "--check"]):
             run(options.worker, command, folder / "image", worker | {"CUDA_VISIBLE_DEVICES": ""})
-        return recorded, call("worker", options.worker, JITKERN_STRICT=1, **worker)
+        return built, call("worker", options.worker, JITKERN_STRICT=1, **worker)
 
     with ThreadPoolExecutor(min(options.jobs, 2)) as pool:
-        (cold, own), (recorded, served) = pool.map(lambda half: half(), (alone, adopted))
+        (cold, own), (built, served) = pool.map(lambda half: half(), (alone, adopted))
     if served["output"] != cold["output"] or served["compiles"] or served["uncached"]:
         raise RuntimeError(f"the worker gave {served}, and the library alone {cold}")
-    times = [cold["seconds"], recorded["seconds"], own["seconds"], served["seconds"], served["hit"]]
-    cells = [f"{seconds:.2f}" for seconds in (*times, cold["cpu"], recorded["cpu"])]
+    times = [cold["seconds"], built["seconds"], own["seconds"], served["seconds"], served["hit"]]
+    cells = [f"{seconds:.2f}" for seconds in (*times, cold["cpu"], built["cpu"])]
     return f"| {name} | {' | '.join(cells)} | {served['ran on']} |"
 
 
@@ -100,7 +101,7 @@ def main():
 
     possible = [name for name in WORKLOADS if CAPABILITY or name != "deep_gemm"]
     print(torch.cuda.get_device_name() if CAPABILITY else "No GPU", "and torch", torch.__version__)
-    print("| Seconds | Cold | Recorded | Own folder | Ours | Hit | CPU, cold | recorded | Ran on |")
+    print("| Seconds | Cold | adopted | Own folder | Served | Hit | CPU, cold | adopted | Ran on |")
     with ThreadPoolExecutor(options.jobs) as pool:
         sys.exit(sum(pool.map(attempt, options.names or possible)))
 

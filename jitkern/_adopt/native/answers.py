@@ -41,5 +41,9 @@ def _answers_of(tool: str) -> dict[str, list[str]]:
     if not (real := usual(tool, os.environ)):
         return {}
     said = {question: ask(real, question, os.environ) for question in PROBES[tool]}
-    found = {question: [reply.stdout, reply.stderr] for question, reply in said.items()}
+    found = {
+        question: [reply.stdout, reply.stderr]
+        for question, reply in said.items()
+        if not reply.status
+    }
     return found | ({ON_PATH: ["", ""]} if locate(tool, os.environ) else {})

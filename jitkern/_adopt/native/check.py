@@ -27,15 +27,16 @@ def origins(recipe: Recipe, read: Iterable[str]) -> Row:
     """The wheels that it read from, and the files that lie below the manifest's folder."""
     manifest, made = current_settings().record, {step.output for step in recipe.steps}
     assert manifest
-    sources = (path for step in recipe.steps for path in step.inputs if path not in made)
+    sources = {path for step in recipe.steps for path in step.inputs} - made
+    # A library writes these beside its output, and may use the same name for another build.
+    generated = {path for path in sources if os.path.dirname(path) in map(os.path.dirname, made)}
     places = [f"{os.path.abspath(place)}/" for place in sys.path]
-    home, generated = f"{manifest.parent}/", f"{os.path.dirname(recipe.steps[-1].output)}/"
-    packages, files = dict[str, str](), {}
-    for path in sorted({*map(os.path.normpath, (*sources, *read))}):
+    home, packages, files = f"{manifest.parent}/", dict[str, str](), {}
+    for path in sorted({*map(os.path.normpath, (*sources - generated, *read))}):
         names = (path[len(place) :].partition("/")[0] for place in places if path.startswith(place))
         if wheels := {name: digest for name in names if (digest := _digest_of(name))}:
             packages |= wheels
-        elif path.startswith(home) and not path.startswith(generated):
+        elif path.startswith(home):
             files[path.removeprefix(home)] = short_hash(Path(path).read_bytes())
     return {name: found for name, found in (("packages", packages), ("files", files)) if found}
 

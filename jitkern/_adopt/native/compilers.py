@@ -46,6 +46,8 @@ def built_in_folders(compilers: dict[str, str], environment: Environment) -> lis
 
     def searched() -> Iterator[str]:
         for name, compiler in (({"nvcc": nvcc} if nvcc else {}) | compilers).items():
+            if "ld" in name.split("-"):  # which would write a.out
+                continue
             question = "--dryrun -E -x cu" if name == "nvcc" else "-v -E -x c++"
             said = ask(compiler, f"{question} {os.devnull}", plain).stderr
             yield from map("".join, _SEARCHED.findall(said))

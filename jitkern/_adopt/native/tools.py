@@ -69,7 +69,10 @@ def run(argv: Sequence[str], environment: Environment, folder: str | None = None
 
 
 def ask(program: str, question: str, environment: Environment) -> Reply:
-    return run([program, *question.split()], {**environment, "LC_ALL": "C"})
+    try:
+        return run([program, *question.split()], {**environment, "LC_ALL": "C"})
+    except OSError as error:
+        return Reply(1, stderr=str(error))
 
 
 def _is_stand_in(path: str) -> bool:
