@@ -30,6 +30,7 @@ from jitkern._declare.registry import ENTRY_POINT_GROUP
 from jitkern._manifest.format import FORMAT
 from tests.support import adoption
 from tests.support.manual import EXAMPLES, FENCE, PAGES, USER_PAGES, anchor, write_examples
+from tests.support.native import needs_ninja
 from tests.support.processes import REPO, finish, start
 
 # These are never run. Their names, arguments, commands, flags and variables are checked.
@@ -81,6 +82,10 @@ import torch
 assert torch.compile(lambda x: x * 2 + 1)(torch.ones(2, device="cuda")).tolist() == [3, 3]
 """
 CUPY = "import cupy; assert (cupy.arange(3) * 2).tolist() == [0, 2, 4]"
+EXTENSION = """
+from torch.utils.cpp_extension import load_inline
+load_inline("empty", "", build_directory=".", is_python_module=False, no_implicit_headers=True)
+"""
 TUNED = "import my_tuned_kernels, torch; my_tuned_kernels.scale(torch.ones(4096).cuda(), 2.0)"
 SERVE = """
 import os, jitkern
@@ -103,6 +108,7 @@ SHELL_CASES = [
     ("cupy:sh", CUPY, [HOPPER, HAS_CUPY]),
     ("deployment#share-kernels-between-machines:sh", DECLARED, [SLOW]),
     ("kernels#declare-and-launch-it:sh", DECLARED, [SLOW]),
+    ("native:sh", EXTENSION, [SLOW, needs_ninja]),
     ("torch-compile:sh", GRAPH, [SLOW]),
     ("triton:sh", TRITON, [SLOW]),
     ("triton#compile-in-the-background:sh", TRITON, [SLOW]),

@@ -46,7 +46,9 @@ def slow_compiler(checkout, condition):
     """One that tells when it has linked, and then waits."""
     script = f"""#!/bin/sh
     {shutil.which("c++")} "$@" || exit
-    case "$*" in *-shared*) echo >>{checkout.root}/links; until {condition}; do sleep .05; done; esac
+    case "$*" in *-shared*)
+        echo >>{checkout.root}/links; until {condition}; do sleep .05; done
+    esac
     """
     write(checkout.root, {"c++": script})
     checkout.cxx = checkout.root / "c++"

@@ -87,7 +87,8 @@ def test_tvm_ffi(tmp_path):
     code = """
     import hashlib, jitkern, tvm_ffi.cpp
     source = "__global__ void fill(int* x) { *x = 1; }\\nint add(int a) { return a + 2; }"
-    path = tvm_ffi.cpp.build_inline("add", cuda_sources=source, functions="add")
+    more = {"functions": "add", "embed_cubin": {"other": b"cubin"}}
+    path = tvm_ffi.cpp.build_inline("add", cuda_sources=source, **more)
     print(jitkern.stats()["compiles"], hashlib.sha256(open(path, "rb").read()).hexdigest())
     """
     # It links the CUDA runtime, which NVIDIA's wheels have only under its versioned name.

@@ -87,7 +87,7 @@ def _command(recipe: Recipe, step: Step, moved: dict[str, str]) -> list[str]:
     ]
     # The libraries' own -MMD leaves out the folders of -isystem, where torch's headers are.
     report = ["-MD", "-MF", f"{moved[step.output]}.d"] if step.sources else []
-    if DEVICE_ONLY.intersection(words):  # nvcc's own -MD would preprocess for the host too
+    if step.is_nvcc and DEVICE_ONLY.intersection(words):  # its -MD would preprocess twice
         report = ["-Xcompiler", ",".join(report)]
     return [*step.launcher, step.program, *words, *report]
 
