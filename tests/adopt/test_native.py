@@ -103,6 +103,21 @@ def test_each_version_of_a_header_keeps_its_own_build(checkout):
         assert (answers, *counts("compiles", "hits")) == ([ANSWER, 1, 0, 1], 2, 2)
 
 
+def test_a_compilers_own_headers_count_only_where_it_is_installed(checkout, tmp_path):
+    script = f'#!/bin/sh\nexec {shutil.which("c++")} -isystem {tmp_path}/own "$@"'
+    write(tmp_path, {"bin/c++": script, "own/optional.h": "#define EXTRA 1"})
+    checkout.cxx = tmp_path / "bin/c++"
+    checkout.cxx.chmod(0o755)
+    with worker():
+        assert checkout.ninja() == ANSWER + 1
+    write(tmp_path, {"own/optional.h": "#define EXTRA 2"})
+    with worker(JITKERN_STRICT=1):
+        with pytest.raises(jitkern.CacheMiss, match=r"own/optional.h \(edited"):
+            checkout.ninja()
+        checkout.cxx.unlink()
+        assert checkout.ninja() == ANSWER + 1
+
+
 def test_the_real_ninja_does_not_take_our_output_for_its_own(checkout):
     assert checkout.ninja() == ANSWER
     checkout.flags = "-DEXTRA=1"

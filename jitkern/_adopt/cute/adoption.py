@@ -30,8 +30,8 @@ def adopt_cute() -> None:
 
 def adopt(owner: str | None) -> None:
     if patches := begin("cute", owner):
-        patches.wrap("cutlass.base_dsl.compiler:Compiler.compile", _compile)
-        patches.wrap("cutlass.base_dsl.dsl:BaseDSL.compile_and_jit", _with_our_errors)
+        patches.wrap("cutlass.base_dsl.compiler:Compiler.compile", _compile, optional=True)
+        patches.wrap("cutlass.base_dsl.dsl:BaseDSL.compile_and_jit", _unwrapped, optional=True)
         for name, value in _OWN_CACHES.items() if is_recording() else ():
             patches.set_variable(name, value)
 
@@ -43,7 +43,7 @@ def _compile(original: Original, *args: Any, **options: Any) -> Any:
     return compile_cached(original, *args, **options)
 
 
-def _with_our_errors(original: Original, *args: Any, **options: Any) -> Any:
+def _unwrapped(original: Original, *args: Any, **options: Any) -> Any:
     """The DSL would report a miss as a bug in its compiler."""
     try:
         return original(*args, **options)

@@ -17,10 +17,11 @@ from jitkern._adopt.cute.keys import CuteModule
 from jitkern._compilers.builds import file_sha256
 from jitkern._model.key import digest
 
+_OLDEST = 4, 6
 _LINKED = re.compile(r"link-libraries='([^']*)'")
-_DUMP = re.compile(r"[\w-]+-path(?==)")
+_DUMP = re.compile(r"-path=")
 _HOLDS_LINES = re.compile(r"(preserve-line-info|enable-assertions)=true")
-_FUNCTION = re.compile(r'sym_name = "cutlass_(\w+)', re.ASCII)
+_FUNCTION = re.compile(r'sym_name = "cutlass__*(\w{1,48})', re.ASCII)
 
 
 def compile_cached(original: Original, *args: Any, **options: Any) -> Any:
@@ -28,21 +29,16 @@ def compile_cached(original: Original, *args: Any, **options: Any) -> Any:
     call.apply_defaults()
     given = dict(call.arguments)
     compiler, module, pipeline = (given.pop(name) for name in ("self", "module", "pipeline"))
-    # Locations name the checkout's folder, and count only where they reach the binary.
-    with_lines = bool(given.get("enable_debug_info") or _HOLDS_LINES.search(pipeline))
-    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=with_lines)
-    op = _op_of(text)
     linked = [path for paths in _LINKED.findall(pipeline) for path in paths.split(",") if path]
     if not all(map(os.path.isfile, linked)):
         return original(*args, **options)  # which will say so
-    if (
-        dump := "remark_output"
-        if given.get("remark_output")
-        else "".join(_DUMP.findall(pipeline)[:1])
-    ):
-        what = op, f"CuTe DSL's {op}", f"its compiler is asked for a file, by {dump}"
-        uncached.forbid_if_strict(*what)
-        uncached.note(*what)
+    # Locations name the checkout's folder, and count only where they reach the binary.
+    with_lines = bool(given.get("enable_debug_info") or _HOLDS_LINES.search(pipeline))
+    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=with_lines)
+    op = found[1] if (found := _FUNCTION.search(text)) else "cute_kernel"
+    if reason := _obstacle(pipeline, given):
+        uncached.forbid_if_strict(op, f"CuTe DSL's {op}", reason)
+        uncached.note(op, f"CuTe DSL's {op}", reason)
         return original(*args, **options)
     for path in sorted(linked, key=len, reverse=True):
         text, pipeline = (one.replace(path, file_sha256(path)) for one in (text, pipeline))
@@ -57,8 +53,8 @@ def compile_cached(original: Original, *args: Any, **options: Any) -> Any:
         # The hook adds a wrapper from what the key does not hold, so it runs after every hit too.
         plain, bytecode = copy.copy(compiler), io.BytesIO()
         plain._post_compile_hook = None
-        compiled.append(original(plain, *args[1:], **options))
-        compiled[0].operation.write_bytecode(bytecode)
+        compiled.append(original(plain, *args[1:], **options))  # in place
+        module.operation.write_bytecode(bytecode)
         return bytecode.getvalue()
 
     content = Slot(key_of(CuteModule.name, row), CuteModule.name, row, identity | needs).get(make)
@@ -69,9 +65,13 @@ def compile_cached(original: Original, *args: Any, **options: Any) -> Any:
     return module
 
 
-def _op_of(text: str) -> str:
-    found = _FUNCTION.search(text)
-    return found[1].strip("_")[:48] or "cute_kernel" if found else "cute_kernel"
+def _obstacle(pipeline: str, given: dict[str, Any]) -> str | None:
+    version = getattr(sys.modules["cutlass"], "__version__", "0")
+    if [*map(int, re.findall(r"\d+", version))] < [*_OLDEST]:
+        return "this DSL is older than {}.{}".format(*_OLDEST)
+    if _DUMP.search(pipeline) or given.get("remark_output"):
+        return "its compiler is asked to keep a file"
+    return None
 
 
 def _installation() -> dict[str, str]:
@@ -88,7 +88,7 @@ def _become(module: Any, other: Any) -> None:
     for operation in list(other.body.operations):
         module.body.append(operation)
     ours, theirs = module.operation.attributes, other.operation.attributes
-    for name in list(ours):
-        del ours[name]
-    for name in theirs:
-        ours[name] = theirs[name]
+    while len(ours):
+        del ours[ours[0].name]
+    for named in map(theirs.__getitem__, range(len(theirs))):  # versions iterate differently
+        ours[named.name] = named.attr

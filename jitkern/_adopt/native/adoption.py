@@ -22,7 +22,7 @@ from jitkern._base.origins import declaring_module
 _CHOOSERS = "flashinfer", "sglang", "tilelang", "vllm"
 _DEEP_GEMM_NVCC = "DG_JIT_NVCC_COMPILER"
 _NO_TILELANG_CACHE = "TILELANG_DISABLE_CACHE", "1"
-_REPLAY = 'printf %s "$1"; printf %s "$2" >&2; exit "$3"'
+_REPLAY = "/bin/sh", "-c", 'printf %s "$1"; printf %s "$2" >&2; exit "$0"'
 _MOST_REPLAYED = 15_000  # characters from each end, since an argument is at most 128 KiB
 
 
@@ -60,14 +60,7 @@ def _answering(original: Callable[..., None]) -> Callable[..., None]:
         reply = _reply(args, options) if is_plain and type(self) is not tools.OwnProcess else None
         if reply is None:
             return original(self, args, *rest, **options)
-        replay = [
-            "/bin/sh",
-            "-c",
-            _REPLAY,
-            "sh",
-            *map(_shortened, reply[1:]),
-            str(reply.status % 256),
-        ]
+        replay = [*_REPLAY, str(reply.status % 256), *map(_shortened, (reply.stdout, reply.stderr))]
         original(self, replay, *rest, **options | {"shell": False})
         self.args = args
 
@@ -93,10 +86,10 @@ def _reply(args: Any, options: dict[str, Any]) -> tools.Reply | None:
     return answer(words, folder, {os.fsdecode(name): os.fsdecode(x) for name, x in variables})
 
 
-def _shortened(text: Any) -> str:
+def _shortened(text: str) -> str:
     if len(text) > 2 * _MOST_REPLAYED:
         text = f"{text[:_MOST_REPLAYED]}\n[...]\n{text[-_MOST_REPLAYED:]}"
-    return str(text).replace("\0", "")
+    return text.replace("\0", "")
 
 
 def _add_stand_ins(patches: Patches) -> bool:
