@@ -75,6 +75,16 @@ def test_a_recording_is_warmed_checked_and_served_with_no_tools(checkout, tmp_pa
     assert problem.startswith("second/nested.h has changed since answer was recorded")
 
 
+def test_a_server_builds_and_records_a_miss_and_leaves_other_caches_on(checkout, tmp_path):
+    with worker(JITKERN_SERVE=1, JITKERN_RECORD=(misses := tmp_path / "misses.json")):
+        assert "TILELANG_DISABLE_CACHE" not in os.environ
+        assert checkout.ninja() == ANSWER
+    assert warm(misses, tmp_path / "new").compiled == 2
+    with worker(**without_tools(tmp_path)):
+        notes = jitkern.warm(90, manifest=misses, check=True).notes
+    assert "c++ is not installed, so a build that was not recorded will fail" in notes
+
+
 def test_a_miss_says_what_differs(checkout, tmp_path):
     def miss():
         with worker(JITKERN_STRICT=1), pytest.raises(jitkern.CacheMiss) as raised:

@@ -13,9 +13,8 @@ from typing import Any
 
 from jitkern._adopt._shared.startup import after_import, pass_on
 from jitkern._base.errors import JitkernError
-from jitkern._base.events import warn_once
+from jitkern._base.events import records_everything, warn_once
 from jitkern._base.locking import importing
-from jitkern._base.settings import current_settings
 
 Original = Callable[..., Any]  # what a replacement is given first
 
@@ -105,7 +104,7 @@ def temporary_adoptions() -> Iterator[None]:
 def is_recording() -> bool:
     """For the moment of an import, which a bad setting must not fail. A look-up will report it."""
     try:
-        return current_settings().record is not None
+        return records_everything()
     except ValueError:
         return False
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from jitkern._manifest.ecosystems import Row, check_voucher
+from jitkern._manifest.ecosystems import Row
 from jitkern._manifest.findings import Finding, Gap, Note, Requirement, Wanted
 from jitkern._manifest.format import Manifest
+from jitkern._manifest.trust import check_voucher
 from jitkern._model.arch import arch_name
 from jitkern._model.key import Key
 

@@ -16,8 +16,8 @@ from jitkern._adopt.native.reads import Reads, reads_of
 from jitkern._adopt.native.recipe import Recipe
 from jitkern._adopt.native.tools import Reply
 from jitkern._base.errors import CompilerMissing
+from jitkern._base.events import records_everything
 from jitkern._base.files import replacing
-from jitkern._base.settings import current_settings
 from jitkern._manifest.ecosystems import Row
 from jitkern._model.entry import Entry
 from jitkern._model.key import digest
@@ -63,7 +63,7 @@ def serve(build: Build) -> Reply | None:
         artifact = Artifact.decode(slot.get(slot.make, slot.objection))
     except _Unkept as unkept:
         return unkept.reply
-    if current_settings().record:
+    if records_everything():
         keep_answers()
     _restore(recipe, artifact.binary, [*map(recipe.path, artifact.reads.files)])
     return _reply(build, 0, artifact.log)

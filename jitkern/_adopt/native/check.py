@@ -59,10 +59,12 @@ def unmet(manifest: Path, row: Row) -> Iterator[str | Note]:
                 yield f"{name} has changed since {op} was recorded. {AGAIN}"
 
 
-def other_compilers(answers: Answers) -> Iterator[str]:
+def other_compilers(answers: Answers) -> Iterator[str | Note]:
     for tool in ("nvcc", "c++"):
         said, real = answers.get(tool, {}).get("--version"), usual(tool, os.environ)
-        if said and real and ask(real, "--version", os.environ).stdout != said[0]:
+        if said and not real:
+            yield Note(tool, f"{tool} is not installed, so a build that was not recorded will fail")
+        elif said and real and ask(real, "--version", os.environ).stdout != said[0]:
             yield f"{real} is not the {tool} that native builds were recorded with. {AGAIN}"
 
 
