@@ -1,9 +1,9 @@
 """Dense attention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jitkern._builtin import block_sparse
+from jitkern._builtin import block_sparse, mma
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
@@ -20,7 +20,7 @@ CONSUMERS = {64: 3, 128: 2}
 
 families[OP] = Family(traits=["DIM"])
 
-_ARCHS = "sm_90"
+_ARCHS = *mma.ARCHS, 90
 _SIZES = "heads key_heads queries keys head_size"
 _BIASES = "*f32:16 biases; i32 has_mask mask_batch mask_head"
 _MASK = typed(f"*i32 tiles counts; {_BIASES}")
@@ -40,7 +40,9 @@ SURVEY_MASK = Kernel(
 )
 
 
-def _quantising(entry: str, args: dict[str, str], warps: int, **tile: int) -> Kernel:
+def _quantising(
+    entry: str, args: dict[str, str], archs: Sequence[int], warps: int, **tile: int
+) -> Kernel:
     return Kernel(
         OP,
         source=FOLDER / "attention_quantise.py",
@@ -49,29 +51,32 @@ def _quantising(entry: str, args: dict[str, str], warps: int, **tile: int) -> Ke
         dtypes=ATTENTION_DTYPES,
         tiles=[{**tile, "KEYS": KEYS}],
         constants={"DIM": DIMS},
-        archs=_ARCHS,
+        archs=archs,
         include_dirs=[block_sparse.FOLDER],
         options={"num_warps": warps},
     )
 
 
-def _quantise(narrow: str) -> Kernel:
+def _quantise(narrow: str, archs: Sequence[int]) -> Kernel:
     args = typed(
         f"*T:16 x; {narrow} narrow; *f32:16 key_scales statistics; i32 is_second_try "
         f"key_heads keys; i32:8 head_size; i64:8 x_batch x_head x_token; {_BIASES}"
     )
-    return _quantising("quantise", args, warps=2)
+    return _quantising("quantise", args, archs, warps=2)
 
 
 SAMPLE = _quantising(
     "sample_statistics",
-    typed("*T:16 q k v; *f32:16 statistics; i32 heads key_heads queries keys; i32:8 head_size")
+    typed("*T:16 q k v; *f32:16 statistics; i32 has_integer_values heads key_heads queries keys")
+    | {"head_size": "i32:8"}
     | per_axis("q k v", TOKEN_AXES)
     | _MASK,
+    _ARCHS,
     warps=16,
     SAMPLES=256,
 )
-QUANTISE_KEYS, QUANTISE_VALUES = _quantise("*i8:8"), _quantise("*fp8e4nv:16")
+QUANTISE_KEYS, QUANTISE_VALUES = _quantise("*i8:8", _ARCHS), _quantise("*fp8e4nv:16", [90])
+QUANTISE_INT8_VALUES = _quantise("*u8:16", mma.ARCHS)
 
 
 def _rows(count: int) -> TensorMap:
@@ -108,3 +113,20 @@ HOPPER = _hopper("attention_sm90.cu", dict.fromkeys("kv", _rows(KEYS)))
 HOPPER_8BIT = _hopper(
     "attention_8bit_sm90.cu", typed("*i8:16 k; *fp8e4nv:16 v; *f32:16 key_scales statistics")
 )
+
+
+def _mma(bits: int) -> Kernel:
+    return Kernel(
+        OP,
+        source=FOLDER / "attention_sm80.cu",
+        entry="attention::attention",
+        args={
+            **typed(f"*T:16 q out; *f32 lse; i32 has_lse {_SIZES} is_causal; f32 scale"),
+            **per_axis("q out", TOKEN_AXES) | mma.OPERANDS[bits] | per_axis("k v", TOKEN_AXES),
+            **typed("*f32:16 key_scales statistics") | _MASK,
+        },
+        **mma.declared(bits, queries=[128], MASK_KEYS=KEYS),
+    )
+
+
+MMA, MMA_8BIT = _mma(16), _mma(8)

@@ -1,8 +1,9 @@
 """Block-sparse and video sparse attention. One op name covers all: a call needs several."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jitkern._builtin import mma
 from jitkern._builtin.candidates import block_sparse_candidates
 from jitkern._builtin.common import ATTENTION_DTYPES, DIMS, HOPPER_HEADERS, SOURCES, per_axis, typed
 from jitkern._declare.declaration import Family, families
@@ -44,15 +45,19 @@ def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
 _BYTES, _SCALES = typed("*i8:16 k; *fp8e4nv:16 v"), typed("*f32:16 key_scales statistics")
 
 
+def _by_pieces(bits: int, keys: dict[str, str]) -> dict[str, str]:
+    return {
+        **_ATTENTION | keys | per_axis("k v", TOKEN_AXES, f"i64:{128 // bits}") | _SCALES,
+        **typed("*i32 pieces piece_counts; i64 pieces_batch pieces_head; i32 capacity"),
+    }
+
+
 def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
     return Kernel(
         OP,
         source=FOLDER / "block_sparse.py",
         entry="block_sparse_attention",
-        args={
-            **_ATTENTION | keys | per_axis("k v", TOKEN_AXES, f"i64:{128 // bits}") | _SCALES,
-            **typed("*i32 pieces piece_counts; i64 pieces_batch pieces_head; i32 capacity"),
-        },
+        args=_by_pieces(bits, keys),
         dtypes=ATTENTION_DTYPES,
         tiles=[{"QUERIES": 64}, {"QUERIES": 128}],
         constants={"DIM": DIMS, "BITS": [bits], "KEYS": [64]},
@@ -64,6 +69,19 @@ def _portable(bits: int, keys: dict[str, str], archs: str) -> Kernel:
 
 PORTABLE = _portable(16, typed("*T:16 k v"), "sm_80+")
 PORTABLE_8BIT = _portable(8, _BYTES, _WITH_FP8)
+
+
+def _mma(bits: int) -> Kernel:
+    return Kernel(
+        OP,
+        source=FOLDER / "block_sparse_sm80.cu",
+        entry="block_sparse::block_sparse_attention",
+        args=_by_pieces(bits, mma.OPERANDS[bits]),
+        **mma.declared(bits, queries=[64, 128]),
+    )
+
+
+MMA, MMA_8BIT = _mma(16), _mma(8)
 
 
 SCHEDULE = typed(
@@ -118,7 +136,7 @@ def _by_rows(entry: str, args: str, width: int = 256, file: str = "block_choices
 
 _MAP = "*u8 block_map; i32 heads query_blocks key_blocks; i64 map_batch map_head map_query"
 _LISTS = "*i32 bits lists counts; i32 list_length key_blocks"
-_PIECES = "*i32 pieces piece_counts sizes; i32 capacity block_size"
+_PIECES = "*i32 pieces piece_counts sizes; i32 capacity block_size height"
 
 MAP_TO_LISTS = _by_rows("map_to_lists", f"*i32 lists counts; {_MAP}")
 MAP_TO_BITS = _by_rows("map_to_bits", f"*i32 bits; {_MAP}")
@@ -134,7 +152,7 @@ TOP_BLOCKS = _by_rows(
 )
 
 
-def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
+def _pool(tiled: str, archs: str | Sequence[int], means: list[str]) -> Kernel:
     return Kernel(
         OP,
         source=FOLDER / "video_sparse.py",
@@ -157,21 +175,21 @@ def _pool(tiled: str, archs: str, means: list[str]) -> Kernel:
 
 POOL = _pool("*T:16", "sm_80+", ["float32"])
 # With only 8 bytes promised, a thread stores the 8 channels that it loaded, and exchanges nothing.
-POOL_KEYS = _pool("*i8:8", _WITH_FP8, [])
+POOL_KEYS = _pool("*i8:8", "sm_80+", [])
 POOL_VALUES = _pool("*fp8e4nv:16", _WITH_FP8, [])
+POOL_INT8_VALUES = _pool("*u8:16", mma.ARCHS, [])
 
 SAMPLE = Kernel(
     OP,
     source=FOLDER / "block_quantise.py",
     entry="sample_statistics",
     args=typed(
-        "*T:16 k v; *f32:16 statistics; *i32 sizes tokens; i32 has_tokens heads blocks block_size; "
-        "i64:8 k_batch k_head k_token v_batch v_head v_token"
+        "*T:16 k v; *f32:16 statistics; *i32 sizes tokens; i32 has_tokens has_integer_values "
+        "heads blocks block_size; i64:8 k_batch k_head k_token v_batch v_head v_token"
     ),
     dtypes=ATTENTION_DTYPES,
     tiles=[{"SAMPLES": 256}],
     constants={"DIM": DIMS},
-    archs=_WITH_FP8,
     options={"num_warps": 16},
 )
 

@@ -56,7 +56,7 @@ def select_problems(
         idle = {kernel for kernel in tunable if _is_idle(kernel, kernels, device)}
         problems = [one for one in problems if one.default.kernel not in idle]
         if names := ", ".join(sorted({kernel.op for kernel in idle})):
-            what = "this GPU runs their Hopper kernels, which need no tuning"
+            what = "this GPU runs their CUDA C++ kernels, which need no tuning"
             tell(f"skipping {names}: {what}. JITKERN_PORTABLE=1 tunes the portable ones.")
     unique = {digest(one.entry_key.recipe()): one for one in problems}
     # Each kernel's first dtype comes first, in case time runs out.

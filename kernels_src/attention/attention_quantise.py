@@ -10,6 +10,7 @@ from block_quantise import (
     STATISTICS,
     finite,
     has_raised_scales,
+    store_int8_values,
     store_key_statistics,
     store_keys,
     store_value_statistics,
@@ -19,7 +20,7 @@ from block_quantise import (
 
 @triton.jit
 def sample_statistics(
-    q, k, v, statistics, heads, key_heads, queries, keys, head_size,
+    q, k, v, statistics, has_integer_values, heads, key_heads, queries, keys, head_size,
     q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
     tiles, counts, biases, has_mask, mask_batch, mask_head,
     SAMPLES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
@@ -53,7 +54,7 @@ def sample_statistics(
         store_key_statistics(statistics, finite(of_k), finite(of_q), shares)
     else:
         rows = tl.load(v + batch * v_batch + head * v_head + key * v_token + channels, real, 0.0)
-        store_value_statistics(statistics, finite(rows), shares)
+        store_value_statistics(statistics, finite(rows), shares, has_integer_values)
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def quantise(
     runs = tl.cdiv(keys, KEYS) * (KEYS // 64)
     sequence, channels = (tl.program_id(0) // runs).to(tl.int64), tl.arange(0, DIM)[None, :]
     statistics += sequence * STATISTICS * DIM + channels
-    if narrow.dtype.element_ty != tl.int8:  # noqa: SIM102 (this one is settled when compiling)
+    if narrow.dtype.element_ty == tl.float8e4nv:  # noqa: SIM102 (this one is settled when compiling)
         if is_second_try:  # noqa: SIM102 (so that a first try loads no scales)
             if not has_raised_scales(statistics, DIM):
                 return
@@ -81,5 +82,7 @@ def quantise(
     start = tl.program_id(0).to(tl.int64) * 64
     if narrow.dtype.element_ty == tl.int8:
         store_keys(rows, real, narrow + start * DIM, key_scales + start, statistics)
+    elif narrow.dtype.element_ty == tl.uint8:
+        store_int8_values(rows, real, narrow + start * DIM, statistics, is_second_try != 0)
     else:
         store_values(rows, real, narrow + start * DIM, statistics, is_second_try != 0)

@@ -3,9 +3,10 @@
 A program takes one query block's row, WIDTH entries at a time. A map is [batch, heads, query
 blocks, key blocks], with strides, and all else is contiguous.
 
-Pieces are the real rows of the chosen blocks. A tall piece is 64 rows, given by the first. What is
-left of a block makes up to two short pieces, each given as 2 * its first row + its 1 to 32 rows.
-Tall pieces fill their row from the front and short ones from the back, and each kind has a count.
+Pieces are the real rows of the chosen blocks. A tall piece is `height` rows, given by the first.
+What is left of a block makes up to two short pieces, each given as 2 * its first row + its rows,
+which are 1 to `height / 2`. Tall pieces fill their row from the front and short ones from the back,
+and each kind has a count.
 """
 
 import triton
@@ -34,13 +35,14 @@ def append(entries, count, values, chosen, DIRECTION: tl.constexpr = 1):
 
 
 @triton.jit
-def append_pieces(pieces, capacity, tall, short, blocks, chosen, sizes, block_size):
+def append_pieces(pieces, capacity, tall, short, blocks, chosen, sizes, block_size, height):
     size = tl.minimum(tl.maximum(tl.load(sizes + blocks, chosen, 0), 0), block_size)
     start = tl.where(chosen, blocks, 0) * block_size
-    for skipped in range(0, block_size, 64):
-        tall = append(pieces, tall, start + skipped, size >= skipped + 64)
+    for skipped in range(0, block_size, height):
+        tall = append(pieces, tall, start + skipped, size >= skipped + height)
     for half in tl.static_range(2):
-        first, rows = start + size // 64 * 64 + 32 * half, tl.minimum(size % 64 - 32 * half, 32)
+        done = size // height * height + half * (height // 2)
+        first, rows = start + done, tl.minimum(size - done, height // 2)
         short = append(pieces + capacity - 1, short, 2 * first + rows, rows > 0, -1)
     return tall, short
 
@@ -79,7 +81,7 @@ def map_to_bits(
 
 @triton.jit
 def map_to_pieces(
-    pieces, piece_counts, sizes, capacity, block_size,
+    pieces, piece_counts, sizes, capacity, block_size, height,
     block_map, heads, query_blocks, key_blocks, map_batch, map_head, map_query,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -89,8 +91,9 @@ def map_to_pieces(
         blocks = first + tl.arange(0, WIDTH)
         chosen = read_map(flags, blocks, key_blocks)
         tall, short = append_pieces(
-            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size
-        )
+            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size,
+            height,
+        )  # fmt: skip
     tl.store(piece_counts + 2 * row, tall)
     tl.store(piece_counts + 2 * row + 1, short)
 
@@ -110,7 +113,8 @@ def lists_to_bits(bits, lists, counts, list_length, key_blocks, WIDTH: tl.conste
 
 @triton.jit
 def lists_to_pieces(
-    pieces, piece_counts, sizes, capacity, block_size, bits, lists, counts, list_length, key_blocks,
+    pieces, piece_counts, sizes, capacity, block_size, height,
+    bits, lists, counts, list_length, key_blocks,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
     """By way of `bits`, which starts as zeros, so that a block that is listed twice counts once."""
@@ -124,7 +128,8 @@ def lists_to_pieces(
         words = tl.load(bits + (blocks >> 5), blocks < key_blocks, 0, volatile=True)
         chosen = words >> (blocks & 31) & 1 != 0
         tall, short = append_pieces(
-            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size
-        )
+            pieces + row * capacity, capacity, tall, short, blocks, chosen, sizes, block_size,
+            height,
+        )  # fmt: skip
     tl.store(piece_counts + 2 * row, tall)
     tl.store(piece_counts + 2 * row + 1, short)

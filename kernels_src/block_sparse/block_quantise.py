@@ -1,13 +1,14 @@
-"""Keys in INT8 and values in E4M3: how they are made and laid out, and a softmax step on them.
+"""Keys in INT8 and values in E4M3 or INT8: how they are made and laid out, and a softmax step.
 
 Each head has a centre taken out of both. Each channel of the keys is multiplied by a factor, by
 which attention divides the queries', so that a few large channels do not set the step of them all.
-Each run of 64 keys has a scale, which is stored for each key, and is -1 for padding. Each channel
-of the values has one.
+Each run of 64 keys has a scale, which is stored for each key, and negated for padding. Each channel
+of the values has one. Tensors of INT8 values are typed as unsigned, which tells them from keys.
 
 Centres, factors and the values' scales come from a sample of rows, so that one pass can pool and
 quantise. Any centre or factor gives the right result. A scale that proves too small is raised, and
-the head's values are then written again. `statistics` is [batch, heads, STATISTICS, DIM].
+the head's values are then written again. INT8 has no range to spare, so its first try only finds
+the scales. `statistics` is [batch, heads, STATISTICS, DIM].
 
 Rows lie in slots of 16, as Hopper's tensor cores read them, so that any run of slots is one plain
 copy. A slot of values is [DIM, 16]. A slot of keys is [2, DIM / 16, 8, 16], with key 4t + 2h + e in
@@ -48,6 +49,12 @@ def to_int8(rows, peak):
 
 
 @triton.jit
+def size_bits(x):
+    """Integers would hide a NaN, so it travels in the scale: as bits, it is the largest of all."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
 def finite(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(tl.float32)
 
@@ -78,12 +85,13 @@ def store_key_statistics(statistics, keys, queries, shares):
 
 
 @triton.jit
-def store_value_statistics(statistics, values, shares):
+def store_value_statistics(statistics, values, shares, are_integers):
     DIM: tl.constexpr = values.shape[1]
     centre = tl.sum(values * shares, 0)
     peak = tl.max(tl.where(shares > 0, tl.abs(values - centre[None, :]), 0.0), 0)
     # Zero lies within the range too, so that padding never raises the scale.
     scale = (HEADROOM * peak + 2 * tl.abs(centre) + 1e-20) / LARGEST_E4M3
+    scale = tl.where(are_integers != 0, (peak + 1e-20) / 127, scale)
     # A small centre gains nothing, and values of either sign would no longer round alike.
     tl.store(statistics + VALUE_CENTRE * DIM, tl.where(8 * tl.abs(centre) < peak, 0.0, centre))
     tl.store(statistics + VALUE_SCALE * DIM, scale)
@@ -92,7 +100,7 @@ def store_value_statistics(statistics, values, shares):
 
 @triton.jit
 def sample_statistics(
-    k, v, statistics, sizes, tokens, has_tokens, heads, blocks, block_size,
+    k, v, statistics, sizes, tokens, has_tokens, has_integer_values, heads, blocks, block_size,
     k_batch, k_head, k_token, v_batch, v_head, v_token,
     SAMPLES: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
@@ -114,7 +122,7 @@ def sample_statistics(
         store_key_statistics(statistics, finite(keys), None, shares)
     else:
         rows = tl.load(v + batch * v_batch + head * v_head + token * v_token + channels, real, 0.0)
-        store_value_statistics(statistics, finite(rows), shares)
+        store_value_statistics(statistics, finite(rows), shares, has_integer_values)
 
 
 @triton.jit
@@ -126,11 +134,9 @@ def store_keys(rows, real, k_bytes, key_scales, statistics):
     centre = tl.load(tl.broadcast_to(statistics + KEY_CENTRE * DIM, rows.shape))
     factor = tl.load(tl.broadcast_to(statistics + KEY_FACTOR * DIM, rows.shape))
     centred = tl.where(real[:, None], (rows - centre) * factor, 0.0)
-    # Integers would hide a NaN, so it travels in the scale: as bits, it is the largest of all.
-    bits = tl.max(tl.max(centred.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0), 0)
-    peak = bits.to(tl.float32, bitcast=True) + 1e-30
+    peak = tl.max(tl.max(size_bits(centred), 0), 0).to(tl.float32, bitcast=True) + 1e-30
     tl.store(k_bytes + key_places(keys // 16 * 16, DIM), to_int8(centred, peak))
-    tl.store(key_scales + keys, tl.where(real, peak / 127, -1.0))
+    tl.store(key_scales + keys, tl.where(real, peak / 127, -peak / 127))
 
 
 @triton.jit
@@ -142,6 +148,20 @@ def to_balanced_e4m3(rows, real):
     errors = tl.where(real[:, None], rows - rows.to(tl.float8e4nv).to(tl.float32), 0.0)
     nudge, room = tl.sum(errors, 0, keep_dims=True) * (BALANCE / 64), tl.abs(rows) * (1 / 64)
     return (rows + tl.minimum(tl.maximum(nudge, -room), room)).to(tl.float8e4nv)
+
+
+@triton.jit
+def store_int8_values(rows, real, v_bytes, statistics, is_second_try):
+    DIM: tl.constexpr = rows.shape[1]
+    scale = tl.load(statistics + tl.where(is_second_try, VALUE_SCALE, SAMPLED_SCALE) * DIM)
+    centred = tl.where(real[:, None], rows - tl.load(statistics + VALUE_CENTRE * DIM), 0.0)
+    if is_second_try:
+        narrow = to_int8(centred, 127 * scale).to(tl.uint8, bitcast=True)
+        tl.store(v_bytes + value_places(tl.arange(0, 64) // 16 * 16, DIM), narrow)
+    else:
+        needed = tl.max(size_bits(centred * (1 / 127)), 0, keep_dims=True)
+        raised = (statistics + VALUE_SCALE * DIM).to(tl.pointer_type(tl.int32))
+        tl.atomic_max(raised, needed, needed > size_bits(scale), sem="relaxed")
 
 
 @triton.jit

@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 from block_choices import append
-from block_quantise import STATISTICS, has_raised_scales, store_keys, store_values
+from block_quantise import (
+    STATISTICS,
+    has_raised_scales,
+    store_int8_values,
+    store_keys,
+    store_values,
+)
 from block_sparse import max_logit, softmax_step
 
 
@@ -45,6 +51,8 @@ def pool_blocks(
             store_keys(wide, real, tiled + start * DIM, key_scales + start, statistics)
         elif tiled.dtype.element_ty == tl.float8e4nv:
             store_values(wide, real, tiled + start * DIM, statistics, is_second_try != 0)
+        elif tiled.dtype.element_ty == tl.uint8:
+            store_int8_values(wide, real, tiled + start * DIM, statistics, is_second_try != 0)
         elif has_tiled:
             places = tl.arange(0, ROWS)[:, None] * DIM + channels
             tl.store(tiled + start * DIM + places, values, real[:, None])

@@ -32,15 +32,17 @@ __device__ inline void transpose_in_quad(u32 (&words)[4]) {
   }
 }
 
-// `tokens` are this thread's two rows. A negative one reads as zeros, and is not written.
+// `tokens` are this thread's two rows. A negative one reads as zeros, and is not written. The same
+// goes for the columns from `width` on, which is a multiple of 8.
 template <class Element, int N>
 __device__ inline void load_rows(u32 (&fragments)[N], const Element* base, long long stride,
-                                 const int (&tokens)[2]) {
+                                 const int (&tokens)[2], int width = 4 * N) {
   uint4 chunks[N / 4];
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
     const uint4* row = reinterpret_cast<const uint4*>(base + tokens[i % 2] * stride);
-    chunks[i] = tokens[i % 2] < 0 ? uint4{} : __ldcs(row + i / 2 * 4 + threadIdx.x % 4);
+    const int chunk = i / 2 * 4 + threadIdx.x % 4;
+    chunks[i] = tokens[i % 2] < 0 || 8 * chunk >= width ? uint4{} : __ldcs(row + chunk);
   }
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
@@ -51,7 +53,6 @@ __device__ inline void load_rows(u32 (&fragments)[N], const Element* base, long 
   }
 }
 
-// Only the first `width` columns are written, which is a multiple of 8.
 template <class Element, int N>
 __device__ inline void store_rows(const u32 (&fragments)[N], Element* base, long long stride,
                                   const int (&tokens)[2], int width = 4 * N) {

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import jitkern
 from jitkern import Variant, ops
 from jitkern._builtin import block_sparse, neighborhood
 from jitkern._declare.registry import known_kernels
@@ -13,17 +14,15 @@ from jitkern._declare.tuning.candidates import candidates_of
 from jitkern._declare.tuning.problem import Problem
 from jitkern.ops._shared import plan
 from jitkern.ops.ltx2 import _guards
+from tests.support import attention as dense
 from tests.support import block_sparse as blocks
 from tests.support import gradients, wan
 from tests.support import neighborhood as windows
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
 
 HALVES = torch.bfloat16, torch.float16
+PRECISIONS = "16bit", "8bit"
 WINDOWS = {(1, 8, 8): (3, 5, 5), (2, 2, 16): (3, 7, 7), (1, 1, 64): (1, 1, 9)}
-
-
-def precisions():
-    return ["16bit", "8bit"][: 1 + (plan.device_info(0).arch >= 89)]
 
 
 def check_blocks(device, dtype, dim, block, precision):
@@ -46,9 +45,10 @@ def check_windows(device, dtype, dim, window, is_tiled=False):
 
 
 def block_sparse_attn(device):
-    for dtype, dim, block, precision in itertools.product(
-        HALVES, (64, 128), (64, 128), precisions()
+    for is_portable, dtype, dim, block, precision in itertools.product(
+        (False, True), HALVES, (64, 128), (64, 128), PRECISIONS
     ):
+        jitkern.configure(portable=is_portable)
         q, k, v, block_map, sizes = check_blocks(device, dtype, dim, block, precision)
         lists = ops.map_to_index(block_map)
         out = ops.block_sparse_attn_from_indices(q, k, v, *lists, sizes, precision=precision)[0]
@@ -62,6 +62,14 @@ def block_sparse_attn(device):
     # On these archs only the backward pass turns maps and lists into bits.
     gradients.check_blocks(q, k, v, block_map, sizes)
     gradients.check_video(device, [64], [64], 1, dtype=dtype)
+
+
+def attention(device):
+    for dtype, dim, precision in itertools.product(HALVES, (64, 128), PRECISIONS):
+        problem = dense.make(device, 4100, 4100, dim, dtype=dtype)
+        bias = torch.randn(4100, device=device)
+        for mask in (bias > 0, bias, bias.to(dtype)):
+            dense.check(*problem, mask, precision=precision)
 
 
 def neighborhood_attention_3d(device):
@@ -142,6 +150,7 @@ def ltx2_(device):
 
 
 SWEEPS = [
+    attention,
     block_sparse_attn,
     neighborhood_attention_3d,
     fna3d,
@@ -177,9 +186,7 @@ def test_the_sweeps_cover_every_op():
 
 CALLS = {
     "blocks": lambda device: check_blocks(device, torch.bfloat16, 128, 128, "16bit"),
-    "blocks in 8 bits": lambda device: check_blocks(
-        device, torch.bfloat16, 128, 128, precisions()[-1]
-    ),
+    "blocks in 8 bits": lambda device: check_blocks(device, torch.bfloat16, 128, 128, "8bit"),
     "windows": lambda device: check_windows(device, torch.bfloat16, 128, (1, 7, 7)),
     "tiles": lambda device: check_windows(device, torch.float16, 64, (3, 7, 7), is_tiled=True),
 }
@@ -188,6 +195,7 @@ CALLS = {
 @pytest.mark.parametrize("device", ["interpreter", ON_GPU[1], *AS_OLDER_ARCHS], indirect=True)
 @pytest.mark.parametrize("call", CALLS)
 def test_every_candidate_fits_and_is_accurate(device, monkeypatch, call):
+    jitkern.configure(portable=True)
     defaults, arch = [], plan.device_info(0).arch
     monkeypatch.setattr(Autotuner, "choose", lambda _, one, *rest: defaults.append(one) or one)
     CALLS[call](device)

@@ -103,8 +103,8 @@ def test_what_is_left_to_torch_says_why():
 
 def test_a_bad_call_raises_as_it_would_and_later_calls_are_unaffected():
     qkv = meta(3, 1, 1, 128, 64)
-    with pytest.raises(ValueError, match="needs FP8, which sm_86 lacks"):
-        ops.explain(ops.block_sparse_attn, *qkv, MAP, SIZES, precision="8bit", arch=86)
+    with pytest.raises(ValueError, match="precision must be"):
+        ops.explain(ops.block_sparse_attn, *qkv, MAP, SIZES, precision="4bit", arch=86)
     assert ops.explain(ops.block_sparse_attn, *qkv, MAP, SIZES, arch=86).kernels
     with pytest.raises(ValueError, match="one CUDA device, not on meta"):
         ops.block_sparse_attn(*qkv, MAP.to("meta"), SIZES.to("meta"))
@@ -165,7 +165,7 @@ def test_every_program_launches_the_kernels_that_were_foretold(gpu_machine, shar
         print(ops.explain(ops.ltx2.try_residual_add3_exact.args[0], *programs.bf16(4, 8)))
     """
     lines = python(code, cwd=REPO, **gpu_machine).stdout.splitlines()
-    assert lines[0] == "hopper hopper_column hopper_general portable torch"
+    assert lines[0] == "hopper hopper_column hopper_general mma portable torch"
     assert lines[1] == "na1d on sm_90 takes portable" and "failed to build or load" in lines[3]
     assert lines[5].endswith("takes torch") and "its self-check failed" in lines[6]
 

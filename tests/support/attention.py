@@ -14,6 +14,8 @@ def at_any_length(monkeypatch):
     """Small calls too take 8 bits, and none goes to PyTorch for speed."""
     monkeypatch.setattr(launch, "LEAST_8BIT_QUERIES", 0)
     monkeypatch.setattr(launch, "LEAST_8BIT_KEYS", 0)
+    monkeypatch.setattr(launch, "LEAST_MMA_8BIT_TOKENS", (0, 0))
+    monkeypatch.setattr(launch, "LEAST_MMA_QUERIES", (0, 0))
 
 
 def make(device, queries, keys, dim=64, batch=1, heads=1, key_heads=None, dtype=torch.bfloat16):

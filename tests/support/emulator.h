@@ -1,8 +1,9 @@
-// Enough of CUDA and of Hopper's PTX to run our kernels' logic on a CPU, one block at a time.
+// Enough of CUDA and of PTX to run our kernels' logic on a CPU, one block at a time.
 //
-// Each thread is a fibre. Warps advance at random rates, a TMA box is poisoned at once and lands
-// later, and a product reads its operands as early or as late as PTX allows. So a missing wait or
-// an early release gives a wrong result, and a deadlock is reported. Fences are not modelled.
+// Each thread is a fibre. Warps advance at random rates, a copy's target is poisoned at once and
+// filled later, and a product reads its operands as early or as late as PTX allows. So a missing
+// wait or an early release gives a wrong result, and a deadlock is reported. Fences are left out.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -46,7 +47,7 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum Kind { BF16, F16, S8, E4M3 };
+enum Kind { BF16, F16, S8, U8, E4M3 };
 
 struct Product {
   int columns;
@@ -58,12 +59,15 @@ struct Product {
 };
 
 struct Thread {
-  ucontext_t context;
+  ucontext_t start;
+  jmp_buf paused;
   std::unique_ptr<char[]> stack{new char[1 << 17]};
   std::function<bool()> ready;
-  bool ended = false;
+  bool started = false, ended = false;
   u32 meetings = 0;
   std::deque<Product> products;
+  std::vector<std::pair<u32, const void*>> chunks;  // that `cp.async` has yet to copy
+  struct { std::array<u32*, 4> d; std::array<u32, 4> a; std::array<u32, 2> b; } fragments;
 };
 
 struct Meeting { u32 arrived = 0, round = 0; bool votes = false, outcome = false; };
@@ -76,7 +80,7 @@ struct Block {
   std::map<u32, Meeting> named;
   std::map<u32, Barrier> barriers;
   std::vector<std::function<void()>> copies;
-  ucontext_t scheduler;
+  jmp_buf scheduler;
 };
 
 Block* block;
@@ -86,10 +90,11 @@ Thread& self() { return block->threads[threadIdx.x]; }
 Warp& warp() { return block->warps[threadIdx.x / 32]; }
 int lane() { return threadIdx.x % 32; }
 
+// Not by `swapcontext`, which makes a system call.
 void wait_until(std::function<bool()> ready) {
   if (ready()) return;
   self().ready = ready;
-  swapcontext(&self().context, &block->scheduler);
+  if (!_setjmp(self().paused)) _longjmp(block->scheduler, 1);
 }
 
 void meet(Meeting& meeting, u32 count, std::function<void()> by_the_last = [] {}) {
@@ -155,6 +160,25 @@ void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
   });
 }
 
+// With no source, it is zeros.
+void load_chunk(u32 to, const void* from) {
+  static const char zeros[16] = {};
+  memset(shared_memory + to, 0xFF, 16);
+  self().chunks.push_back({to, from ? from : zeros});
+}
+
+void wait_for_chunks() {
+  for (auto [to, from] : std::exchange(self().chunks, {})) memcpy(shared_memory + to, from, 16);
+}
+
+void load_transposed(u32 from, std::array<u32*, 4> words) {
+  const auto rows = gather(from);
+  for (int i = 0; i < 8; ++i) {
+    const u32 row = rows[i / 2 * 8 + lane() % 4 * 2 + i % 2];
+    memcpy((char*)words[i / 2] + i % 2 * 2, shared_memory + row + lane() / 4 * 2, 2);
+  }
+}
+
 void load_matrices(u32 from, std::array<u32*, 4> words) {
   const auto rows = gather(from);
   for (int i = 0; i < 4; ++i) {
@@ -217,6 +241,7 @@ float reciprocal(float x) {
 
 float element(u32 bits, Kind kind) {
   if (kind == S8) return (signed char)bits;
+  if (kind == U8) return bits & 255;
   return kind == E4M3 ? from_e4m3(bits) : widen(bits, kind == BF16);
 }
 
@@ -264,6 +289,34 @@ void multiply() {
   for (int i = 0; i < 32; ++i) lanes[i].products.pop_front();
 }
 
+// `mma.sync`, on 16 rows and 8 columns.
+template <Kind A, Kind B>
+void multiply_fragments(std::array<u32*, 4> d, std::array<u32, 4> a, std::array<u32, 2> b) {
+  self().fragments = {d, a, b};
+  meet(warp().meeting, 32, [] {
+    constexpr int SIZE = B == S8 ? 1 : 2;
+    const auto of = [lanes = &self() - lane()](int row, int i) -> auto& {
+      return lanes[row % 8 * 4 + i].fragments;
+    };
+    float sums[16][8] = {}, column[8];
+    for (int at = 0; at < 32; at += SIZE) {
+      const int i = at % 16 / 4, shift = at % 4 * 8;
+      for (int n = 0; n < 8; ++n) column[n] = element(of(n, i).b[at / 16] >> shift, B);
+      for (int row = 0; row < 16; ++row) {
+        const float x = element(of(row, i).a[at / 16 * 2 + row / 8] >> shift, A);
+        for (int n = 0; n < 8; ++n) sums[row][n] += x * column[n];
+      }
+    }
+    for (int row = 0; row < 16; ++row) {
+      for (int n = 0; n < 8; ++n) {
+        u32& bits = *of(row, n / 2).d[row / 8 * 2 + n % 2];
+        const float sum = sums[row][n];
+        bits = B == S8 ? bits + int(sum) : std::bit_cast<u32>(std::bit_cast<float>(bits) + sum);
+      }
+    }
+  });
+}
+
 void finish_commits(size_t pending) {
   auto& commits = warp().commits;
   for (size_t i = 0; i + pending < commits.size(); ++i) {
@@ -289,16 +342,22 @@ void wait_for_products(size_t pending) {
 
 std::function<void()> body;
 
+void resume() {
+  if (_setjmp(block->scheduler)) return;
+  if (std::exchange(self().started, true)) _longjmp(self().paused, 1);
+  setcontext(&self().start);
+}
+
 // Whether the block ran to its end.
 bool run_block(int threads) {
   Block state{std::vector<Thread>(threads), std::vector<Warp>(threads / 32)};
   block = &state;
   memset(shared_memory, 0xFF, sizeof shared_memory);
   for (Thread& thread : state.threads) {
-    getcontext(&thread.context);
-    thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_size = 1 << 17};
-    thread.context.uc_link = &state.scheduler;
-    makecontext(&thread.context, [] { body(), self().ended = true; }, 0);
+    getcontext(&thread.start);
+    thread.start.uc_stack = {.ss_sp = thread.stack.get(), .ss_size = 1 << 17};
+    const auto whole_life = [] { body(), self().ended = true, _longjmp(block->scheduler, 1); };
+    makecontext(&thread.start, whole_life, 0);
   }
   std::vector<u32> delays(threads / 32 + 1);  // of each warp, and then of TMA
   for (int round = 0, ended = 0; ended < threads; ++round) {
@@ -315,7 +374,7 @@ bool run_block(int threads) {
       if (self().ended || (self().ready && !self().ready())) continue;
       alive = true;
       if (round % delays[threadIdx.x / 32]) continue;
-      swapcontext(&state.scheduler, &self().context);
+      resume();
       ended += self().ended;
     }
     if (!alive) return false;
@@ -368,6 +427,10 @@ int __reduce_add_sync(unsigned, int value) {
 unsigned __reduce_or_sync(unsigned, unsigned value) {
   const auto& values = emulator::gather(value);
   return std::accumulate(values.begin(), values.end(), 0u, std::bit_or());
+}
+unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (; a; a >>= 8, b >>= 8) sum += (a & 255) * (b & 255);
+  return sum;
 }
 int __vimax3_s32(int a, int b, int c) { return max({a, b, c}); }
 unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {

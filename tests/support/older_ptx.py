@@ -10,6 +10,13 @@ from jitkern._cuda import driver
 from jitkern._model.kinds import KINDS
 from tests.support.resources import SHARED_KIB
 
+# To start a program that has the `shared_cache` fixture's environment.
+AS_SM_80 = """
+import os, pytest
+from tests.support import older_ptx
+older_ptx.pass_for(80, pytest.MonkeyPatch(), os.environ["JITKERN_CACHE_DIR"])
+"""
+
 
 def pass_for(arch, monkeypatch, session_cache):
     real, info = "{}{}".format(*torch.cuda.get_device_capability()), driver.DeviceInfo
@@ -19,7 +26,8 @@ def pass_for(arch, monkeypatch, session_cache):
         return info(f"{name} as sm_{arch}", arch, multiprocessors, limit)
 
     monkeypatch.setattr(driver, "DeviceInfo", pretended)
-    monkeypatch.setattr(KINDS["triton"], "backend", "tests.support.older_ptx_backend")
+    for compiler in ("triton", "nvrtc"):
+        monkeypatch.setattr(KINDS[compiler], "backend", "tests.support.older_ptx_backend")
     monkeypatch.setattr(process, "_FIXED", {**process._FIXED, "REAL_ARCH": real})
     # These entries must never be taken for that arch's own.
     monkeypatch.setenv("JITKERN_CACHE_DIR", f"{session_cache}-older-ptx")

@@ -45,11 +45,13 @@ def expose_launches(monkeypatch):
     monkeypatch.setattr(Variant, "_unroll", lambda *args: None)  # its function hides the method
 
 
-def run_on_the_cpu(monkeypatch, launch):
+def run_on_the_cpu(monkeypatch, launch, arch=90):
     expose_launches(monkeypatch)
     monkeypatch.setattr(Variant, "launch", launch)
     monkeypatch.setattr(Autotuner, "choose", lambda tuner, default, *_: default)
-    monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2, arch=90))
+    monkeypatch.setattr(
+        plan, "device_info", lambda _: SimpleNamespace(multiprocessors=2, arch=arch)
+    )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from jitkern._builtin.attention import KEYS
 from jitkern._builtin.block_sparse import STATISTICS, TOKEN_AXES
 from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.choices import without_repeats
+from jitkern.ops._block_sparse.pooling import INT8_VALUES
 from jitkern.ops._shared.plan import Plan, strides
 
 # Many models mask with a bias of -10,000. No logit that 8 bits can hold makes up this much.
@@ -50,7 +51,7 @@ def survey_mask(plan: Plan, rows: Tensor | None, is_8bit: bool) -> dict[str, Any
 
 
 def quantise(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, dim: int, mask: dict[str, Any]
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, dim: int, mask: dict[str, Any], values: torch.dtype
 ) -> dict[str, Tensor]:
     """From aligned tensors, the arguments of an 8-bit kernel whose heads have `dim` channels."""
     batch, key_heads, keys, head_size = k.shape
@@ -66,16 +67,18 @@ def quantise(
     plan.launch(
         kernels.SAMPLE.variant(k.dtype, DIM=dim),
         2 * batch * key_heads,
+        has_integer_values=int(values == INT8_VALUES),
         heads=q.shape[1],
         queries=q.shape[2],
         **tensors | strides(TOKEN_AXES, **tensors) | common | mask,
     )
-    k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, torch.float8_e4m3fn)
+    k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, values)
     common["key_scales"] = key_scales = plan.empty(shape[:3], torch.float32)
     common |= {name: x for name, x in mask.items() if name not in ("tiles", "counts")}
+    of_values = kernels.QUANTISE_INT8_VALUES if values == INT8_VALUES else kernels.QUANTISE_VALUES
     for kernel, x, narrow, is_second_try in (
-        (kernels.QUANTISE_VALUES, v, v_bytes, 0),
-        (kernels.QUANTISE_VALUES, v, v_bytes, 1),
+        (of_values, v, v_bytes, 0),
+        (of_values, v, v_bytes, 1),
         (kernels.QUANTISE_KEYS, k, k_bytes, 0),
     ):
         variant, runs = kernel.variant(k.dtype, DIM=dim), math.prod(shape[:3]) // 64

@@ -14,12 +14,17 @@ from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import DIMS, ceil_div
 from jitkern.ops._attention.in_torch import attend_in_torch, log_sum_exp
 from jitkern.ops._attention.keys import mask_rows, quantise, survey_mask
+from jitkern.ops._block_sparse.launch import require_near_tokens
+from jitkern.ops._block_sparse.pooling import INT8_VALUES
 from jitkern.ops._shared.implementations import first_applicable, require
 from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.tile_scheduler import planned_counter
 
 # With fewer, quantising costs more than 8 bits save.
 LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS = 2048, 2048
+# The same for the `mma.sync` kernels, by `is_causal`: with fewer tokens, 16 bits are faster than 8,
+# and with fewer queries, PyTorch's FlashAttention-2 is faster than either.
+LEAST_MMA_8BIT_TOKENS, LEAST_MMA_QUERIES = (4096, 8192), (2048, 8192)
 # By DIM, the microseconds that a KV tile takes with one warpgroup at work, two or three.
 _STEP_TIMES = {64: (0.77, 1.04, 1.44), 128: (0.96, 1.21)}
 
@@ -57,34 +62,40 @@ def plan_attention(plan: Plan, call: Call) -> list[Tensor]:
     # Another length or mask takes other kernels, and must not be a miss.
     dtype = str(call.q.dtype).removeprefix("torch.")
     plan.record({"op": kernels.OP, "dtype": dtype, "values": {"DIM": _dim(call)}})
+    ours = {"hopper": _hopper, "mma": _mma}
     ranked: dict[str, Callable[[Plan, Call], list[Tensor]]] = {}
     if call.precision == "8bit":
-        ranked["hopper_8bit"] = partial(_hopper, is_8bit=True)
-    ranked |= {"hopper": partial(_hopper, is_8bit=False), "torch": _torch}
+        ranked |= {f"{name}_8bit": partial(ours[name], is_8bit=True) for name in ours}
+    ranked |= {name: partial(ours[name], is_8bit=False) for name in ours} | {"torch": _torch}
     return first_applicable(ranked, plan, call, op=kernels.OP)
 
 
-def _require_8_bits_to_pay(call: Call) -> None:
+def _require_8_bits_to_pay(call: Call, least_queries: int, least_keys: int) -> None:
     (_, heads, queries, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
-    is_long = queries * (heads // key_heads) >= LEAST_8BIT_QUERIES and keys >= LEAST_8BIT_KEYS
+    is_long = queries * (heads // key_heads) >= least_queries and keys >= least_keys
     require(is_long, "16 bits are faster with so few queries or keys")
     if call.mask is not None and heads != key_heads:
         is_shared = mask_rows(call.mask, keys).shape[1] == 1
         require(is_shared, "heads that share their keys need one mask")
 
 
-def _arguments(plan: Plan, call: Call, is_8bit: bool) -> tuple[list[Tensor], dict[str, Any]]:
-    """The results to fill, and what every kernel takes, after the passes that come before it."""
+def _arguments(
+    plan: Plan, call: Call, values: torch.dtype | None
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """The results to fill, and what every kernel takes, after the passes that come before it.
+
+    `values` is their dtype in 8 bits, or None in 16.
+    """
     q, k, v = map(plan.aligned, call[:3])
-    (batch, heads, queries, head_size), (_, key_heads, keys, _) = q.shape, k.shape
-    mask = survey_mask(plan, None if call.mask is None else mask_rows(call.mask, keys), is_8bit)
-    operands = quantise(plan, q, k, v, _dim(call), mask) if is_8bit else {"k": k, "v": v}
+    (_, heads, queries, head_size), (_, key_heads, keys, _) = q.shape, k.shape
+    rows = None if call.mask is None else mask_rows(call.mask, keys)
+    mask = survey_mask(plan, rows, is_8bit=values is not None)
+    operands = quantise(plan, q, k, v, _dim(call), mask, values) if values else {"k": k, "v": v}
     out = plan.empty(_out_shape(call), q.dtype)
     lse = plan.empty(q.shape[:3], torch.float32) if call.has_lse else None
     return [out] if lse is None else [out, lse], {
         "q": q,
         "out": out,
-        "batch_size": batch,
         "heads": heads,
         "key_heads": key_heads,
         "queries": queries,
@@ -114,15 +125,35 @@ def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     variant = kernel.variant(call.q.dtype, DIM=_dim(call))
     batch, heads, queries, _ = call.q.shape
     if is_8bit:
-        _require_8_bits_to_pay(call)
+        _require_8_bits_to_pay(call, LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS)
     plan.require(variant)
-    results, args = _arguments(plan, call, is_8bit)
+    results, args = _arguments(plan, call, torch.float8_e4m3fn if is_8bit else None)
     args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
     args["groups"] = groups = _groups(batch * heads, queries, _dim(call), plan.multiprocessors)
     args["query_tiles"] = ceil_div(queries, groups * SLICE)
     work_tiles = batch * heads * args["query_tiles"]
     blocks = min(work_tiles, plan.multiprocessors)
-    plan.launch(variant, blocks, counter=planned_counter(plan, work_tiles, blocks), **args)
+    counter = planned_counter(plan, work_tiles, blocks)
+    plan.launch(variant, blocks, batch_size=batch, counter=counter, **args)
+    return results
+
+
+def _mma(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
+    variant = (kernels.MMA_8BIT if is_8bit else kernels.MMA).variant(call.q.dtype, DIM=_dim(call))
+    batch, heads, queries, _ = call.q.shape
+    if is_8bit:
+        least = LEAST_MMA_8BIT_TOKENS[call.is_causal]
+        _require_8_bits_to_pay(call, least, least)
+    else:
+        suits_torch = call.mask is None and not call.has_lse
+        is_short = queries < LEAST_MMA_QUERIES[call.is_causal]
+        require(not (suits_torch and is_short), "PyTorch is faster with so few queries")
+        require_near_tokens(call.k, call.v)
+    plan.require(variant)
+    results, args = _arguments(plan, call, INT8_VALUES if is_8bit else None)
+    args |= strides(TOKEN_AXES, **{name: args[name] for name in "qkv"})
+    blocks = batch * heads * ceil_div(queries, int(variant.constants["QUERIES"]))
+    plan.launch(variant, blocks, **{"key_scales": None, "statistics": None} | args)
     return results
 
 

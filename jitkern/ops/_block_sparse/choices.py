@@ -1,7 +1,7 @@
 """The key blocks that each query block attends to, in the form that each kernel reads.
 
 Callers give a bool map or index lists. The Hopper kernel and the backward pass read bits, and the
-portable kernel pieces (see block_choices.py). All have axes for batch, head and query block, and a
+other kernels pieces (see block_choices.py). All have axes for batch, head and query block, and a
 batch or head axis of one serves every one.
 """
 

@@ -1,5 +1,6 @@
 """Keys and values in the form that attention reads: as they are, in tile order, or in 8 bits."""
 
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
-from jitkern._model.arch import OLDEST_WITH_FP8, arch_name
-from jitkern.ops._block_sparse.launch import Keys, as_int32
-from jitkern.ops._block_sparse.pooling import pool
+from jitkern._model.arch import OLDEST_WITH_FP8
+from jitkern.ops._block_sparse.launch import Keys, as_int32, mma_variant
+from jitkern.ops._block_sparse.pooling import INT8_VALUES, pool
 from jitkern.ops._shared.checks import needs_gradient
+from jitkern.ops._shared.implementations import Declined
 from jitkern.ops._shared.plan import Plan, optional, strides
 
 PRECISIONS = ("16bit", "8bit")
@@ -34,9 +36,20 @@ def check_precision(op: str, precision: str, *tensors: Tensor | None) -> None:
         )
 
 
+def _narrow_values(plan: Plan, k: Tensor, block: int, precision: str) -> torch.dtype | None:
+    """The values' dtype in the best 8-bit kernel that loads. None if the call takes 16 bits."""
+    if parse_precision(precision) == "16bit":
+        return None
+    if plan.arch in kernels.MMA_8BIT.archs:
+        with suppress(Declined):
+            plan.require(mma_variant(k.dtype, k.shape[3], block, is_8bit=True))
+            return INT8_VALUES
+    return torch.float8_e4m3fn if plan.arch >= OLDEST_WITH_FP8 else None
+
+
 def prepare_keys(plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str) -> Keys:
     """From checked BHSD tensors."""
-    if parse_precision(precision) == "16bit":
+    if _narrow_values(plan, k, k.shape[2] // len(sizes), precision) is None:
         return Keys(plan.aligned(k), plan.aligned(v), as_int32(plan, sizes))
     return pool_keys(plan, k, v, sizes, precision)[0]
 
@@ -50,18 +63,13 @@ def pool_keys(
     rows = rows if tokens is None else len(tokens)
     shape, block = (batch, heads, rows, dim), rows // len(sizes)
     pool_rows = partial(pool, plan, sizes=sizes, block=block, dtype=k.dtype, tokens=tokens)
-    if parse_precision(precision) == "16bit":
+    if (values := _narrow_values(plan, k, block, precision)) is None:
         # Each key is read many times, so pooling leaves copies in tile order.
         copies = [None, None] if tokens is None else list(plan.empty((2, *shape), k.dtype))
         key_means, value_means = pool_rows(k, tiled=copies[0]), pool_rows(v, tiled=copies[1])
         k, v = (x if copy is None else copy for x, copy in zip((k, v), copies, strict=True))
         return Keys(k, v, sizes), key_means, value_means
 
-    if plan.arch < OLDEST_WITH_FP8:
-        raise ValueError(
-            f'precision="8bit" needs FP8, which {arch_name(plan.arch)} lacks; it comes with '
-            f"{arch_name(OLDEST_WITH_FP8)}"
-        )
     statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
     plan.launch(
         kernels.SAMPLE.variant(k.dtype, DIM=dim),
@@ -70,13 +78,14 @@ def pool_keys(
         v=v,
         statistics=statistics,
         sizes=sizes,
+        has_integer_values=int(values == INT8_VALUES),
         heads=heads,
         blocks=len(sizes),
         block_size=block,
         **optional(tokens=tokens),
         **strides(TOKEN_AXES, k=k, v=v),
     )
-    k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, torch.float8_e4m3fn)
+    k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, values)
     key_scales = plan.empty(shape[:3], torch.float32)
     quantise = partial(pool_rows, statistics=statistics)
     key_means = quantise(k, tiled=k_bytes, key_scales=key_scales)

@@ -9,12 +9,13 @@ from torch import Tensor
 from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
+from jitkern._declare.variant import Variant
 from jitkern.ops._block_sparse.choices import Choices
 from jitkern.ops._block_sparse.scheduler import SLICE, WORK_ROWS, schedule
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import HALF_DTYPES, INTEGERS, MAX_COUNT
-from jitkern.ops._shared.implementations import first_applicable
-from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.implementations import first_applicable, require
+from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
 from jitkern.ops._shared.tuning import bucket
 
 LONG_KEYS = 4**8  # from here on, a head's K and V do not stay in L2
@@ -118,7 +119,7 @@ def attend(plan: Plan, call: Call) -> None:
         **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),
     }
-    first_applicable({"hopper": _hopper, "portable": _portable}, plan, call, common)
+    first_applicable({"hopper": _hopper, "mma": _mma, "portable": _portable}, plan, call, common)
 
 
 def _hopper(plan: Plan, call: Call, common: dict[str, Any]) -> None:
@@ -135,6 +136,27 @@ def _hopper(plan: Plan, call: Call, common: dict[str, Any]) -> None:
     else:
         work |= {"k": keys.k, "v": keys.v, **keys.scales}
     plan.launch(variant, blocks, **common, **work)
+
+
+def mma_variant(dtype: torch.dtype, dim: int, block: int, is_8bit: bool) -> Variant:
+    kernel = kernels.MMA_8BIT if is_8bit else kernels.MMA
+    return kernel.variant(dtype, min(block, WORK_ROWS), DIM=dim)
+
+
+def require_near_tokens(*tensors: Tensor) -> None:
+    """Of the BHSD keys and values that an `mma.sync` kernel reads."""
+    is_near = all(outer_strides(x)[2] * x.element_size() < 2**32 for x in tensors)
+    require(is_near, "it takes keys and values that lie under 4 GiB apart")
+
+
+def _mma(plan: Plan, call: Call, common: dict[str, Any]) -> None:
+    (batch, heads, _, dim), keys = call.q.shape, call.keys
+    variant = mma_variant(call.q.dtype, dim, common["block_size"], keys.key_scales is not None)
+    require_near_tokens(keys.k, keys.v)
+    plan.require(variant)
+    blocks = batch * heads * common["query_rows"] // int(variant.constants["QUERIES"])
+    height = int(variant.constants["KEYS"])
+    plan.launch(variant, blocks, **common, **_pieces(plan, keys, call.choices, height))
 
 
 def _portable(plan: Plan, call: Call, common: dict[str, Any]) -> None:
@@ -157,16 +179,17 @@ def piece_maps(blocks: int, **tensors: Tensor) -> dict[str, Tensor]:
     return {f"{name}_{height}": x for name, x in cut.items() for height in ("tall", "short")}
 
 
-def _pieces(plan: Plan, keys: Keys, choices: Choices) -> dict[str, Any]:
+def _pieces(plan: Plan, keys: Keys, choices: Choices, height: int = 64) -> dict[str, Any]:
     k, v, sizes = keys.k, keys.v, keys.sizes
     *rows, most_blocks = choices.shape
     block = k.shape[2] // len(sizes)
-    capacity = most_blocks * (block // 64 + 1)
+    capacity = most_blocks * (block // height + 1)
     pieces, counts = (plan.empty((*rows, n), torch.int32) for n in (capacity, 2))
     lists = {"pieces": pieces, "piece_counts": counts, "capacity": capacity}
     scratch = {}
     if choices.to_pieces is kernels.LISTS_TO_PIECES:
         scratch["bits"] = plan.full((*rows, ceil_div(len(sizes), 32)), 0)
-    choices.convert(plan, choices.to_pieces, **lists, **scratch, sizes=sizes, block_size=block)
+    cut = {"sizes": sizes, "block_size": block, "height": height}
+    choices.convert(plan, choices.to_pieces, **lists, **scratch, **cut)
     in_rows = {name: step // 2 for name, step in strides(("batch", "head"), pieces=counts).items()}
     return {"k": k, "v": v, **strides(TOKEN_AXES, k=k, v=v), **keys.scales, **lists, **in_rows}

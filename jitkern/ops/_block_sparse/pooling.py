@@ -17,7 +17,12 @@ from jitkern.ops._shared.registration import register
 
 _OP = "mean_pool_tiles"
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
-_QUANTISERS = {torch.int8: kernels.POOL_KEYS, torch.float8_e4m3fn: kernels.POOL_VALUES}
+INT8_VALUES = torch.uint8  # their tensors' dtype, as block_quantise.py says
+_QUANTISERS = {
+    torch.int8: kernels.POOL_KEYS,
+    torch.float8_e4m3fn: kernels.POOL_VALUES,
+    INT8_VALUES: kernels.POOL_INT8_VALUES,
+}
 
 
 def mean_pool_tiles(x: Tensor, sizes: Tensor, block_size: int) -> Tensor:

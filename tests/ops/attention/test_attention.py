@@ -4,8 +4,11 @@ import torch
 from jitkern import ops
 from tests.support.attention import at_any_length, check, make, random_problems, reference
 from tests.support.block_sparse import assert_accurate
-from tests.support.devices import hopper as our_kernels
+from tests.support.devices import AS_OLDER_ARCHS, HOPPER
 
+our_kernels = pytest.mark.parametrize(
+    "device", [*HOPPER, "mma_emulator", *AS_OLDER_ARCHS], indirect=True
+)
 both_precisions = pytest.mark.parametrize("precision", ["16bit", "8bit"])
 
 
@@ -112,3 +115,10 @@ def test_large_channels_cost_8_bits_little(device, of_q, of_k):
     k[..., ::32] *= of_k
     expected = reference(q, k, v)[0]
     assert (ops.attention(q, k, v, precision="8bit") - expected).norm() < 0.045 * expected.norm()
+
+
+@our_kernels
+@both_precisions
+def test_biases_that_fall_past_the_range_of_fp32_and_come_back(device, precision):
+    runs = torch.tensor([-torch.inf, 0, -80, -160, -240, -320, 1, -30], device=device)
+    check(*make(device, 64, 512), runs.repeat_interleave(64), precision=precision)

@@ -5,6 +5,8 @@ import jitkern
 from jitkern import ops
 from tests.support.attention import check, make, reference
 from tests.support.block_sparse import assert_accurate
+from tests.support.devices import AS_OLDER_ARCHS, ON_GPU
+from tests.support.older_ptx import AS_SM_80
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
 pytestmark = [pytest.mark.gpu(arch=90), pytest.mark.usefixtures("shared_cache")]
@@ -31,7 +33,8 @@ def test_many_work_tiles_for_each_block(precision, dim, is_causal):
 @pytest.mark.xdist_group("large")
 @pytest.mark.gpu(gigabytes=20)
 @both_precisions
-def test_views_into_a_fused_buffer_past_two_to_the_31(precision):
+@pytest.mark.parametrize("device", [ON_GPU[0], AS_OLDER_ARCHS[0]], indirect=True)
+def test_views_into_a_fused_buffer_past_two_to_the_31(device, precision):
     fused = torch.randn(36, 4100, 3, 40, 128, dtype=torch.bfloat16, device="cuda")
     assert fused.numel() > 2**31
     q, k, v = (x.transpose(1, 2) for x in fused.unbind(2))
@@ -100,5 +103,6 @@ torch.cuda.synchronize()
 
 
 @both_precisions
-def test_clean_under_compute_sanitizer(precision):
-    assert_clean_under_sanitizer(f"precision = {precision!r}{UNDER_SANITIZER}")
+@pytest.mark.parametrize("start", ["", AS_SM_80], ids=["best", "sm_80"])
+def test_clean_under_compute_sanitizer(precision, start):
+    assert_clean_under_sanitizer(f"{start}precision = {precision!r}{UNDER_SANITIZER}")

@@ -132,3 +132,18 @@ def test_fake_tensors():
         out, lse = ops.attention(q, q, q, return_lse=True)
     assert (out.shape, out.is_contiguous(), lse.shape) == (q.shape, True, q.shape[:3])
     assert lse.dtype == torch.float32
+
+
+@pytest.mark.parametrize("arch", [80, 87, 121])
+def test_the_mma_kernels_take_the_calls_at_which_they_are_the_fastest(arch):
+    def taken(tokens, mask=None, **options):
+        x = meta(1, 2, tokens, 64)
+        found = ops.explain(ops.attention, x, x, x, mask, **options, precision="8bit", arch=arch)
+        return found.implementation
+
+    assert [taken(n) for n in (2047, 2048, 4096)] == ["torch", "mma", "mma_8bit"]
+    assert [taken(n, is_causal=True) for n in (8191, 8192)] == ["torch", "mma_8bit"]
+    assert taken(9, meta(9)) == taken(9, return_lse=True) == "mma"
+    far = meta(1, 1, 2, 2**31)[..., :64]
+    found = ops.explain(ops.attention, far, far, far, return_lse=True, arch=arch)
+    assert "4 GiB" in found.rejected["mma"]

@@ -18,8 +18,8 @@ from tests.support.block_sparse import (
 from tests.support.devices import AS_OLDER_ARCHS, half
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu(fp8=True)) for name in ("best", "portable")]
-both_kernels = pytest.mark.parametrize(
-    "device", ["interpreter", "emulator", *ON_GPU, AS_OLDER_ARCHS[-1]], indirect=True
+every_kernel = pytest.mark.parametrize(
+    "device", ["interpreter", "emulator", "mma_emulator", *ON_GPU, *AS_OLDER_ARCHS], indirect=True
 )
 
 
@@ -27,7 +27,7 @@ def attend(*problem, **options):
     return ops.block_sparse_attn(*problem, precision="8bit", **options)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(("block", "dim"), [(64, 128), (128, 64), (256, 128)])
 def test_partial_and_empty_blocks_with_nan_in_their_padding(device, block, dim):
     sizes = [0, block, 1, block - 1, 40, block]
@@ -37,7 +37,7 @@ def test_partial_and_empty_blocks_with_nan_in_their_padding(device, block, dim):
     assert not torch.equal(out, ops.block_sparse_attn(*tensors, block_map, sizes)[0])
 
 
-@both_kernels
+@every_kernel
 def test_a_count_for_each_row_and_rows_that_see_nothing(device):
     q, k, v, block_map, sizes = make(device, [0, 64, 64, 64, 9], rows=4)
     block_map[0, 0] = torch.tensor([[0] * 5, [1] * 5, [1, 0, 0, 0, 0], [0, 0, 1, 0, 1]])
@@ -49,7 +49,7 @@ def test_a_count_for_each_row_and_rows_that_see_nothing(device):
     assert torch.equal(from_lists, out)
 
 
-@both_kernels
+@every_kernel
 def test_batches_grouped_heads_and_bshd(device):
     *tensors, block_map, sizes = make(device, [64, 37], 1, 2, 4, 64, density=1, key_heads=2)
     for x in tensors[1:]:
@@ -60,13 +60,13 @@ def test_batches_grouped_heads_and_bshd(device):
     assert torch.equal(transposed.transpose(1, 2), out)
 
 
-@both_kernels
+@every_kernel
 def test_random_problems(device):
     for problem in random_problems(device, 1 if device == "cpu" else 100, batched=False):
         check(*problem, precision="8bit")
 
 
-@both_kernels
+@every_kernel
 def test_offsets_in_keys_and_values_and_outlier_channels_of_values_cost_nothing(device):
     q, k, v, block_map, sizes = make(device, [64, 64, 20], rows=1, density=1, dtype=torch.float16)
     k += 50 * torch.randn_like(k[:, :, :1])
@@ -80,14 +80,14 @@ def test_offsets_in_keys_and_values_and_outlier_channels_of_values_cost_nothing(
     torch.testing.assert_close(lse, reference_lse, atol=0.06, rtol=1e-4)
 
 
-@both_kernels
+@every_kernel
 def test_a_huge_value_that_the_sample_misses_is_not_clipped(device):
     q, k, v, block_map, sizes = make(device, [64] * 6, rows=1, dim=64, density=1)
     v[..., range(64), range(64)] = 3000  # the sample has at most 43 of this block's rows
     check(q, k, v, block_map, sizes, precision="8bit")
 
 
-@both_kernels
+@every_kernel
 def test_one_great_weight_does_not_flush_a_long_row_to_zero(device):
     """Beside the first key's weight, each of the others is below the least that E4M3 holds."""
     blocks = 12 if device == "cpu" else 4000
@@ -101,7 +101,7 @@ def test_one_great_weight_does_not_flush_a_long_row_to_zero(device):
     assert_accurate(out, masked_attention(q, k, v, block_map, sizes)[0], "8bit")
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("scale", [0.0, -0.05, 1e20])
 def test_scales(device, scale):
     """Each query has one best key by far, which no rounding changes."""
@@ -112,7 +112,7 @@ def test_scales(device, scale):
     assert_accurate(out, masked_attention(q, k, v, block_map, sizes, scale)[0], "8bit")
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("spoiled", range(3))
 def test_nan_in_a_real_row_is_not_hidden(device, spoiled):
     problem = make(device, [64, 30], rows=1, dim=64, density=1)
@@ -158,7 +158,7 @@ def test_values_round_so_that_errors_cancel_and_an_outlier_spares_its_neighbours
     assert (errors.abs() <= 0.08 * exact.abs() + 2**-9).all()
 
 
-@both_kernels
+@every_kernel
 def test_video_sparse_attention_chooses_the_same_blocks(device):
     """Other blocks would give an error of the order of the result."""
     grid, tile = (5, 4, 7), (4, 4, 4)
@@ -194,7 +194,9 @@ def test_the_name_as_people_type_it_and_under_torch_compile(device):
 
 
 @pytest.mark.parametrize("device", ["interpreter"], indirect=True)
-def test_an_arch_with_no_fp8_is_an_error(device, monkeypatch):
-    monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(arch=86))
-    with pytest.raises(ValueError, match="needs FP8, which sm_86 lacks; it comes with sm_89"):
-        attend(*make(device, [64]))
+@pytest.mark.parametrize("arch", [86, 89])
+def test_without_its_tuned_kernel_an_arch_takes_fp8_or_else_16_bits(device, monkeypatch, arch):
+    monkeypatch.setattr(plan, "device_info", lambda _: SimpleNamespace(arch=arch))
+    problem = make(device, [64], rows=1, dim=64, density=1)
+    out, _ = check(*problem, precision="8bit")
+    assert torch.equal(out, ops.block_sparse_attn(*problem)[0]) == (arch == 86)

@@ -18,13 +18,13 @@ from tests.support.block_sparse import (
     masked_attention,
     random_problems,
 )
-from tests.support.devices import both_kernels, fake
+from tests.support.devices import every_kernel, fake
 from tests.support.views import STRIDED
 
 REAL_TRY_LOAD = Variant.try_load
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("block", [64, 128, 256])
 def test_against_an_explicit_mask(device, block, dim):
@@ -32,12 +32,12 @@ def test_against_an_explicit_mask(device, block, dim):
     check(*make(device, sizes, rows=3 if block == 64 else 1, heads=2, dim=dim, block=block))
 
 
-@both_kernels
+@every_kernel
 def test_batches_and_grouped_heads(device):
     check(*make(device, [64, 7], rows=1, batch=2, heads=4, key_heads=2, density=0.8))
 
 
-@both_kernels
+@every_kernel
 def test_every_block_size_from_one_to_full(device):
     for block in [64] if device == "cpu" else [64, 128, 256]:
         q, k, v, block_map, sizes = make(device, range(block + 1), block=block, density=0.1)
@@ -45,7 +45,7 @@ def test_every_block_size_from_one_to_full(device):
         check(q, k, v, block_map, sizes)
 
 
-@both_kernels
+@every_kernel
 def test_each_row_chooses_a_different_number_and_some_see_nothing(device):
     q, k, v, block_map, sizes = make(device, [0, 64, 0, 64, 64, 9], rows=9)
     rows = [
@@ -66,7 +66,7 @@ def test_each_row_chooses_a_different_number_and_some_see_nothing(device):
     assert lse.unflatten(2, (9, 64))[:, :, blind].isneginf().all()
 
 
-@both_kernels
+@every_kernel
 def test_long_sparse_rows(device):
     """More than the 1,024 blocks that the Hopper planner holds at a time."""
     q, k, v, block_map, sizes = make(device, [64, 20, 64] * 370, dim=64, density=0.01)
@@ -74,13 +74,13 @@ def test_long_sparse_rows(device):
     check(q, k, v, block_map, sizes)
 
 
-@both_kernels
+@every_kernel
 def test_random_problems(device):
     for problem in random_problems(device, 3 if device == "cpu" else 120, batched=True):
         check(*problem)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_large_logits(device, dtype):
     """Logits in the hundreds, which keep rising in some rows and are all low in others."""
@@ -91,7 +91,7 @@ def test_large_logits(device, dtype):
     check(q, k, v, block_map, sizes)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_logits_that_leap_late_in_a_row(device, dtype):
     """By more than fp16 holds, then by more than fp32 holds, and not in every row."""
@@ -102,7 +102,7 @@ def test_logits_that_leap_late_in_a_row(device, dtype):
         check(q, k, v, block_map & (torch.arange(10, device=device) < last), sizes)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("scale", [3e4, 1e7, 1e9, 1e20])
 def test_huge_logits(device, scale):
     """Whole numbers, whose products are exact. Many rows have several best keys."""
@@ -112,7 +112,7 @@ def test_huge_logits(device, scale):
     check(q, k, v, block_map, sizes, scale=scale)
 
 
-@both_kernels
+@every_kernel
 def test_logits_below_the_range_do_not_pass_for_a_row_with_no_keys(device):
     q, k, v, block_map, sizes = make(device, [64, 9], rows=2, dim=64, density=1)
     q[..., 0], k[..., 0], block_map[0, 0, 1] = -1e4, 1e4, False
@@ -121,13 +121,13 @@ def test_logits_below_the_range_do_not_pass_for_a_row_with_no_keys(device):
     assert not out[:, :, 64:].any() and lse[:, :, 64:].isneginf().all()
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("scale", [0.2, 0.0, -0.2, 1e-35])
 def test_scales(device, scale):
     check(*make(device, [64, 30], rows=1, density=1), scale=scale)
 
 
-@both_kernels
+@every_kernel
 def test_index_lists_in_any_order_with_repeats_and_entries_out_of_range(device):
     q, k, v, block_map, sizes = make(device, [64, 3, 64, 50], rows=3)
     lists = [[3, 0, 3, 2], [-7, 2, 4, 2**31 - 1], [1, 0, 2, 3]]
@@ -142,7 +142,7 @@ def test_index_lists_in_any_order_with_repeats_and_entries_out_of_range(device):
     assert not block_sparse_attn_from_indices(q, k, v, idx[..., :0], num, sizes)[0].any()
 
 
-@both_kernels
+@every_kernel
 def test_sizes_of_any_integer_type_and_out_of_range(device):
     q, k, v, block_map, sizes = make(device, [64, 0, 9], rows=1, density=1)
     out, _ = block_sparse_attn(q, k, v, block_map, sizes)
@@ -152,7 +152,7 @@ def test_sizes_of_any_integer_type_and_out_of_range(device):
         assert torch.equal(block_sparse_attn(q, k, v, block_map, others)[0], out)
 
 
-@both_kernels
+@every_kernel
 def test_maps_broadcast(device):
     q, k, v, block_map, sizes = make(device, [64, 9], rows=1, batch=2, heads=2)
     block_map[:, :, 0] = torch.tensor([[[1, 0], [0, 1]], [[1, 1], [0, 0]]])
@@ -168,7 +168,7 @@ def test_maps_broadcast(device):
     )
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("view", STRIDED)
 def test_strided_inputs_give_the_same_bits_and_are_left_alone(device, view):
     *tensors, block_map, sizes = make(device, [33], rows=1, batch=2, heads=2, dim=64, density=1)
@@ -180,7 +180,7 @@ def test_strided_inputs_give_the_same_bits_and_are_left_alone(device, view):
     assert all(map(torch.equal, views, copies))
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("logical", [0, 3, 4])
 def test_bshd_and_its_transport_padding(device, logical):
     *tensors, block_map, sizes = make(device, [64, 10, 64, 64], rows=4, heads=2)

@@ -4,7 +4,8 @@ import torch
 import jitkern
 from jitkern import ops
 from tests.support.block_sparse import BOUNDS, assert_accurate, inputs, sample
-from tests.support.devices import ON_GPU
+from tests.support.devices import AS_OLDER_ARCHS, ON_GPU
+from tests.support.older_ptx import AS_SM_80
 from tests.support.processes import assert_clean_under_sanitizer, cli
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("shared_cache")]
@@ -63,7 +64,7 @@ def test_a_long_video_whose_work_is_paced_or_split(tile, precision):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("device", ON_GPU, indirect=True)
+@pytest.mark.parametrize("device", [*ON_GPU, AS_OLDER_ARCHS[0]], indirect=True)
 @pytest.mark.gpu(gigabytes=20)
 def test_views_into_a_fused_buffer_past_two_to_the_31(device):
     blocks, heads = 2400, 40
@@ -87,7 +88,7 @@ def test_views_into_a_fused_buffer_past_two_to_the_31(device):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("device", ON_GPU, indirect=True)
+@pytest.mark.parametrize("device", [*ON_GPU, AS_OLDER_ARCHS[0]], indirect=True)
 @pytest.mark.gpu(fp8=True, gigabytes=20)
 def test_quantised_keys_and_values_past_two_to_the_31(device):
     torch.manual_seed(0)
@@ -179,5 +180,6 @@ torch.cuda.synchronize()
 
 
 @both_precisions
-def test_clean_under_compute_sanitizer(precision):
-    assert_clean_under_sanitizer(f"precision = {precision!r}{UNDER_SANITIZER}")
+@pytest.mark.parametrize("start", ["", AS_SM_80], ids=["best", "sm_80"])
+def test_clean_under_compute_sanitizer(precision, start):
+    assert_clean_under_sanitizer(f"{start}precision = {precision!r}{UNDER_SANITIZER}")

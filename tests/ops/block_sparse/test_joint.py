@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 from jitkern.ops import joint_video_sparse_attn
 from tests.support.block_sparse import assert_accurate, joint_attention
-from tests.support.devices import both_kernels, fake, half
+from tests.support.devices import every_kernel, fake, half
 
 
 def inputs(device, grid, before, after, batch=1, key_heads=1):
@@ -15,7 +15,7 @@ def inputs(device, grid, before, after, batch=1, key_heads=1):
     return q, k[:, :, :key_heads], v[:, :, :key_heads], gate
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(
     ("grid", "before", "after", "tile", "kept", "topk", "gated"),
     [

@@ -13,7 +13,7 @@ from jitkern.ops import (
 from jitkern.ops._block_sparse.coarse import attend_means, choose_blocks
 from jitkern.ops._shared.plan import planned
 from tests.support.block_sparse import assert_accurate, inputs, top_map, video_attention
-from tests.support.devices import both_kernels, fake, half
+from tests.support.devices import every_kernel, fake, half
 
 
 @planned
@@ -75,7 +75,7 @@ def with_block_structure(x, sizes):
     return x + common.repeat_interleave(x.shape[2] // len(sizes), 2)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(
     ("block_size", "dim", "gated", "topk"),
     [(64, 128, True, 2), ((4, 4, 8), 64, False, 1), ([4, 8, 8], 128, True, 1), (64, 64, True, 0)],
@@ -97,7 +97,7 @@ def raster_inputs(device, batch, grid, heads=2, dim=64):
     return fused.unbind(4)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(
     ("batch", "grid", "tile", "sparsity", "topk"),
     [
