@@ -7,6 +7,7 @@ from jitkern._builtin import (
     ltx2,
     neighborhood,
     neighborhood_backward,
+    routed,
     varlen,
     wan,
 )
@@ -21,6 +22,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("block_sparse_attn", "block_sparse_attn_from_indices"), _BLOCK_SPARSE),
     **dict.fromkeys(("block_sparse_attn_bshd", "joint_video_sparse_attn"), _BLOCK_SPARSE),
     **dict.fromkeys(("video_sparse_attn", "video_sparse_attn_3d"), _BLOCK_SPARSE),
+    "routed_attention": (routed.OP, block_sparse.OP),
     **dict.fromkeys(("map_to_index", "mean_pool_tiles"), (block_sparse.OP,)),
     **dict.fromkeys(("na1d", "na2d", "na3d", "neighborhood_attention_3d"), _NEIGHBORHOOD),
     "fna3d": ("fna3d", *_NEIGHBORHOOD),  # it trains on copies in raster order
@@ -33,6 +35,6 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "resolve_ltx2_vae_operators": (*ltx2.FUSIONS, "fna3d"),
     "enable_ltx2_attention": _NEIGHBORHOOD,
     "enable_ltx2_fusions": ltx2.FUSIONS,
-    "enable_sparse_attention": (*_BLOCK_SPARSE, attention.OP),
+    "enable_sparse_attention": (*_BLOCK_SPARSE, attention.OP, routed.OP),
     "enable_wan_fusions": (wan.OP,),
 }

@@ -31,8 +31,9 @@ ON_HOPPER: dict[str, Any] = {
 _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
 
 _ATTENTION = typed(
-    "*T:16 q gate out fine; *f32:16 lse coarse; *i32 tokens; i32 has_fine has_lse has_coarse "
-    "has_gate has_tokens heads key_heads query_rows block_size; f32 scale"
+    "*T:16 q gate out fine; *f32:16 lse coarse tail_logits; *i32 tokens; i32 has_fine has_lse "
+    "has_coarse has_tail_logits has_gate has_tokens heads key_heads query_rows block_size; "
+    "f32 scale"
 ) | per_axis("q gate out", TOKEN_AXES)
 
 
@@ -159,25 +160,28 @@ def _pool(tiled: str, archs: str | Sequence[int], means: list[str]) -> Kernel:
         entry="pool_blocks",
         args=typed(
             f"*T:16 x; *MEAN:16 means; *i32 sizes tokens; {tiled} tiled; *f32:16 key_scales "
-            "statistics; i32 has_tokens has_tiled is_second_try heads blocks block_size; "
-            "i64:8 x_batch x_head x_token"
+            "statistics; i32 has_tokens has_tiled is_second_try heads heads_per_key blocks "
+            "block_size; i64:8 x_batch x_head x_token"
         ),
         dtypes=ATTENTION_DTYPES,
         tiles=[{"ROWS": 64}],
         constants={"DIM": DIMS},
-        types={"MEAN": [*ATTENTION_DTYPES, *means]},
-        where=lambda values: values["MEAN"] in (values["dtype"], *means),
+        types={
+            "MEAN": [x for mean in means for x in (ATTENTION_DTYPES if mean == "T" else [mean])]
+        },
+        where=lambda values: values["MEAN"] in (values["dtype"], "float32"),
         archs=archs,
         # Alike for all, so that all add in one order and both precisions choose the same blocks.
         options={"num_warps": 2},
     )
 
 
-POOL = _pool("*T:16", "sm_80+", ["float32"])
+POOL = _pool("*T:16", "sm_80+", ["T", "float32"])
+POOL_DOTS = _pool("*f32:16", "sm_80+", ["float32"])
 # With only 8 bytes promised, a thread stores the 8 channels that it loaded, and exchanges nothing.
-POOL_KEYS = _pool("*i8:8", "sm_80+", [])
-POOL_VALUES = _pool("*fp8e4nv:16", _WITH_FP8, [])
-POOL_INT8_VALUES = _pool("*u8:16", mma.ARCHS, [])
+POOL_KEYS = _pool("*i8:8", "sm_80+", ["T", "float32"])
+POOL_VALUES = _pool("*fp8e4nv:16", _WITH_FP8, ["T"])
+POOL_INT8_VALUES = _pool("*u8:16", mma.ARCHS, ["T"])
 
 SAMPLE = Kernel(
     OP,

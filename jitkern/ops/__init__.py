@@ -21,6 +21,7 @@ from jitkern.ops._neighborhood import tuning as _neighborhood_tuning  # noqa: F4
 from jitkern.ops._neighborhood.attention import fna3d, neighborhood_attention_3d
 from jitkern.ops._neighborhood.merge import merge_attentions
 from jitkern.ops._neighborhood.natten import na1d, na2d, na3d
+from jitkern.ops._routed.attention import routed_attention
 from jitkern.ops._shared.explain import explain
 from jitkern.ops._shared.implementations import Explanation
 from jitkern.ops._varlen.packing import build_inv_indices, fused_pack_qkv, fused_scatter_to_padded
@@ -51,6 +52,7 @@ __all__ = [
     "na2d",
     "na3d",
     "neighborhood_attention_3d",
+    "routed_attention",
     "sliding_tile_block_map",
     "video_sparse_attn",
     "video_sparse_attn_3d",

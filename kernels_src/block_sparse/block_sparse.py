@@ -6,7 +6,8 @@ Padded rows are never read. With BITS = 8, K and V are those of block_quantise.p
 
 Tensors have strides for batch, head and token. With `has_tokens`, the query in row i is token
 `tokens[i]`, or none if that is negative. `fine` is laid out as the output, and gets it without the
-coarse term.
+coarse term. With `tail_logits`, which are laid out as `lse` but in base 2, the coarse term is the
+value of one more key in each row's softmax.
 """
 
 import triton
@@ -53,7 +54,8 @@ def max_logit(row_max, scale):
 
 @triton.jit
 def block_sparse_attention(
-    q, gate, out, fine, lse, coarse, tokens, has_fine, has_lse, has_coarse, has_gate, has_tokens,
+    q, gate, out, fine, lse, coarse, tail_logits, tokens,
+    has_fine, has_lse, has_coarse, has_tail_logits, has_gate, has_tokens,
     heads, key_heads, query_rows, block_size, scale,
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
     k, v, k_batch, k_head, k_token, v_batch, v_head, v_token, key_scales, statistics,
@@ -141,10 +143,9 @@ def block_sparse_attention(
         row_max = row_max * row_scale + centre_score * scale
     else:
         row_max = max_logit(row_max, scale)
+    log_sum = row_max + tl.log2(row_sum)
     if has_lse:
-        tl.store(
-            lse + sequence * query_rows + rows, (row_max + tl.log2(row_sum)) * 0.6931471805599453
-        )
+        tl.store(lse + sequence * query_rows + rows, log_sum * 0.6931471805599453)
     places = batch * out_batch + head * out_head + token * out_token + channels
     if has_coarse:
         if has_fine:
@@ -153,6 +154,9 @@ def block_sparse_attention(
         if has_gate:
             gates = gate + batch * gate_batch + head * gate_head + token * gate_token + channels
             result += term * tl.load(gates, token >= 0).to(tl.float32)
+        elif has_tail_logits:
+            share = 1 / (1 + tl.exp2(log_sum - tl.load(tail_logits + sequence * query_rows + rows)))
+            result = (1 - share)[:, None] * result + share[:, None] * term
         else:
             result += term
     tl.store(out + places, result, token >= 0)

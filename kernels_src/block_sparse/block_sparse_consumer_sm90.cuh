@@ -97,19 +97,21 @@ template <class Format> struct Consumer : QueueReader<Format> {
     const i64 sequence = work.batch * p.heads + work.head;
     int tokens[2];
     find_tokens(slice, tokens);
-    float inverse[2];
+    float inverse[2], shares[2] = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float total = math.checked_sum(r);
       inverse[r] = total == 0 ? 0 : __fdividef(1, total);
+      const float log_sum = math.logit_base(r) + __log2f(total);
+      const i64 place = (sequence * p.slices + slice) * SLICE + row_in_slice(r);
       if (queries.has_lse && tokens[r] >= 0 && threadIdx.x % 4 == 0) {
-        queries.lse[(sequence * p.slices + slice) * SLICE + row_in_slice(r)] =
-            (math.logit_base(r) + __log2f(total)) * 0.69314718f;
+        queries.lse[place] = log_sum * 0.69314718f;
       }
+      if (queries.has_tail && tokens[r] >= 0) shares[r] = queries.tail_share(place, log_sum);
     }
     math.normalise(format, work, inverse);
     const auto block = [&] { return sequence * p.query_blocks() + p.query_block(slice); };
-    queries.store(math.acc_o, work, block, tokens);
+    queries.store(math.acc_o, work, block, tokens, shares);
   }
 
   __device__ void attend_all() {

@@ -4,7 +4,8 @@
 //
 // Q, the gate and the output have strides for batch, head and token. With `has_tokens`, the query
 // in row i is token `tokens[i]`, or none if that is negative. `fine` is laid out as the output, and
-// gets it without the coarse term.
+// gets it without the coarse term. With `tail_logits`, which are laid out as `lse` but in base 2,
+// the coarse term is the value of one more key in each row's softmax.
 #pragma once
 
 #include "block_sparse_consumer_sm90.cuh"
@@ -14,8 +15,9 @@ namespace block_sparse {
 constexpr int CONSUMER_REGISTERS = 224;
 
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
-    const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse, const int* tokens,
-    int has_fine, int has_lse, int has_coarse, int has_gate, int has_tokens,
+    const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse,
+    const float* tail_logits, const int* tokens,
+    int has_fine, int has_lse, int has_coarse, int has_tail_logits, int has_gate, int has_tokens,
     int heads, int key_heads, int query_rows, int block_size, float scale,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
@@ -35,8 +37,9 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
                           {gate, gate_batch, gate_head, gate_token},
                           {out, out_batch, out_head, out_token},
                           {fine, out_batch, out_head, out_token},
-                          lse, coarse, tokens, reinterpret_cast<float4*>(partials), has_fine != 0,
-                          has_lse != 0, has_coarse != 0, has_gate != 0, has_tokens != 0, scale};
+                          lse, coarse, tail_logits, tokens, reinterpret_cast<float4*>(partials),
+                          has_fine != 0, has_lse != 0, has_coarse != 0, has_tail_logits != 0,
+                          has_gate != 0, has_tokens != 0, scale};
     Consumer<Format>{reader, p, queries, format}.attend_all();
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warp_rows.cuh"
+#include "warp_softmax.cuh"
 
 namespace block_sparse {
 
@@ -11,16 +12,23 @@ struct Queries {
   Strided<const T> q, gate;
   Strided<T> out, fine;
   float* lse;
-  const float* coarse;
+  const float *coarse, *tail_logits;
   const int* tokens;
   float4* partials;
-  bool has_fine, has_lse, has_coarse, has_gate, has_tokens;
+  bool has_fine, has_lse, has_coarse, has_tail, has_gate, has_tokens;
   float scale;
 
-  // Adds the coarse term of query block `block()`, which counts through all batches and heads.
+  // The share of a row's softmax that its tail takes. The row's place is as in `lse`, and `log_sum`
+  // is that of its other keys, in base 2.
+  __device__ float tail_share(i64 place, float log_sum) const {
+    return __fdividef(1, 1 + fast_exp2(log_sum - __ldg(tail_logits + place)));
+  }
+
+  // Adds the coarse term of query block `block()`, which counts through all batches and heads. With
+  // a tail, that term is its value, and `shares` are the rows' from `tail_share`.
   template <class Work, class Block>
   __device__ void store(float (&acc_o)[DIM / 2], const Work& work, Block block,
-                        const int (&tokens)[2]) const {
+                        const int (&tokens)[2], const float (&shares)[2]) const {
     u32 rows[DIM / 4];
     if (has_coarse) {
       if (has_fine) {
@@ -32,9 +40,10 @@ struct Queries {
 #pragma unroll
       for (int i = 0; i < DIM / 4; ++i) {
         const float2 term = __ldg(terms + i / 2 * 4 + threadIdx.x % 4);
-        const float2 factor = has_gate ? unpack<T>(rows[i]) : float2{1, 1};
-        acc_o[2 * i] = fmaf(term.x, factor.x, acc_o[2 * i]);
-        acc_o[2 * i + 1] = fmaf(term.y, factor.y, acc_o[2 * i + 1]);
+        const float share = has_tail ? shares[i % 2] : 1, rest = has_tail ? 1 - share : 1;
+        const float2 factor = has_gate ? unpack<T>(rows[i]) : float2{share, share};
+        acc_o[2 * i] = fmaf(term.x, factor.x, rest * acc_o[2 * i]);
+        acc_o[2 * i + 1] = fmaf(term.y, factor.y, rest * acc_o[2 * i + 1]);
       }
     }
     pack_all<T>(acc_o, rows);

@@ -22,8 +22,9 @@ struct ShortPieces {
 };
 
 __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_attention(
-    const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse, const int* tokens,
-    int has_fine, int has_lse, int has_coarse, int has_gate, int has_tokens,
+    const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse,
+    const float* tail_logits, const int* tokens,
+    int has_fine, int has_lse, int has_coarse, int has_tail_logits, int has_gate, int has_tokens,
     int heads, int key_heads, int query_rows, int block_size, float scale,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
@@ -35,8 +36,9 @@ __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_atte
                         {gate, gate_batch, gate_head, gate_token},
                         {out, out_batch, out_head, out_token},
                         {fine, out_batch, out_head, out_token},
-                        lse, coarse, tokens, nullptr, has_fine != 0,
-                        has_lse != 0, has_coarse != 0, has_gate != 0, has_tokens != 0, scale};
+                        lse, coarse, tail_logits, tokens, nullptr,
+                        has_fine != 0, has_lse != 0, has_coarse != 0, has_tail_logits != 0,
+                        has_gate != 0, has_tokens != 0, scale};
   const Work work(query_rows, heads);
   const Head head(work, heads, key_heads, DIM, {k, k_batch, k_head, k_token},
                   {v, v_batch, v_head, v_token}, key_scales, statistics);
@@ -63,10 +65,14 @@ __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_atte
 
 #pragma unroll
   for (int s = 0; s < STRIPS; ++s) {
-    finish(format, work, s, talls + shorts > 0, lse, has_lse ? query_rows : 0);
+    const float2 sums = finish(format, work, s, talls + shorts > 0, lse, has_lse ? query_rows : 0);
+    const auto share = [&](int r) {
+      const i64 place = i64(work.sequence) * query_rows + work.row(s, r);
+      return has_tail_logits ? queries.tail_share(place, r ? sums.y : sums.x) : 0;
+    };
     const auto term = [&] { return i64(work.sequence) * (query_rows / block_size) + block; };
     queries.store(format.strips[s].acc_o, work, term,
-                  {token_of(work.row(s, 0)), token_of(work.row(s, 1))});
+                  {token_of(work.row(s, 0)), token_of(work.row(s, 1))}, {share(0), share(1)});
   }
 }
 

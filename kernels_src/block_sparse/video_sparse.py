@@ -16,18 +16,22 @@ from block_sparse import max_logit, softmax_step
 @triton.jit
 def pool_blocks(
     x, means, sizes, tokens, tiled, key_scales, statistics, has_tokens, has_tiled, is_second_try,
-    heads, blocks, block_size, x_batch, x_head, x_token,
+    heads, heads_per_key, blocks, block_size, x_batch, x_head, x_token,
     ROWS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """A program averages one block of one head, into [batch, heads, blocks, DIM].
 
     With `has_tokens`, row i is token `tokens[i]`. With `has_tiled`, the rows are also written to
     [batch, heads, rows, DIM]: as they are, or as keys or values in 8 bits (block_quantise.py).
+    If `tiled` is fp32, it gets only each row's dot with the centre in `statistics` (routing.py).
     """
     program = tl.program_id(0).to(tl.int64)
     block, sequence = (tl.program_id(0) % blocks).to(tl.int64), tl.program_id(0) // blocks
     channels = tl.arange(0, DIM)[None, :]
-    statistics += sequence.to(tl.int64) * STATISTICS * DIM + channels
+    if tiled.dtype.element_ty == tl.float32:
+        statistics += (sequence // heads_per_key).to(tl.int64) * 2 * DIM + channels
+    else:
+        statistics += sequence.to(tl.int64) * STATISTICS * DIM + channels
     if tiled.dtype.element_ty == tl.float8e4nv:  # noqa: SIM102 (this one is settled when compiling)
         if is_second_try:  # noqa: SIM102 (so that a first try loads no scales)
             if not has_raised_scales(statistics, DIM):
@@ -53,6 +57,9 @@ def pool_blocks(
             store_values(wide, real, tiled + start * DIM, statistics, is_second_try != 0)
         elif tiled.dtype.element_ty == tl.uint8:
             store_int8_values(wide, real, tiled + start * DIM, statistics, is_second_try != 0)
+        elif tiled.dtype.element_ty == tl.float32:
+            centre = tl.load(tl.broadcast_to(statistics, wide.shape))
+            tl.store(tiled + start + tl.arange(0, ROWS), tl.sum(wide * centre, 1))
         elif has_tiled:
             places = tl.arange(0, ROWS)[:, None] * DIM + channels
             tl.store(tiled + start * DIM + places, values, real[:, None])

@@ -138,22 +138,24 @@ __device__ inline void mainloop(Format& format, const Work& work, int steps, Wal
 }
 
 // Divides a strip's sums by their weights, and writes its log-sum-exps if a head has `lse_rows`.
+// Returns those in base 2.
 template <class Format>
-__device__ inline void finish(Format& format, const Work& work, int strip, bool has_keys,
-                              float* lse, int lse_rows) {
-  PerRow inverse;
+__device__ inline float2 finish(Format& format, const Work& work, int strip, bool has_keys,
+                                float* lse, int lse_rows) {
+  PerRow inverse, log_sum;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     // Logits below the softmax's range must not pass for a row with no keys.
     const bool is_below = has_keys && format.strips[strip].row_max[r] == Strip::NO_MAX;
     const float total = format.strips[strip].quad_sum(r) + (is_below ? __int_as_float(~0u) : 0);
     inverse[r] = total == 0 ? 0 : __fdividef(1, total);
+    log_sum[r] = format.logit_base(strip, r) + __log2f(total);
     if (work.row(strip, r) < lse_rows && threadIdx.x % 4 == 0) {
-      lse[i64(work.sequence) * lse_rows + work.row(strip, r)] =
-          (format.logit_base(strip, r) + __log2f(total)) * 0.69314718f;
+      lse[i64(work.sequence) * lse_rows + work.row(strip, r)] = log_sum[r] * 0.69314718f;
     }
   }
   format.normalise(strip, inverse);
+  return {log_sum[0], log_sum[1]};
 }
 
 }  // namespace mma

@@ -1,6 +1,7 @@
 """diffusers' video transformers with seeded random weights, against themselves as they ship."""
 
 import copy
+import math
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from jitkern.integrations.diffusers import (
     enable_sparse_attention,
     enable_wan_fusions,
 )
-from tests.support import models, video_models
+from tests.support import models, routed, video_models
 from tests.support.models import WAN_TOLERANCE, relative_error
 from tests.support.plans import dispatched_on_the_cpu
 from tests.support.processes import REPO, finish, in_a_new_process, start
@@ -50,6 +51,20 @@ def test_each_model_follows_the_rule_and_gets_its_bits_back(device, name):
         error = relative_error(case.run(), reference)
     assert error < min(WAN_TOLERANCE, relative_error(stock, reference) / 2)
     assert torch.equal(case.run(), stock)
+
+
+@pytest.mark.parametrize("name", video_models.sweep(video_models.CASES, quick=["minimax_h3"]))
+def test_each_model_is_routed_in_tile_order_with_its_other_tokens_exact(device, monkeypatch, name):
+    """No pair passes this threshold, so rounding cannot move one across it."""
+    if device == "cpu":
+        monkeypatch.setattr(video_models, "CPU_GRID", (2, 9, 14))
+    case = video_models.CASES[name](device)
+    stock, reference = case.run(), case.by_the_rule(math.inf, routed.in_tile_order)
+    with enable_sparse_attention(case.model, threshold=math.inf) as patch:
+        error = relative_error(case.run(), reference)
+        patch.set_schedule(threshold=lambda step, layer: -math.inf)
+        assert relative_error(case.run(), stock) < WAN_TOLERANCE
+    assert error < min(WAN_TOLERANCE, relative_error(stock, reference) / 2)
 
 
 @pytest.mark.parametrize("name", video_models.sweep(["wan", "hunyuan_video"], quick=["wan"]))

@@ -16,7 +16,7 @@ from jitkern.ops._shared import plan
 from jitkern.ops.ltx2 import _guards
 from tests.support import attention as dense
 from tests.support import block_sparse as blocks
-from tests.support import gradients, wan
+from tests.support import gradients, routed, wan
 from tests.support import neighborhood as windows
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU, half
 
@@ -59,6 +59,7 @@ def block_sparse_attn(device):
         blocks.assert_accurate(out, blocks.video_attention(q, k, v, sizes, sizes[4:], 3), precision)
         means = ops.mean_pool_tiles(k.transpose(1, 2), sizes, block)
         torch.testing.assert_close(means, blocks.block_means(k.float(), sizes))
+    routing(device)  # which pools in ways of its own
     # On these archs only the backward pass turns maps and lists into bits.
     gradients.check_blocks(q, k, v, block_map, sizes)
     gradients.check_video(device, [64], [64], 1, dtype=dtype)
@@ -70,6 +71,13 @@ def attention(device):
         bias = torch.randn(4100, device=device)
         for mask in (bias > 0, bias, bias.to(dtype)):
             dense.check(*problem, mask, precision=precision)
+
+
+def routing(device):
+    for dtype, dim, precision in itertools.product(HALVES, (64, 128), ("16bit", "8bit")):
+        problem = routed.smooth(device, 700, dim=dim, dtype=dtype)
+        out = ops.routed_attention(*problem, precision=precision)
+        blocks.assert_accurate(out, routed.reference(*problem)[0], precision)
 
 
 def neighborhood_attention_3d(device):
@@ -153,6 +161,7 @@ SWEEPS = [
     attention,
     block_sparse_attn,
     neighborhood_attention_3d,
+    routing,
     fna3d,
     merge_attentions,
     fused_,

@@ -90,6 +90,10 @@ def joint_video_sparse_attn(make, dim):
     ops.joint_video_sparse_attn(*make(3, 1, 70, 1, dim), grid=(2, 4, 8), after=[6], topk=1)
 
 
+def routed_attention(make, dim):
+    ops.routed_attention(*make(3, 1, 200, 1, dim))
+
+
 def in_8_bits(make, dim):
     ops.video_sparse_attn_3d(*make(3, 1, *GRID, 1, dim), sparsity=0.5, precision="8bit")
 

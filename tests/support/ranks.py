@@ -1,6 +1,7 @@
 """Run by each rank under torchrun: patched models with Ulysses, against the same on one rank."""
 
 import logging
+import math
 import os
 import sys
 
@@ -42,6 +43,9 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
         enable_wan_fusions(case.model)
     patch = enable_sparse_attention(case.model, topk=2, gates=gates, dense_layers=[1])
     alone, gradients = case.run(), case.gradients() if name == "wan" else None
+    patch.set_schedule(threshold=math.inf)
+    routed = case.run()
+    patch.set_schedule(topk=2, dense_layers=[1])
     if not patches_first:
         patch.remove()
     case.model.enable_parallelism(
@@ -54,6 +58,8 @@ for name, is_uneven, patches_first in [("wan", False, True), ("minimax_h3", True
     if gradients is not None:
         dist.all_reduce(summed := case.gradients().float().cpu())
         assert models.relative_error(summed, gradients.cpu()) < models.WAN_TOLERANCE
+    patch.set_schedule(threshold=math.inf)
+    assert models.relative_error(case.run(), routed) < models.LAYER_TOLERANCE, name
     patch.remove()
     assert (
         models.relative_error(case.run(), stock)

@@ -15,6 +15,8 @@ import torch
 from tests.support import models
 from tests.support.block_sparse import joint_attention
 
+CPU_GRID = 1, 5, 6
+
 
 class Case(NamedTuple):
     model: torch.nn.Module
@@ -38,11 +40,11 @@ class Case(NamedTuple):
             [x.flatten() for x in torch.autograd.grad(loss, weights, materialize_grads=True)]
         )
 
-    def by_the_rule(self, topk):
-        with self.plain_attention(topk):
+    def by_the_rule(self, setting, rule=joint_attention):
+        with self.plain_attention(setting, rule):
             return self.run()
 
-    def plain_attention(self, topk):
+    def plain_attention(self, setting, rule=joint_attention):
         """Gives the stock model the attention over the video's sequence in plain PyTorch."""
         is_wan = "Wan" in type(self.model).__name__
         home = (
@@ -59,16 +61,14 @@ class Case(NamedTuple):
             for i in range(len(q)):
                 after = self.text_lengths[i : i + 1]
                 real = slice(i, i + 1), slice(sum(self.before) + video + sum(after))
-                out[real] = joint_attention(
-                    q[real], k[real], v[real], self.grid, self.before, after, topk
-                )
+                out[real] = rule(q[real], k[real], v[real], self.grid, self.before, after, setting)
             return out
 
         return mock.patch(f"{home}.dispatch_attention_fn", attend)
 
 
 def _sizes(device, narrow, real):
-    return ((1, 5, 6), narrow) if device == "cpu" else ((9, 10, 13), real)
+    return (CPU_GRID, narrow) if device == "cpu" else ((9, 10, 13), real)
 
 
 def _normal(device, *shape):

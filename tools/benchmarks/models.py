@@ -163,8 +163,8 @@ def wan(options: argparse.Namespace) -> None:
         current[0] = model
 
     @contextmanager
-    def with_both(precision: str = "16bit") -> Iterator[None]:
-        settings = {"sparsity": WAN_SPARSITY, "precision": precision}
+    def with_both(precision: str = "16bit", **rule: float) -> Iterator[None]:
+        settings = {**(rule or {"sparsity": WAN_SPARSITY}), "precision": precision}
         with enable_wan_fusions(current[0]), enable_sparse_attention(current[0], **settings):
             yield
 
@@ -175,6 +175,8 @@ def wan(options: argparse.Namespace) -> None:
         "stock, compiled": lambda: under_compile(nullcontext),
         "stock": nullcontext,
         "fusions alone": lambda: enable_wan_fusions(model),
+        "routed": lambda: with_both(threshold=1),
+        "routed, 8-bit": lambda: with_both("8bit", threshold=1),
         "jitkern, compiled": lambda: under_compile(with_both),
         "jitkern, 8-bit": lambda: with_both("8bit"),
         "jitkern": with_both,

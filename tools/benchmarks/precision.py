@@ -15,7 +15,7 @@ from timing import portable, print_machine
 from jitkern import ops
 from jitkern.ops._attention import launch
 
-BLOCK, PATCHES = 64, 64
+MODEL, BLOCK = "facebook/dinov2-small", 64
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -37,12 +37,12 @@ def cudnn_fp8(q, k, v):
     return result["o_tensor"][..., :dim]
 
 
-def load(name):
+def load(name, patches=64):
     """The model, and Matplotlib's sample photograph."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(name, attn_implementation="sdpa").float().cuda()
-    side = PATCHES * model.config.patch_size
+    side = patches * model.config.patch_size
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         photograph = Image.open(file).resize((side, side))
     pixels = torch.frombuffer(bytearray(photograph.tobytes()), dtype=torch.uint8) / 255
@@ -59,7 +59,7 @@ def activations(model, pixels):
     with with_attention(dense.sdpa) as spy:
         model(pixels)
     for layer, call in enumerate(spy.call_args_list, 1):
-        yield f"layer {layer}", [x[:, :, -(PATCHES**2) :] for x in call.args[:3]]
+        yield f"layer {layer}", [x[:, :, x.shape[2] % BLOCK :] for x in call.args[:3]]
 
 
 def hard_data():
@@ -137,7 +137,7 @@ def outputs(model, pixels):
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="facebook/dinov2-small", help="a name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name or a folder")
     options = parser.parse_args()
     torch.manual_seed(0)
     print_machine()

@@ -13,9 +13,10 @@ from jitkern import ops
 from jitkern.integrations.diffusers._checkpoints import GATE
 from jitkern.integrations.diffusers._custom_op import NO_CUDA_GRAPH, op_if_compiled
 from jitkern.integrations.diffusers._dense import BACKENDS, chosen_backend
-from jitkern.integrations.diffusers._schedule import DENSE, Schedule, Setting, on_host, schedule_of
+from jitkern.integrations.diffusers._schedule import Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
 from jitkern.ops._block_sparse.tiles import Layout
+from jitkern.ops._routed.attention import routed_video_attention
 from jitkern.ops._shared.checks import needs_gradient
 from jitkern.ops._shared.registration import like_first
 
@@ -142,11 +143,16 @@ def _with_setting(
     tensors: Sequence[Any], layout: Layout, setting: Setting, backend: str | None
 ) -> Tensor:
     (q, k, v, gate), (grid, tile, before, after) = tensors, layout
-    if setting.sparsity != 0:
-        places: dict[str, Any] = {"grid": grid, "before": before, "after": after, "tile_size": tile}
-        return ops.joint_video_sparse_attn(q, k, v, gate=gate, **places, **setting._asdict())
-    chosen = chosen_backend(backend) if setting == DENSE else BACKENDS[setting.precision]
-    out = dispatch_attention_fn(q, k, v, backend=chosen)
+    if setting.is_dense:
+        is_16bit = setting.precision == "16bit"
+        chosen = chosen_backend(backend) if is_16bit else BACKENDS[setting.precision]
+        out = dispatch_attention_fn(q, k, v, backend=chosen)
+    elif setting.threshold is not None:
+        out = routed_video_attention(q, k, v, layout, setting.threshold, setting.precision)
+    else:
+        named: dict[str, Any] = {"grid": grid, "before": before, "after": after, "tile_size": tile}
+        named |= {"sparsity": setting.sparsity, "topk": setting.topk}
+        return ops.joint_video_sparse_attn(q, k, v, gate=gate, precision=setting.precision, **named)
     # A checkpoint with gates was trained with the coarse term, however dense the rest.
     return out.contiguous() if gate is None else gated_coarse_term(q, k, v, gate, layout).add_(out)
 

@@ -5,6 +5,7 @@ schedule's `handle`, a tensor on the host, and a custom op looks the schedule up
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
@@ -17,6 +18,7 @@ from jitkern.integrations.diffusers._custom_op import NO_CUDA_GRAPH, op_if_compi
 from jitkern.integrations.diffusers._steps import Loop, current_step, is_in_backward, note_call
 from jitkern.ops._block_sparse.keys import parse_precision
 from jitkern.ops._block_sparse.video import sparsity_or_topk
+from jitkern.ops._routed.attention import parse_threshold
 from jitkern.ops._shared.checks import MAX_COUNT, Triple, whole_number
 
 T = TypeVar("T")
@@ -29,10 +31,15 @@ _numbers = itertools.count()
 class Setting(NamedTuple):
     sparsity: float | None
     topk: int | None
+    threshold: float | None
     precision: str
 
+    @property
+    def is_dense(self) -> bool:
+        return self.sparsity == 0 or self.threshold == -math.inf
 
-DENSE = Setting(0.0, None, "16bit")
+
+DENSE = Setting(0.0, None, None, "16bit")
 
 
 def on_host(*values: int) -> Tensor:
@@ -58,11 +65,11 @@ class Schedule:
 
     def set(
         self,
-        values: tuple[Scheduled[float] | None, Scheduled[int] | None, Scheduled[str]],
+        values: tuple[Scheduled[Any], ...],
         dense_steps: int,
         dense_layers: Iterable[int],
     ) -> None:
-        """Take a sparsity, a top-k and a precision, or change nothing."""
+        """Take the fields of a `Setting`, or change nothing."""
         count = self._layers
         steps = whole_number("dense_steps", dense_steps, 0, MAX_COUNT)
         layers = {whole_number("a dense layer", n, -count, count - 1) % count for n in dense_layers}
@@ -93,11 +100,16 @@ class Schedule:
 
 
 def _checked(values: Iterable[Any], step: int, layer: int) -> Setting:
-    sparsity, topk, precision = (x(step, layer) if callable(x) else x for x in values)
+    sparsity, topk, threshold, precision = (x(step, layer) if callable(x) else x for x in values)
     if sparsity is not None and not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity is the share of key tiles left out, 0 to 1, not {sparsity}")
-    sparsity_or_topk("sparse attention", sparsity, topk)
-    return Setting(sparsity, topk, parse_precision(precision))
+    if [sparsity, topk, threshold].count(None) != 2:
+        raise TypeError("sparse attention takes either sparsity or topk, or else threshold")
+    if threshold is None:
+        sparsity_or_topk("sparse attention", sparsity, topk)
+    else:
+        threshold = parse_threshold(threshold)
+    return Setting(sparsity, topk, threshold, parse_precision(precision))
 
 
 def schedule_of(handle: Tensor) -> Schedule:

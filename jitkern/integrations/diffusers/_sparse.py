@@ -45,12 +45,13 @@ class SparsePatch(Patch):
         *,
         sparsity: Scheduled[float] | None = None,
         topk: Scheduled[int] | None = None,
+        threshold: Scheduled[float] | None = None,
         precision: Scheduled[str] = "16bit",
         dense_steps: int = 0,
         dense_layers: Iterable[int] = (),
     ) -> None:
         """Replace the whole schedule. Nothing is compiled again."""
-        self._schedule.set((sparsity, topk, precision), dense_steps, dense_layers)
+        self._schedule.set((sparsity, topk, threshold, precision), dense_steps, dense_layers)
 
 
 def enable_sparse_attention(
@@ -58,18 +59,19 @@ def enable_sparse_attention(
     *,
     sparsity: Scheduled[float] | None = None,
     topk: Scheduled[int] | None = None,
+    threshold: Scheduled[float] | None = None,
     precision: Scheduled[str] = "16bit",
     dense_steps: int = 0,
     dense_layers: Iterable[int] = (),
     tile_size: Sequence[int] = ops.VSA_TILE_SIZE,
     gates: Source | Sequence[Gate] | Literal[False] | None = None,
 ) -> SparsePatch:
-    """Run the video's attention through `joint_video_sparse_attn`. Sparsity changes the output.
+    """Make the video's attention sparse, which changes the output.
 
-    `sparsity` or `topk`, and `precision`, may each be a function of the step and the layer. The
-    gates are those of the model's own checkpoint, unless `gates` is another checkpoint, one layer
-    for each block, or False. Without any, the coarse term is left out, as a checkpoint trained with
-    dense attention needs.
+    `threshold` is for checkpoints trained with dense attention, and calls `routed_attention`.
+    `sparsity` or `topk` is for those trained with `joint_video_sparse_attn`'s rule. Any of them,
+    and `precision`, may be a function of the step and the layer. The gates are those of the model's
+    own checkpoint, unless `gates` is another checkpoint, one layer for each block, or False.
     """
     *others, last = (kind.__name__ for kind in _ADAPTERS)
     transformers = find_modules(model, tuple(_ADAPTERS), f"a {', '.join(others)} or {last}")
@@ -77,7 +79,7 @@ def enable_sparse_attention(
     blocks = {t: list(a.attentions(t)) for a, t in zip(adapters, transformers, strict=True)}
     tile_volume(tile := triple("tile_size", tile_size))  # refused now, not in the first step
     schedule = Schedule(tile, layers=1 + max(b[1] for some in blocks.values() for b in some))
-    schedule.set((sparsity, topk, precision), dense_steps, dense_layers)
+    schedule.set((sparsity, topk, threshold, precision), dense_steps, dense_layers)
     found = _gates(gates, blocks)
 
     patch = SparsePatch(model, schedule)

@@ -75,8 +75,8 @@ def _hopper(plan: Plan, call: Backward) -> None:
         most = sizes.shape[-1] if own.is_keys else call.chosen.most * block // SLICE
         quarters, joint_links = pack_slices(plan, Bits(links, most), args["own_sizes"], block)
         reuse = _REUSE * block / SLICE
-        args |= schedule(plan, joint_links, other.qk, sizes, batch * heads, sums, reuse)
-        args |= piece_maps(other.qk.shape[2] // SLICE, qk=other.qk, ov=other.ov)
+        args |= schedule(plan, joint_links, other.qk, sizes, SLICE, batch * heads, sums, reuse)
+        args |= piece_maps(plan, SLICE, qk=other.qk, ov=other.ov)
         blocks = min(batch * heads * ceil_div(links.shape[2], 2), plan.multiprocessors)
         plan.launch(variants[own.is_keys], blocks, quarters=quarters, links=links, **args)
 

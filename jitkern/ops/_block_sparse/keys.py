@@ -49,26 +49,37 @@ def _narrow_values(plan: Plan, k: Tensor, block: int, precision: str) -> torch.d
 
 def prepare_keys(plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str) -> Keys:
     """From checked BHSD tensors."""
-    if _narrow_values(plan, k, k.shape[2] // len(sizes), precision) is None:
-        return Keys(plan.aligned(k), plan.aligned(v), as_int32(plan, sizes))
+    if _narrow_values(plan, k, block := k.shape[2] // len(sizes), precision) is None:
+        return Keys(plan.aligned(k), plan.aligned(v), as_int32(plan, sizes), block)
     return pool_keys(plan, k, v, sizes, precision)[0]
 
 
 def pool_keys(
-    plan: Plan, k: Tensor, v: Tensor, sizes: Tensor, precision: str, tokens: Tensor | None = None
+    plan: Plan,
+    k: Tensor,
+    v: Tensor,
+    sizes: Tensor,
+    precision: str,
+    tokens: Tensor | None = None,
+    block: int | None = None,
+    of_key_means: torch.dtype | None = None,
 ) -> tuple[Keys, Tensor, Tensor]:
-    """The same, and the block means of both. Row i is token `tokens[i]` if those are given."""
+    """The same, and the block means of both. Row i is token `tokens[i]` if those are given.
+
+    With `block`, the tensors may end with the last block's real rows.
+    """
     k, v, sizes = plan.aligned(k), plan.aligned(v), as_int32(plan, sizes)
     batch, heads, rows, dim = k.shape
-    rows = rows if tokens is None else len(tokens)
-    shape, block = (batch, heads, rows, dim), rows // len(sizes)
+    block = block or (rows if tokens is None else len(tokens)) // len(sizes)
+    shape, of_key_means = (batch, heads, len(sizes) * block, dim), of_key_means or k.dtype
     pool_rows = partial(pool, plan, sizes=sizes, block=block, dtype=k.dtype, tokens=tokens)
     if (values := _narrow_values(plan, k, block, precision)) is None:
         # Each key is read many times, so pooling leaves copies in tile order.
         copies = [None, None] if tokens is None else list(plan.empty((2, *shape), k.dtype))
-        key_means, value_means = pool_rows(k, tiled=copies[0]), pool_rows(v, tiled=copies[1])
+        key_means = pool_rows(k, dtype=of_key_means, tiled=copies[0])
+        value_means = pool_rows(v, tiled=copies[1])
         k, v = (x if copy is None else copy for x, copy in zip((k, v), copies, strict=True))
-        return Keys(k, v, sizes), key_means, value_means
+        return Keys(k, v, sizes, block), key_means, value_means
 
     statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
     plan.launch(
@@ -88,7 +99,7 @@ def pool_keys(
     k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, values)
     key_scales = plan.empty(shape[:3], torch.float32)
     quantise = partial(pool_rows, statistics=statistics)
-    key_means = quantise(k, tiled=k_bytes, key_scales=key_scales)
+    key_means = quantise(k, dtype=of_key_means, tiled=k_bytes, key_scales=key_scales)
     value_means = quantise(v, tiled=v_bytes)
     quantise(v, tiled=v_bytes, is_second_try=True)
-    return Keys(k_bytes, v_bytes, sizes, key_scales, statistics), key_means, value_means
+    return Keys(k_bytes, v_bytes, sizes, block, key_scales, statistics), key_means, value_means

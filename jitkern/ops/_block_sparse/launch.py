@@ -10,7 +10,7 @@ from jitkern._builtin import block_sparse as kernels
 from jitkern._builtin.block_sparse import TOKEN_AXES
 from jitkern._builtin.common import BLOCK_SIZES, ceil_div
 from jitkern._declare.variant import Variant
-from jitkern.ops._block_sparse.choices import Choices
+from jitkern.ops._block_sparse.choices import Bits, Choices, from_lists
 from jitkern.ops._block_sparse.scheduler import SLICE, WORK_ROWS, schedule
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import HALF_DTYPES, INTEGERS, MAX_COUNT
@@ -28,6 +28,7 @@ class Keys(NamedTuple):
     k: Tensor
     v: Tensor
     sizes: Tensor
+    block: int
     key_scales: Tensor | None = None
     statistics: Tensor | None = None
 
@@ -96,10 +97,11 @@ class Call(NamedTuple):
     q: Tensor
     keys: Keys
     out: Tensor
-    choices: Choices
+    choices: Choices | Bits
     scale: float | None = None
     lse: Tensor | None = None  # to fill: fp32 [batch, heads, rows]
     coarse: Tensor | None = None  # to add to the result: fp32 [batch, heads, query blocks, dim]
+    tail_logits: Tensor | None = None  # as `lse`, in base 2: makes `coarse` one more key's value
     gate: Tensor | None = None  # to multiply `coarse` by, of q's shape
     fine: Tensor | None = None  # to fill with the result before `coarse`, laid out as `out`
     tokens: Tensor | None = None  # int32 [rows]: each row's token in q, gate and out, or -1
@@ -114,9 +116,10 @@ def attend(plan: Plan, call: Call) -> None:
         "heads": heads,
         "key_heads": call.keys.k.shape[1],
         "query_rows": rows if call.tokens is None else len(call.tokens),
-        "block_size": call.keys.k.shape[2] // len(call.keys.sizes),
+        "block_size": call.keys.block,
         "scale": (dim**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
         **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
+        **optional(tail_logits=call.tail_logits),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),
     }
     first_applicable({"hopper": _hopper, "mma": _mma, "portable": _portable}, plan, call, common)
@@ -130,9 +133,9 @@ def _hopper(plan: Plan, call: Call, common: dict[str, Any]) -> None:
     blocks = min(batch * heads * ceil_div(common["query_rows"], WORK_ROWS), plan.multiprocessors)
     # A thread has DIM / 2 of the accumulator, and a max and a sum for each of two rows.
     sums, reuse = dim // 2 + 4, common["block_size"] / SLICE  # larger blocks share their loads
-    work = schedule(plan, call.choices, keys.k, keys.sizes, batch * heads, sums, reuse)
+    work = schedule(plan, call.choices, keys.k, keys.sizes, keys.block, batch * heads, sums, reuse)
     if keys.key_scales is None:
-        work |= piece_maps(len(keys.sizes), k=keys.k, v=keys.v)
+        work |= piece_maps(plan, keys.block, k=keys.k, v=keys.v)
     else:
         work |= {"k": keys.k, "v": keys.v, **keys.scales}
     plan.launch(variant, blocks, **common, **work)
@@ -173,21 +176,34 @@ def tuning_key(block: int, keys: int, rows: int) -> tuple[object, ...]:
     return "block", block, "keys", bucket(keys, LONG_KEYS), "rows", bucket(rows, FULL_ROWS)
 
 
-def piece_maps(blocks: int, **tensors: Tensor) -> dict[str, Tensor]:
-    """The Hopper kernels' tensor maps of BHSD tensors, one for each height of piece."""
-    cut = {name: x.unflatten(2, (blocks, -1)) for name, x in tensors.items()}
-    return {f"{name}_{height}": x for name, x in cut.items() for height in ("tall", "short")}
+def piece_maps(plan: Plan, block: int, **tensors: Tensor) -> dict[str, Any]:
+    """The Hopper kernels' tensor maps of BHSD tensors, one for each height of piece.
+
+    A map may reach past a tensor that ends within a block, since no piece does.
+    """
+    maps: dict[str, Any] = {}
+    for name, x in tensors.items():
+        (batch, heads, rows, dim), steps = x.shape, outer_strides(x)
+        shape, row = (
+            (batch, heads, ceil_div(rows, block), block, dim),
+            steps[2] or dim * (rows == 1),
+        )
+        array = plan.array(x, shape, (*steps[:2], block * row, row, 1))
+        maps |= {f"{name}_tall": array, f"{name}_short": array}
+    return maps
 
 
-def _pieces(plan: Plan, keys: Keys, choices: Choices, height: int = 64) -> dict[str, Any]:
-    k, v, sizes = keys.k, keys.v, keys.sizes
+def _pieces(plan: Plan, keys: Keys, choices: Choices | Bits, height: int = 64) -> dict[str, Any]:
+    k, v, sizes, block = keys[:4]
     *rows, most_blocks = choices.shape
-    block = k.shape[2] // len(sizes)
     capacity = most_blocks * (block // height + 1)
     pieces, counts = (plan.empty((*rows, n), torch.int32) for n in (capacity, 2))
     lists = {"pieces": pieces, "piece_counts": counts, "capacity": capacity}
     scratch = {}
-    if choices.to_pieces is kernels.LISTS_TO_PIECES:
+    if isinstance(choices, Bits):  # which are what lists come to, so these add empty ones
+        scratch["bits"] = words = choices.words
+        choices = from_lists(words[..., :0], words, len(sizes))
+    elif choices.to_pieces is kernels.LISTS_TO_PIECES:
         scratch["bits"] = plan.full((*rows, ceil_div(len(sizes), 32)), 0)
     cut = {"sizes": sizes, "block_size": block, "height": height}
     choices.convert(plan, choices.to_pieces, **lists, **scratch, **cut)

@@ -18,7 +18,8 @@ from jitkern.ops._shared.registration import register
 _OP = "mean_pool_tiles"
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INT8_VALUES = torch.uint8  # their tensors' dtype, as block_quantise.py says
-_QUANTISERS = {
+_BY_TILED = {
+    torch.float32: kernels.POOL_DOTS,
     torch.int8: kernels.POOL_KEYS,
     torch.float8_e4m3fn: kernels.POOL_VALUES,
     INT8_VALUES: kernels.POOL_INT8_VALUES,
@@ -69,11 +70,12 @@ def pool(
     """The means of a BHSD tensor, in which row i is token `tokens[i]` if those are given.
 
     The same pass writes the rows to `tiled`, if given, and quantises them if that holds bytes.
+    If it is fp32, it gets their dots with a centre, which heads may share.
     """
     batch, heads, _, dim = x.shape
     x, blocks = plan.aligned(x), len(sizes)
     means = plan.empty((batch, heads, blocks, dim), dtype)
-    kernel = kernels.POOL if tiled is None else _QUANTISERS.get(tiled.dtype, kernels.POOL)
+    kernel = kernels.POOL if tiled is None else _BY_TILED.get(tiled.dtype, kernels.POOL)
     plan.launch(
         kernel.variant(x.dtype, DIM=dim, MEAN=dtype),
         batch * heads * blocks,
@@ -81,6 +83,7 @@ def pool(
         means=means,
         sizes=as_int32(plan, sizes),
         heads=heads,
+        heads_per_key=1 if statistics is None else heads // statistics.shape[1],
         blocks=blocks,
         block_size=block,
         statistics=statistics,

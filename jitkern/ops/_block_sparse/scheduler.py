@@ -35,6 +35,7 @@ def schedule(
     choices: Choices | Bits,
     k: Tensor,
     sizes: Tensor,  # of the blocks of keys, for all heads or for each
+    block: int,
     sequences: int,  # Q's heads in all
     sums: int,  # the floats that a thread sets aside between a work tile's splits
     reuse: float,  # the work on each byte loaded, against a forward pass in blocks of 64
@@ -42,8 +43,8 @@ def schedule(
     """The kernel's arguments that say who reads what."""
     key_blocks = sizes.shape[-1]
     *heads, query_blocks, most_blocks = choices.shape
-    batch, _, keys, dim = k.shape
-    block, key_bytes = keys // key_blocks, 2 * dim * k.element_size()
+    batch, _, _, dim = k.shape
+    keys, key_bytes = key_blocks * block, 2 * dim * k.element_size()
     whole_keys, split_keys = int(WHOLE_BYTES * reuse) // key_bytes, SPLIT_BYTES // key_bytes
     work_tiles = ceil_div(query_blocks * block, WORK_ROWS)
     # Only a head's own shape counts, so that its result does not depend on the other heads.

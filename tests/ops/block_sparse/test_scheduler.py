@@ -25,7 +25,7 @@ def small_limits(monkeypatch):
 @planned
 def survey(plan, block_map, k, sizes):
     args = scheduler.schedule(
-        plan, from_map(plan, block_map), k, sizes, block_map.shape[1], sums=4, reuse=1
+        plan, from_map(plan, block_map), k, sizes, 64, block_map.shape[1], sums=4, reuse=1
     )
     return args["order"], plan.copy(args["split_votes"]), plan.copy(args["pace_votes"])
 

@@ -1,0 +1,103 @@
+"""Routing: which key blocks each query block sees exactly, and what all the others add up to.
+
+Both go by the blocks' means. A pair near the threshold must fall on the side where fp32 would put
+it, so the keys' means are centred, and each mean is split into a high and a low 16-bit part.
+"""
+
+import triton
+import triton.language as tl
+from block_sparse import softmax_step
+
+
+@triton.jit
+def split(x, dtype: tl.constexpr):
+    high = x.to(dtype)
+    return high, (x - high.to(tl.float32)).to(dtype)
+
+
+@triton.jit
+def centre_keys(
+    means, parts, moments, blocks, ROWS: tl.constexpr, CHANNELS: tl.constexpr, DIM: tl.constexpr
+):
+    """A program takes CHANNELS channels of one head's means, [blocks, DIM].
+
+    `moments` gets their mean and their variance, as [2, DIM]. `parts` gets half of each centred
+    mean, which fp16 can hold, as [blocks, 2, DIM].
+    """
+    sequence = (tl.program_id(0) // (DIM // CHANNELS)).to(tl.int64)
+    channels = tl.program_id(0) % (DIM // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    rows = tl.arange(0, ROWS)[:, None].to(tl.int64)
+    means += (sequence * blocks + rows) * DIM + channels
+    parts += (sequence * blocks + rows) * 2 * DIM + channels
+    total = tl.zeros([ROWS, CHANNELS], tl.float32)
+    for first in range(0, blocks, ROWS):
+        total += tl.load(means + first * DIM, first + rows < blocks, 0.0)
+    centre = tl.sum(total, 0, keep_dims=True) / blocks
+    total = tl.zeros([ROWS, CHANNELS], tl.float32)
+    for first in range(0, blocks, ROWS):
+        real = first + rows < blocks
+        centred = tl.where(real, tl.load(means + first * DIM, real) - centre, 0.0)
+        total += centred * centred
+        high, low = split(0.5 * centred, parts.dtype.element_ty)
+        tl.store(parts + tl.cast(first, tl.int64) * 2 * DIM, high, real)
+        tl.store(parts + tl.cast(first, tl.int64) * 2 * DIM + DIM, low, real)
+    moments += sequence * 2 * DIM + channels
+    tl.store(moments, centre)
+    tl.store(moments + DIM, tl.sum(total, 0, keep_dims=True) / blocks)
+
+
+@triton.jit
+def route_blocks(
+    query_means, key_parts, value_means, moments, sizes, is_exact, bits, counts, tail, tail_logits,
+    heads_per_key, query_blocks, key_blocks, scale, threshold,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """A program routes QUERIES query blocks of one head. `scale` and the logits are in base 2.
+
+    `bits` and `counts` get each one's exact key blocks. The others become one key, with the value
+    `tail`. `tail_logits` has each query's dot with the keys' centre, and gets that key's logit.
+    """
+    slices = tl.cdiv(query_blocks, QUERIES)
+    sequence = (tl.program_id(0) // slices).to(tl.int64)
+    own = tl.program_id(0) % slices * QUERIES + tl.arange(0, QUERIES)[:, None]
+    rows, real_rows = sequence * query_blocks + own, own < query_blocks
+    key_head, channels = sequence // heads_per_key, tl.arange(0, DIM)[None, :]
+    queries = tl.load(query_means + rows * DIM + channels, real_rows, 0.0)
+    variance = tl.load(moments + (key_head * 2 + 1) * DIM + channels)
+    sigma = tl.abs(scale) * tl.sqrt(tl.sum(queries * queries * variance, 1, keep_dims=True))
+    sees_all = (
+        tl.load(is_exact + own, real_rows, 0) + tl.where(threshold == float("-inf"), 1, 0)
+    ) > 0
+    high, low = split(queries, key_parts.dtype.element_ty)
+
+    row_max = tl.full([QUERIES], -1e38, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc = tl.zeros([QUERIES, DIM], tl.float32)
+    count, row_words = tl.zeros([QUERIES, 1], tl.int32), tl.cdiv(key_blocks, 32)
+    for first in range(0, key_blocks, KEYS):
+        blocks = first + tl.arange(0, KEYS)
+        real, at = blocks < key_blocks, (key_head * key_blocks + blocks[:, None]) * DIM
+        key_high = tl.trans(tl.load(key_parts + 2 * at + channels, real[:, None], 0.0))
+        key_low = tl.trans(tl.load(key_parts + 2 * at + DIM + channels, real[:, None], 0.0))
+        logits = tl.dot(high, key_high, tl.dot(high, key_low, tl.dot(low, key_high))) * (2 * scale)
+        chosen = (logits > threshold * sigma) | (tl.abs(own - blocks[None, :]) <= 1) | sees_all
+        chosen |= tl.load(is_exact + blocks, real, 0)[None, :] != 0
+        ones = (chosen & real[None, :]).to(tl.int32)
+        packed = tl.reshape(ones << (blocks[None, :] % 32), [QUERIES, KEYS // 32, 32])
+        words = first // 32 + tl.arange(0, KEYS // 32)[None, :]
+        tl.store(
+            bits + rows * row_words + words, tl.sum(packed, 2), real_rows & (words < row_words)
+        )
+        count += tl.sum(ones, 1, keep_dims=True)
+
+        lengths = tl.load(sizes + blocks, real, 0).to(tl.float32)
+        logits = tl.where(chosen, float("-inf"), logits + tl.log2(lengths)[None, :])
+        values = tl.load(value_means + at + channels, real[:, None], 0.0)
+        row_max, row_sum, acc = softmax_step(logits, values, 1.0, row_max, row_sum, acc)
+
+    tl.store(counts + rows, count, real_rows)
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)[:, None]
+    tl.store(tail + rows * DIM + channels, acc / divisor, real_rows)
+    tail_logits += rows * 64 + tl.arange(0, 64)[None, :]
+    shifts = scale * tl.load(tail_logits, real_rows)
+    tl.store(tail_logits, shifts + (row_max + tl.log2(row_sum))[:, None], real_rows)
