@@ -57,12 +57,12 @@ def _quantising(
     )
 
 
-def _quantise(narrow: str, archs: Sequence[int]) -> Kernel:
+def _quantise(values: str, archs: Sequence[int]) -> Kernel:
     args = typed(
-        f"*T:16 x; {narrow} narrow; *f32:16 key_scales statistics; i32 is_second_try "
-        f"key_heads keys; i32:8 head_size; i64:8 x_batch x_head x_token; {_BIASES}"
+        f"*T:16 k v; *i8:8 k_bytes; {values} v_bytes; *f32:16 key_scales statistics; "
+        "i32 is_second_try key_heads keys; i32:8 head_size"
     )
-    return _quantising("quantise", args, archs, warps=2)
+    return _quantising("quantise", args | per_axis("k v", TOKEN_AXES) | typed(_BIASES), archs, 4)
 
 
 SAMPLE = _quantising(
@@ -72,11 +72,10 @@ SAMPLE = _quantising(
     | per_axis("q k v", TOKEN_AXES)
     | _MASK,
     _ARCHS,
-    warps=16,
-    SAMPLES=256,
+    warps=8,
+    SAMPLES=128,
 )
-QUANTISE_KEYS, QUANTISE_VALUES = _quantise("*i8:8", _ARCHS), _quantise("*fp8e4nv:16", [90])
-QUANTISE_INT8_VALUES = _quantise("*u8:16", mma.ARCHS)
+QUANTISE, QUANTISE_INT8 = _quantise("*fp8e4nv:16", [90]), _quantise("*u8:16", mma.ARCHS)
 
 
 def _rows(count: int) -> TensorMap:

@@ -194,7 +194,7 @@ SAMPLE = Kernel(
     dtypes=ATTENTION_DTYPES,
     tiles=[{"SAMPLES": 256}],
     constants={"DIM": DIMS},
-    options={"num_warps": 16},
+    options={"num_warps": 8},
 )
 
 COARSE = Kernel(

@@ -59,30 +59,36 @@ def sample_statistics(
 
 @triton.jit
 def quantise(
-    x, narrow, key_scales, statistics, is_second_try, key_heads, keys, head_size,
-    x_batch, x_head, x_token, biases, has_mask, mask_batch, mask_head,
+    k, v, k_bytes, v_bytes, key_scales, statistics, is_second_try, key_heads, keys, head_size,
+    k_batch, k_head, k_token, v_batch, v_head, v_token, biases, has_mask, mask_batch, mask_head,
     KEYS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """A program writes a run of 64 keys or values of one head."""
-    runs = tl.cdiv(keys, KEYS) * (KEYS // 64)
-    sequence, channels = (tl.program_id(0) // runs).to(tl.int64), tl.arange(0, DIM)[None, :]
+    """A program writes a run of 64 keys or values of one head. A second try has only values.
+
+    Keys are bound by memory and values by arithmetic, so they take turns within one launch.
+    """
+    run, runs = tl.program_id(0) >> (1 - is_second_try), tl.cdiv(keys, KEYS) * (KEYS // 64)
+    sequence, channels = (run // runs).to(tl.int64), tl.arange(0, DIM)[None, :]
     statistics += sequence * STATISTICS * DIM + channels
-    if narrow.dtype.element_ty == tl.float8e4nv:  # noqa: SIM102 (this one is settled when compiling)
+    if v_bytes.dtype.element_ty == tl.float8e4nv:  # noqa: SIM102 (settled when compiling)
         if is_second_try:  # noqa: SIM102 (so that a first try loads no scales)
             if not has_raised_scales(statistics, DIM):
                 return
-    batch, head = sequence // key_heads, sequence % key_heads
-    key = (tl.program_id(0) % runs * 64 + tl.arange(0, 64)).to(tl.int64)
+    batch, head, start = sequence // key_heads, sequence % key_heads, run.to(tl.int64) * 64
+    key = (run % runs * 64 + tl.arange(0, 64)).to(tl.int64)
     real = key < keys
     if has_mask:
         row = batch * mask_batch + head * mask_head
         real = tl.load(biases + row * runs * 64 + key) != float("-inf")
-    x += batch * x_batch + head * x_head + key[:, None] * x_token + channels
-    rows = tl.load(x, real[:, None] & (channels < head_size), 0.0).to(tl.float32)
-    start = tl.program_id(0).to(tl.int64) * 64
-    if narrow.dtype.element_ty == tl.int8:
-        store_keys(rows, real, narrow + start * DIM, key_scales + start, statistics)
-    elif narrow.dtype.element_ty == tl.uint8:
-        store_int8_values(rows, real, narrow + start * DIM, statistics, is_second_try != 0)
+    is_loaded = real[:, None] & (channels < head_size)
+    if (tl.program_id(0) & 1) > is_second_try:
+        at_k = k + batch * k_batch + head * k_head + key[:, None] * k_token + channels
+        rows = tl.load(at_k, is_loaded, 0.0).to(tl.float32)
+        store_keys(rows, real, k_bytes + start * DIM, key_scales + start, statistics)
     else:
-        store_values(rows, real, narrow + start * DIM, statistics, is_second_try != 0)
+        at_v = v + batch * v_batch + head * v_head + key[:, None] * v_token + channels
+        rows = tl.load(at_v, is_loaded, 0.0).to(tl.float32)
+        if v_bytes.dtype.element_ty == tl.uint8:
+            store_int8_values(rows, real, v_bytes + start * DIM, statistics, is_second_try != 0)
+        else:
+            store_values(rows, real, v_bytes + start * DIM, statistics, is_second_try != 0)

@@ -57,31 +57,23 @@ def quantise(
     batch, key_heads, keys, head_size = k.shape
     shape = batch, key_heads, ceil_div(keys, KEYS) * KEYS, dim
     statistics = plan.empty((batch, key_heads, STATISTICS, dim), torch.float32)
-    common = {
-        "statistics": statistics,
-        "key_heads": key_heads,
-        "keys": keys,
-        "head_size": head_size,
-    }
-    tensors = {"q": q, "k": k, "v": v}
+    common = {"k": k, "v": v, "statistics": statistics, **strides(TOKEN_AXES, k=k, v=v), **mask}
+    common |= {"key_heads": key_heads, "keys": keys, "head_size": head_size}
     plan.launch(
         kernels.SAMPLE.variant(k.dtype, DIM=dim),
         2 * batch * key_heads,
         has_integer_values=int(values == INT8_VALUES),
         heads=q.shape[1],
         queries=q.shape[2],
-        **tensors | strides(TOKEN_AXES, **tensors) | common | mask,
+        q=q,
+        **strides(TOKEN_AXES, q=q) | common,
     )
     k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, values)
-    common["key_scales"] = key_scales = plan.empty(shape[:3], torch.float32)
-    common |= {name: x for name, x in mask.items() if name not in ("tiles", "counts")}
-    of_values = kernels.QUANTISE_INT8_VALUES if values == INT8_VALUES else kernels.QUANTISE_VALUES
-    for kernel, x, narrow, is_second_try in (
-        (of_values, v, v_bytes, 0),
-        (of_values, v, v_bytes, 1),
-        (kernels.QUANTISE_KEYS, k, k_bytes, 0),
-    ):
-        variant, runs = kernel.variant(k.dtype, DIM=dim), math.prod(shape[:3]) // 64
-        named = {"x": x, "narrow": narrow, "is_second_try": is_second_try}
-        plan.launch(variant, runs, **named, **strides(TOKEN_AXES, x=x), **common)
+    key_scales = plan.empty(shape[:3], torch.float32)
+    common |= {"k_bytes": k_bytes, "v_bytes": v_bytes, "key_scales": key_scales}
+    del common["tiles"], common["counts"]
+    kernel = kernels.QUANTISE_INT8 if values == INT8_VALUES else kernels.QUANTISE
+    variant, runs = kernel.variant(k.dtype, DIM=dim), math.prod(shape[:3]) // 64
+    plan.launch(variant, 2 * runs, is_second_try=0, **common)
+    plan.launch(variant, runs, is_second_try=1, **common)
     return {"k": k_bytes, "v": v_bytes, "key_scales": key_scales, "statistics": statistics}
