@@ -68,11 +68,12 @@ template <class Format> struct Consumer : QueueReader<Format> {
     Math math;
     {
       const WorkTile& work = kv(turn).step().work;
-      if (turn.is(Turn::RESUMES)) resume(math, work.partial);
-      if (kv(turn).has_keys()) math.expect_weights();
       int tokens[2];
       find_tokens(work.slices[group], tokens);
       math.load_queries(format, work, queries.q.of(work), queries.q.token, tokens, queries.scale);
+      // Only now, or the sums would be spilled while the queries are quantised.
+      if (turn.is(Turn::RESUMES)) resume(math, work.partial);
+      if (kv(turn).has_keys()) math.expect_weights();
     }
     Turn next = turn.is(Turn::ENDS_WORK) ? turn : take_turn();
     do {

@@ -157,13 +157,15 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
       return most;
     }
 
-    __device__ u32 two_weights(int first) const {
+    // Still in two words, for `join`.
+    __device__ void four_weights(int first, u32* words) const {
       const int r = row_of(first);
       const auto line = [&](int i) { return fmaf(int(dots[i]), slopes[i / 32][r], offset[r]); };
-      return pack_counts(line(first), line(first + 1));
+      words[0] = pack_counts(line(first), line(first + 1));
+      words[1] = pack_counts(line(first + 4), line(first + 5));
     }
 
-    __device__ static u32 join(u32 low, u32 high) { return join_counts(low, high); }
+    __device__ static u32 join(const u32* words) { return join_counts(words[0], words[1]); }
   };
 
   // Any keys, with padding among them. Of a slot's 16 keys, a lane scores four neighbours.
@@ -196,15 +198,15 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
       }
     }
 
-    __device__ u32 two_weights(int first) const {
+    __device__ void four_weights(int first, u32* words) const {
       const int r = row_of(first);
       const auto weight = [&](int i) {
         return fast_exp2(fmaf(scores[i] - best[r], scale[r], TOP_WEIGHT_LOG));
       };
-      return pack_e4m3(weight(first), weight(first + 1));
+      words[0] = pack_e4m3(weight(first), weight(first + 1), weight(first + 4), weight(first + 5));
     }
 
-    __device__ static u32 join(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
+    __device__ static u32 join(const u32* words) { return words[0]; }
   };
 
   // With `Adds`, the last product of the KV tile before is under way.
@@ -212,10 +214,13 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
     PerRow tile_max;
     fence_operand(dots);
     const Scores scores(*this, kv, tile_max);
-    u32 pairs[Keys / 4];
+    u32 words[Keys / 4] = {};
+    const auto weigh = [&] {
 #pragma unroll
-    for (int i = 0; i < Keys / 4; ++i) pairs[i] = scores.two_weights(2 * i);
-    fence_operand(pairs);
+      for (int i = 0; i < Keys / 8; ++i) scores.four_weights(i / 2 * 8 + i % 2 * 2, words + 2 * i);
+    };
+    // A product in halves leaves no registers for the weights until it is over.
+    if constexpr (!LAST_PV) weigh(), fence_operand(words);
     // The vote also keeps ptxas from moving the wait in front of the weights.
     const float excess = fmaxf(tile_max[0] - row_max[0], tile_max[1] - row_max[1]);
     if (__any_sync(ALL_LANES, excess > Base::RESCALE_THRESHOLD)) {
@@ -225,10 +230,9 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
       weight_scale[0] *= rescale[0], weight_scale[1] *= rescale[1];
     }
     if constexpr (Adds) add_pv<LAST_PV>();
+    if constexpr (LAST_PV) weigh();
 #pragma unroll
-    for (int i = 0; i < Keys / 8; ++i) {
-      weights[i] = Scores::join(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2]);
-    }
+    for (int i = 0; i < Keys / 8; ++i) weights[i] = Scores::join(words + 2 * i);
     fence_operand(weights);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -8,11 +8,14 @@
 
 namespace hopper {
 
-// In the two low bytes.
-__device__ inline u32 pack_e4m3(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
+// The first value goes to the lowest byte.
+__device__ inline u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
 }
 
 // Describes swizzled rows of 128 or 64 bytes in shared memory. Where a product's columns run along
