@@ -58,8 +58,8 @@ struct Format::Math : Math8bit<DIM, KEYS, CONSUMERS == 2 ? Schedule::WHOLE : Sch
       const float2 bits = load_shared_pair(panel + chunk + lane % 2 * 8);
       fours[i] = {__float_as_uint(bits.x), __float_as_uint(bits.y)};
     }
-    quantise_queries<T>(fours, format.statistics_of(work), logit_scale, q, scale, centre_logit);
-    if (IS_WHOLE) store_queries(shared.extra() + group * SLICE * DIM, group);
+    const u32 room = shared.extra() + group * SLICE * DIM;
+    keep_queries<T>(fours, format.statistics_of(work), logit_scale, room, group);
   }
 
   __device__ void normalise(const Format& format, const WorkTile& work, const PerRow& inverse) {

@@ -8,7 +8,8 @@ struct Format {
   static constexpr Cut CUT = Cut::FROM_FIRST_ROW;
   using Slot = ValueSlot<DIM>;
   static constexpr int KEY_BYTES = KEYS * (DIM + sizeof(float)), VALUE_BYTES = SLOTS * Slot::BYTES;
-  static constexpr int KEY_BUFFERS = 7, VALUE_BUFFERS = DIM == 64 ? 7 : 6, EXTRA_BYTES = 0;
+  static constexpr int KEY_BUFFERS = DIM == 64 ? 7 : 6, VALUE_BUFFERS = KEY_BUFFERS;
+  static constexpr int EXTRA_BYTES = CONSUMERS * SLICE * DIM;  // for the queries in INT8
   static constexpr int KEYS_LOADED = KEY_BYTES, VALUES_LOADED = KEYS * DIM;
 
   const Problem& p;
@@ -49,10 +50,12 @@ struct Format {
 
 struct Format::Math : Math8bit<DIM, KEYS, Schedule::HALVES> {
   __device__ void load_queries(const Format& format, const WorkTile& work, const T* rows,
-                               i64 stride, const int (&tokens)[2], float logit_scale) {
+                               i64 stride, const int (&tokens)[2], float logit_scale, u32 extra,
+                               int group) {
     uint2 fours[DIM / 8];
     load_fours(fours, rows, stride, tokens);
-    quantise_queries<T>(fours, format.statistics_of(work), logit_scale, q, scale, centre_logit);
+    const u32 room = extra + group * SLICE * DIM;
+    keep_queries<T>(fours, format.statistics_of(work), logit_scale, room, group);
   }
 
   __device__ void normalise(const Format& format, const WorkTile& work, const PerRow& inverse) {

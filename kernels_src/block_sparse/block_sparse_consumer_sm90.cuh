@@ -1,8 +1,8 @@
 // A consumer warpgroup's way through its work tiles. A `Format` says how keys and values are
 // loaded, and its `Math` does the matmuls and the softmax.
 //
-// A consumer holds its 64 queries in registers, since shared memory has no bandwidth to spare. It
-// starts on a KV tile's scores together with the values of the KV tile before.
+// In 16 bits it holds its 64 queries in registers, since shared memory has no bandwidth to spare.
+// It starts on a KV tile's scores together with the values of the KV tile before.
 #pragma once
 
 #include "block_sparse_output.cuh"
@@ -68,12 +68,12 @@ template <class Format> struct Consumer : QueueReader<Format> {
     Math math;
     {
       const WorkTile& work = kv(turn).step().work;
-      int tokens[2];
-      find_tokens(work.slices[group], tokens);
-      math.load_queries(format, work, queries.q.of(work), queries.q.token, tokens, queries.scale);
-      // Only now, or the sums would be spilled while the queries are quantised.
       if (turn.is(Turn::RESUMES)) resume(math, work.partial);
       if (kv(turn).has_keys()) math.expect_weights();
+      int tokens[2];
+      find_tokens(work.slices[group], tokens);
+      math.load_queries(format, work, queries.q.of(work), queries.q.token, tokens, queries.scale,
+                        this->rings.extra(), group);
     }
     Turn next = turn.is(Turn::ENDS_WORK) ? turn : take_turn();
     do {

@@ -25,7 +25,7 @@ struct Format {
 
 struct Format::Math : Math16bit<T, DIM, KEYS> {
   __device__ void load_queries(const Format&, const WorkTile&, const T* rows, i64 stride,
-                               const int (&tokens)[2], float logit_scale) {
+                               const int (&tokens)[2], float logit_scale, u32, int) {
     load_rows(q, rows, stride, tokens);
     fence_operand(q);
     scale = logit_scale;

@@ -36,7 +36,7 @@ template <int Dim> struct ValueSlot {
 
 // How P V hides behind the next KV tile's softmax, from the most registers to the fewest.
 enum class Schedule {
-  WHOLE,   // in one product, for which the queries make room by staying in shared memory
+  WHOLE,   // in one product
   HALVES,  // 64 channels at a time
   SERIAL,  // not at all, so that a third warpgroup fits and fills the gaps
 };
@@ -49,18 +49,21 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
   using Rows = CoreDescriptor<128, 8 * Dim>;  // of queries or keys
 
   static constexpr float TOP_WEIGHT_LOG = 8;  // E4M3 reaches 448
-  static constexpr bool IS_WHOLE = SCHEDULE == Schedule::WHOLE;
   static constexpr bool OVERLAPS = SCHEDULE != Schedule::SERIAL;
-  static constexpr int COLUMNS = IS_WHOLE ? Dim : 64, LAST_PV = Dim / COLUMNS - 1;
-  static constexpr int RUN = 64, SCALES_AT = Keys * Dim;
+  static constexpr int COLUMNS = SCHEDULE == Schedule::WHOLE ? Dim : 64;
+  static constexpr int LAST_PV = Dim / COLUMNS - 1, RUN = 64, SCALES_AT = Keys * Dim;
 
-  u32 q[Dim / 8], dots[Keys / 2], weights[Keys / 8], queries;
+  u32 dots[Keys / 2], weights[Keys / 8], queries;
   float tile_o[COLUMNS / 2 + 4];
   PerRow scale, centre_logit;
   PerRow weight_scale = {};  // of one unit of `weights`, against the row max
 
-  // For Schedule::WHOLE: moves `q` to the 64 * Dim bytes from `to` on.
-  __device__ void store_queries(u32 to, int group) {
+  // Quantises the queries into the 64 * Dim bytes from `to` on, since registers have no room.
+  template <class Element>
+  __device__ void keep_queries(const uint2 (&fours)[Dim / 8], const float* statistics,
+                               float logit_scale, u32 to, int group) {
+    u32 q[Dim / 8];
+    quantise_queries<Element>(fours, statistics, logit_scale, q, scale, centre_logit);
     queries = to;
     const u32 own = to + threadIdx.x / 32 % 4 * 16 * Dim + fresh_lane() * 4;
 #pragma unroll
@@ -69,18 +72,14 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
     sync_group(group);
   }
 
-  __device__ auto query_fragment(int step) const {
-    if constexpr (IS_WHOLE) return Rows::at(queries).bits(2 * step, 0);
-    else return q + 4 * step;
-  }
-
   __device__ void start_qk(u32 keys) {
+    const Rows q = Rows::at(queries), k = Rows::at(keys);
     forget(dots);
     wgmma_fence();
-    wgmma_int8<false>(dots, query_fragment(0), Rows::at(keys).bits(0, 0));
+    wgmma_int8<false>(dots, q.bits(0, 0), k.bits(0, 0));
 #pragma unroll
     for (int step = 1; step < Dim / 32; ++step) {
-      wgmma_int8<true>(dots, query_fragment(step), Rows::at(keys).bits(2 * step, 0));
+      wgmma_int8<true>(dots, q.bits(2 * step, 0), k.bits(2 * step, 0));
     }
     wgmma_commit();
   }

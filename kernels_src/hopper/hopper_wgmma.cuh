@@ -166,14 +166,10 @@ template <int Columns, bool Add> __device__ inline void wgmma_e4m3(float* d, con
 #undef E4M3
 #undef BIND
 #define BIND(i) "+r"(d[i])
+// The same with a in shared memory.
 template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], u64 a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
                "{" SLOTS_64 "}, %64, %65, %66;" : BIND_64 : "l"(a), "l"(b), "n"(int(Add)));
-}
-
-template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], const u32* a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
-               "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69;" : BIND_64 : OPERANDS);
 }
 
 #undef OPERANDS
