@@ -83,7 +83,7 @@ def _rows(count: int) -> TensorMap:
 
 
 def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
-    return {"threads": 128 * (CONSUMERS[values["DIM"]] + 1), "shared_bytes": 227 << 10}
+    return {"threads": 128 * (CONSUMERS[values["DIM"]] + 1), "shared_bytes": 226 << 10}
 
 
 def _hopper(file: str, keys: Mapping[str, str | TensorMap]) -> Kernel:

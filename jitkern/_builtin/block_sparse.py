@@ -188,9 +188,10 @@ SAMPLE = Kernel(
     source=FOLDER / "block_quantise.py",
     entry="sample_statistics",
     args=typed(
-        "*T:16 k v; *f32:16 statistics; *i32 sizes tokens; i32 has_tokens has_integer_values "
-        "heads blocks block_size; i64:8 k_batch k_head k_token v_batch v_head v_token"
-    ),
+        "*T:16 q k v; *f32:16 statistics; *i32 query_sizes sizes tokens; i32 has_tokens "
+        "has_integer_values heads heads_per_key query_blocks blocks block_size"
+    )
+    | per_axis("q k v", TOKEN_AXES),
     dtypes=ATTENTION_DTYPES,
     tiles=[{"SAMPLES": 256}],
     constants={"DIM": DIMS},

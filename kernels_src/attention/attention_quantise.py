@@ -10,6 +10,7 @@ from block_quantise import (
     STATISTICS,
     finite,
     has_raised_scales,
+    relative_sizes,
     store_int8_values,
     store_key_statistics,
     store_keys,
@@ -51,7 +52,8 @@ def sample_statistics(
         at_q = q + batch * q_batch + (head * group + samples % group) * q_head + query * q_token
         at_k = k + batch * k_batch + head * k_head + key * k_token
         of_q, of_k = tl.load(at_q + channels, real, 0.0), tl.load(at_k + channels, real, 0.0)
-        store_key_statistics(statistics, finite(of_k), finite(of_q), shares)
+        query_sizes = relative_sizes(finite(of_q), shares)
+        store_key_statistics(statistics, finite(of_k), shares, query_sizes, True)
     else:
         rows = tl.load(v + batch * v_batch + head * v_head + key * v_token + channels, real, 0.0)
         store_value_statistics(statistics, finite(rows), shares, has_integer_values)

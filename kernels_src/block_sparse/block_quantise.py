@@ -68,18 +68,16 @@ def relative_sizes(rows, shares):
 
 
 @triton.jit
-def store_key_statistics(statistics, keys, queries, shares):
-    """From samples [n, DIM], whose `shares` add up to 1. `queries` may be None."""
+def store_key_statistics(statistics, keys, shares, query_sizes, has_queries):
+    """From a sample [n, DIM], whose `shares` add up to 1, and the queries' `relative_sizes`."""
     DIM: tl.constexpr = keys.shape[1]
     centre = tl.sum(keys * shares, 0)
     sizes = relative_sizes(keys - centre[None, :], shares)
-    if queries is None:
+    # Both sides get the same size, but neither is shrunk to less than a typical channel's.
+    factor = tl.minimum(tl.sqrt(query_sizes / sizes), tl.maximum(query_sizes, 1.0))
+    factor = tl.maximum(factor, 1 / tl.maximum(sizes, 1.0))
+    if not has_queries:
         factor = tl.minimum(tl.rsqrt(sizes), MOST_BLIND_FACTOR)
-    else:
-        # Both sides get the same size, but neither is shrunk to less than a typical channel's.
-        query_sizes = relative_sizes(queries, shares)
-        factor = tl.minimum(tl.sqrt(query_sizes / sizes), tl.maximum(query_sizes, 1.0))
-        factor = tl.maximum(factor, 1 / tl.maximum(sizes, 1.0))
     tl.store(statistics + KEY_CENTRE * DIM, centre)
     tl.store(statistics + KEY_FACTOR * DIM, factor)
 
@@ -99,30 +97,43 @@ def store_value_statistics(statistics, values, shares, are_integers):
 
 
 @triton.jit
-def sample_statistics(
-    k, v, statistics, sizes, tokens, has_tokens, has_integer_values, heads, blocks, block_size,
-    k_batch, k_head, k_token, v_batch, v_head, v_token,
-    SAMPLES: tl.constexpr, DIM: tl.constexpr,
-):  # fmt: skip
-    """A program takes one head's keys or its values. With `has_tokens`, row i is `tokens[i]`.
-
-    The queries are not sampled, since nothing says which of them are padding.
-    """
-    sequence, channels = (tl.program_id(0) // 2).to(tl.int64), tl.arange(0, DIM)
+def sample_tokens(sizes, tokens, has_tokens, blocks, block_size, SAMPLES: tl.constexpr):
+    """Real tokens from all over the blocks, and the share of the rows that each stands for."""
     samples = tl.arange(0, SAMPLES)[:, None]
     block = samples.to(tl.int64) * blocks // SAMPLES
-    size = tl.minimum(tl.maximum(tl.load(sizes + block), 0), block_size)
-    row, real = block * block_size + samples * 37 % tl.maximum(size, 1), size > 0
-    token = tl.load(tokens + row, real).to(tl.int64) if has_tokens else row
-    shares = size / tl.maximum(tl.sum(size), 1)
+    size = tl.minimum(tl.maximum(tl.load(sizes + block, block < blocks, 0), 0), block_size)
+    row = block * block_size + samples * 37 % tl.maximum(size, 1)
+    token = tl.load(tokens + row, size > 0).to(tl.int64) if has_tokens else row
+    return token, size / tl.maximum(tl.sum(size), 1)
+
+
+@triton.jit
+def sample_statistics(
+    q, k, v, statistics, query_sizes, sizes, tokens, has_tokens, has_integer_values,
+    heads, heads_per_key, query_blocks, blocks, block_size,
+    q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
+    SAMPLES: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """A program takes one head's values, or its keys. With `has_tokens`, row i is `tokens[i]`.
+
+    `query_blocks` is 0 where nothing says which queries are padding, and then none is read.
+    """
+    sequence, channels = (tl.program_id(0) // 2).to(tl.int64), tl.arange(0, DIM)
     statistics += sequence * STATISTICS * DIM + channels
     batch, head, channels = sequence // heads, sequence % heads, channels[None, :]
+    token, shares = sample_tokens(sizes, tokens, has_tokens, blocks, block_size, SAMPLES)
     if tl.program_id(0) % 2 == 0:
-        keys = tl.load(k + batch * k_batch + head * k_head + token * k_token + channels, real, 0.0)
-        store_key_statistics(statistics, finite(keys), None, shares)
+        query, parts = sample_tokens(query_sizes, tokens, has_tokens, query_blocks, block_size, 128)
+        own = head * heads_per_key + tl.arange(0, 128)[:, None] % heads_per_key
+        at_q = q + batch * q_batch + own * q_head + query * q_token
+        of_q = relative_sizes(finite(tl.load(at_q + channels, parts > 0, 0.0)), parts)
+        at_k = k + batch * k_batch + head * k_head + token * k_token
+        keys = finite(tl.load(at_k + channels, shares > 0, 0.0))
+        store_key_statistics(statistics, keys, shares, of_q, query_blocks > 0)
     else:
-        rows = tl.load(v + batch * v_batch + head * v_head + token * v_token + channels, real, 0.0)
-        store_value_statistics(statistics, finite(rows), shares, has_integer_values)
+        at_v = v + batch * v_batch + head * v_head + token * v_token
+        values = finite(tl.load(at_v + channels, shares > 0, 0.0))
+        store_value_statistics(statistics, values, shares, has_integer_values)
 
 
 @triton.jit

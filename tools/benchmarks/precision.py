@@ -91,6 +91,10 @@ def contenders(q, k, v):
     found = dense.ours(q, k, v)
     found["sparse 8bit"] = partial(sparse, q, k, v, "8bit")
     found["portable"] = portable(found["sparse 8bit"])
+    bshd, options = [x.transpose(1, 2) for x in (q, k, v)], {"precision": "8bit"}
+    found["routed"] = lambda: ops.routed_attention(
+        *bshd, threshold=-torch.inf, **options
+    ).transpose(1, 2)
     found |= {name: run for name, run in dense.peers(q, k, v, None).items() if name != "cuDNN"}
     if peers.CUDNN in peers.installed():
         found["cuDNN FP8"] = partial(cudnn_fp8, q, k, v)

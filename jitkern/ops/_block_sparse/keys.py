@@ -61,11 +61,13 @@ def pool_keys(
     sizes: Tensor,
     precision: str,
     tokens: Tensor | None = None,
+    queries: tuple[Tensor, Tensor] | None = None,
     block: int | None = None,
     of_key_means: torch.dtype | None = None,
 ) -> tuple[Keys, Tensor, Tensor]:
     """The same, and the block means of both. Row i is token `tokens[i]` if those are given.
 
+    `queries` is Q, aligned, and its blocks' sizes, with which 8 bits even the channels out better.
     With `block`, the tensors may end with the last block's real rows.
     """
     k, v, sizes = plan.aligned(k), plan.aligned(v), as_int32(plan, sizes)
@@ -82,11 +84,16 @@ def pool_keys(
         return Keys(k, v, sizes, block), key_means, value_means
 
     statistics = plan.empty((batch, heads, kernels.STATISTICS, dim), torch.float32)
+    q, query_sizes = queries or (k, sizes[:0])
     plan.launch(
         kernels.SAMPLE.variant(k.dtype, DIM=dim),
         2 * batch * heads,
+        q=q,
         k=k,
         v=v,
+        query_sizes=query_sizes,
+        query_blocks=len(query_sizes),
+        heads_per_key=q.shape[1] // heads,
         statistics=statistics,
         sizes=sizes,
         has_integer_values=int(values == INT8_VALUES),
@@ -94,7 +101,7 @@ def pool_keys(
         blocks=len(sizes),
         block_size=block,
         **optional(tokens=tokens),
-        **strides(TOKEN_AXES, k=k, v=v),
+        **strides(TOKEN_AXES, q=q, k=k, v=v),
     )
     k_bytes, v_bytes = plan.empty(shape, torch.int8), plan.empty(shape, values)
     key_scales = plan.empty(shape[:3], torch.float32)

@@ -98,7 +98,9 @@ def _forward(plan: Plan, video: Video, kept: Sequence[Tensor]) -> Tensor:
         return plan.empty(video.q.shape, video.q.dtype)
     q, k, v = (video.by_head(plan, x) for x in (video.q, video.k, video.v))
     query_sizes, key_sizes, tokens = video.tables(plan)
-    keys, key_means, value_means = pool_keys(plan, k, v, key_sizes, video.precision, tokens)
+    keys, key_means, value_means = pool_keys(
+        plan, k, v, key_sizes, video.precision, tokens, (q, query_sizes)
+    )
     query_means = pool(plan, q, query_sizes, video.counts()[2], q.dtype, tokens)
     coarse, _, ranks = attend_means(plan, query_means, key_means, value_means, has_ranks=True)
     choices = choose_blocks(plan, ranks, len(key_sizes), video.topk(), video.prefix)

@@ -58,10 +58,10 @@ def _passes(batch: int, heads: int, most: int) -> Iterator[tuple[slice, slice]]:
 def _attend(plan: Plan, call: Routed, blocks: Blocks, is_reordered: bool, counts: Tensor) -> None:
     q, (batch, heads, _, dim), key_heads = call.q, call.q.shape, call.k.shape[1]
     query_blocks, key_blocks = len(blocks.query_sizes), len(blocks.key_sizes)
-    moved = blocks.tokens if is_reordered else None
+    moved, queries = blocks.tokens if is_reordered else None, (q, blocks.query_sizes)
     # The keys' means stay in fp32 until they are centred, so that an offset rounds nothing.
     keys, key_means, value_means = pool_keys(
-        plan, call.k, call.v, blocks.key_sizes, call.precision, moved, BLOCK, torch.float32
+        plan, call.k, call.v, blocks.key_sizes, call.precision, moved, queries, BLOCK, torch.float32
     )
     parts = plan.empty((batch, key_heads, key_blocks, 2, dim), q.dtype)
     moments = plan.empty((batch, key_heads, 2, dim), torch.float32)

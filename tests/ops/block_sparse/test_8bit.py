@@ -81,6 +81,18 @@ def test_offsets_in_keys_and_values_and_outlier_channels_of_values_cost_nothing(
 
 
 @every_kernel
+@pytest.mark.parametrize(
+    ("of_q", "of_k", "bound"), [(1, 20, 0.045), (1 / 20, 20, 0.055), (20, 1 / 20, 0.055)]
+)
+def test_large_channels_of_keys_and_queries_cost_little(device, of_q, of_k, bound):
+    q, k, *rest = make(device, [64] * (6 if device == "cpu" else 64), rows=1, density=1)
+    q[..., ::32] *= of_q
+    k[..., ::32] *= of_k
+    expected = masked_attention(q, k, *rest)[0]
+    assert (attend(q, k, *rest)[0] - expected).norm() < bound * expected.norm()
+
+
+@every_kernel
 def test_a_huge_value_that_the_sample_misses_is_not_clipped(device):
     q, k, v, block_map, sizes = make(device, [64] * 6, rows=1, dim=64, density=1)
     v[..., range(64), range(64)] = 3000  # the sample has at most 43 of this block's rows

@@ -85,6 +85,17 @@ def test_an_offset_of_the_keys_changes_nothing(device, precision):
 
 
 @on_hopper
+@pytest.mark.parametrize(("of_q", "of_k"), [(1 / 20, 20), (20, 1 / 20), (20, 1)])
+def test_large_channels_cost_8_bits_little(device, of_q, of_k):
+    q, k, v = (x.transpose(1, 2) for x in dense.make(device, 128, 512, 128))
+    q[..., ::32] *= of_q
+    k[..., ::32] *= of_k
+    out = ops.routed_attention(q, k, v, threshold=-math.inf, precision="8bit")
+    expected = reference(q, k, v, threshold=-math.inf)[0]
+    assert (out - expected).norm() < 0.045 * expected.norm()
+
+
+@on_hopper
 def test_exact_ranges_as_people_write_them(device):
     problem = smooth(device, 640)
     out, density = check(*problem, exact=[(0, 3), (575, 577), (300, 300)], threshold=math.inf)
