@@ -1,5 +1,6 @@
 """Builds through ninja and nvcc, by a library that jitkern does not know."""
 
+import ctypes
 import json
 import os
 import shlex
@@ -212,6 +213,27 @@ def test_what_cannot_be_cached_is_built_and_counted_or_refused(checkout, flags, 
         assert (checkout.ninja(), *counts("uncached", "misses")) == (ANSWER, 1, 0)
     with worker(JITKERN_STRICT=1), pytest.raises(jitkern.CacheMiss, match=reason):
         checkout.ninja()
+
+
+def test_tvms_host_code_is_served_under_any_compilers_name(checkout, tmp_path):
+    def export(compiler, name):
+        sources = {
+            "lib0.c": '#include <system.h>\nextern "C" int f() { return SYSTEM; }',
+            "devc.c": "",
+        }
+        write(folder := tmp_path / name, sources)
+        command = [compiler, "-shared", "-fPIC", "-o", folder / "exported.so"]
+        command += [f"-I{checkout.root}/system", *(folder / source for source in sources)]
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(folder / "exported.so").f()
+
+    with worker():
+        assert export("g++", "first") == 10
+    with worker(JITKERN_STRICT=1, **without_tools(tmp_path)):
+        assert export(shutil.which("c++"), "second") == 10
+        checkout.edit("system/system.h")
+        with pytest.raises(jitkern.CacheMiss, match=r"system.h \(edited"):
+            export("c++", "third")
 
 
 def test_other_calls_pass_through_even_in_strict_mode(checkout, tmp_path):

@@ -97,7 +97,10 @@ def tilelang():
 
     def call():
         kernel = tilelang.compile(twice, out_idx=[1], target={"kind": "cuda", "arch": "sm_90a"})
-        return kernel(x) if ON_GPU else kernel.get_kernel_source()
+        if ON_GPU:
+            return kernel(x)
+        kernel.adapter.get_exportable_executable()["twice"]  # builds the host code, as a launch
+        return kernel.get_kernel_source()
 
     return call
 

@@ -21,7 +21,6 @@ from jitkern._base.origins import declaring_module
 # These may choose by the tools that they find, and then build nothing.
 _CHOOSERS = "flashinfer", "sglang", "tilelang", "vllm"
 _DEEP_GEMM_NVCC = "DG_JIT_NVCC_COMPILER"
-_NO_TILELANG_CACHE = "TILELANG_DISABLE_CACHE", "1"
 _REPLAY = "/bin/sh", "-c", 'printf %s "$1"; printf %s "$2" >&2; exit "$0"'
 _MOST_REPLAYED = 15_000  # characters from each end, since an argument is at most 128 KiB
 
@@ -43,14 +42,10 @@ def adopt(owner: str | None) -> None:
     if own := tools.locate(os.environ.get(_DEEP_GEMM_NVCC, ""), os.environ):
         patches.set_variable(tools.OWN_NVCC, own)
     patches.set_variable(_DEEP_GEMM_NVCC, tools.stand_in("nvcc"))
-    lacks_tools = False
     with suppress(ValueError):  # a bad setting must not fail an import
-        lacks_tools = _add_stand_ins(patches)
+        _add_stand_ins(patches)
     if is_recording():
         _bypass_own_caches(patches)
-    if lacks_tools:
-        patches.set_variable(*_NO_TILELANG_CACHE)  # which it runs a compiler to write
-        patches.when_imported("tilelang.env", _find_toolkit_again)
 
 
 def _answering(original: Callable[..., None]) -> Callable[..., None]:
@@ -72,7 +67,8 @@ def _reply(args: Any, options: dict[str, Any]) -> tools.Reply | None:
     if not isinstance(first, str | os.PathLike):
         return None
     program = os.fsdecode(first).lstrip().partition(" ")[0] if options.get("shell") else first
-    if os.path.basename(program) not in tools.PROBES:
+    is_export = first is not args and tools.is_tvms_export(args)
+    if not (is_export or os.path.basename(program) in tools.PROBES):
         return None
     with importing:
         from jitkern._adopt.native.calls import answer
@@ -92,28 +88,29 @@ def _shortened(text: str) -> str:
     return text.replace("\0", "")
 
 
-def _add_stand_ins(patches: Patches) -> bool:
-    """Have each tool found as it was when the cache was filled. True if a stand-in is needed."""
+def _add_stand_ins(patches: Patches) -> None:
+    """Have each tool found as it was when the cache was filled."""
     if not (unseen := [tool for tool in tools.PROBES if not tools.locate(tool, os.environ)]):
-        return False
+        return
     from jitkern._adopt.native.answers import cached_answers
 
-    known, is_needed = cached_answers(), False
+    known = cached_answers()
     for tool in filter(known.get, unseen):
         real, path = tools.usual(tool, os.environ), os.get_exec_path()
-        folder, is_needed = os.path.dirname(real or tools.stand_in(tool)), is_needed or not real
+        folder = os.path.dirname(real or tools.stand_in(tool))
         if tools.ON_PATH in known[tool] and folder not in path:
             patches.set_variable("PATH", os.pathsep.join(filter(None, [*path, folder])))
         elif not (real or folder in path or "CUDA_HOME" in os.environ):
             patches.set_variable("CUDA_HOME", os.path.dirname(folder))
-    return is_needed
+        if tool == "nvcc":
+            patches.when_imported("tilelang.env", _find_toolkit_again)
 
 
 def _bypass_own_caches(patches: Patches) -> None:
     """A recording sees only what a library tries to build."""
     from jitkern._adopt.native.answers import keep_answers
 
-    patches.set_variable(*_NO_TILELANG_CACHE)
+    patches.set_variable("TILELANG_DISABLE_CACHE", "1")
     patches.set_variable("SGLANG_JIT_FORCE_RECOMPILE", "1")
     unused = f"{tempfile.gettempdir()}/jitkern-{os.urandom(8).hex()}"  # DeepGEMM makes it
     for variable in ("DG_JIT_CACHE_DIR", "SGLANG_DG_CACHE_DIR"):

@@ -15,7 +15,7 @@ _NOT_FOUND = 127  # as from a shell
 def answer(argv: Sequence[str], folder: str, environment: Environment) -> Reply | None:
     """What the tool would print, once its work is done. `None` if it must run itself."""
     tool, question = os.path.basename(argv[0]), " ".join(argv[1:])
-    if question in PROBES[tool]:
+    if question in PROBES.get(tool, ()):
         if locate(argv[0], environment, folder):
             return None
         with importing:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jitkern._adopt.native.ninja_file import edges_of
+from jitkern._adopt.native.tools import is_tvms_export
 from jitkern._sources.cuda_directives import first_kernel
 
 FOLDER_FLAGS = "-I", "-isystem", "-iquote", "-idirafter", "--include-path", "--system-include"
@@ -92,9 +93,9 @@ class Build(NamedTuple):
 
 def build_of(argv: Sequence[str], folder: str, environment: Mapping[str, str]) -> Build | None:
     """What a call builds, if that is one file which a process can load."""
-    reader = {"ninja": _of_ninja, "nvcc": _of_nvcc}.get(os.path.basename(argv[0]))
+    reader = {"ninja": _of_ninja, "nvcc": _of_nvcc}.get(os.path.basename(argv[0]), _of_tvm)
     try:
-        return reader and reader(argv, folder, environment)
+        return reader(argv, folder, environment)
     except (OSError, ValueError):  # the tool itself will say what is wrong
         return None
 
@@ -133,6 +134,21 @@ def _of_nvcc(argv: Sequence[str], folder: str, environment: Mapping[str, str]) -
         return None
     op = first_kernel(Path(folder, source).read_text(errors="replace")) or "nvcc_kernel"
     return Build(op, folder, environment, [(argv, [source], output)])
+
+
+def _of_tvm(argv: Sequence[str], folder: str, environment: Mapping[str, str]) -> Build | None:
+    """With a command for each source, since a compiler reports the headers of only one."""
+    if not is_tvms_export(argv):
+        return None
+    at = argv.index("-o")
+    output, rest = argv[at + 1], [*argv[:at], *argv[at + 2 :]]
+    objects = {
+        word: f"{output}.{n}.o" for n, word in enumerate(rest) if word.endswith(SOURCE_ENDINGS)
+    }
+    flags = [word for word in rest if word not in objects]
+    commands = [([*flags, "-c", one, "-o", made], [one], made) for one, made in objects.items()]
+    link = [*(objects.get(word, word) for word in rest), "-o", output], [*objects.values()], output
+    return Build("tvm_launcher", folder, environment, [*commands, link])
 
 
 def _words(texts: Sequence[str]) -> Iterator[Word]:

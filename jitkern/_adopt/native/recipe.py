@@ -66,6 +66,8 @@ class Recipe:
 
     def _command(self, step: Step) -> list[str]:
         program = "python" if step.program == sys.executable else os.path.basename(step.program)
+        if not (self.build.through_ninja or step.is_nvcc):
+            program = "c++"  # TVM takes the first that it finds, under any name
         for path in step.inputs:
             if path not in self._outputs:
                 self._input(path)
@@ -96,7 +98,7 @@ class Recipe:
         name, content = self._name(path), Path(path).read_bytes()
         if path.endswith(SOURCE_ENDINGS):
             content = _ABSOLUTE_INCLUDE.sub(self._named_include, content)
-            if not self.build.through_ninja:  # whose callers give a source a temporary name
+            if path.endswith(".cu") and not self.build.through_ninja:  # often a temporary name
                 name = f"{os.path.dirname(name)}/*.cu"
         self.inputs[name] = short_hash(content)
         return name

@@ -37,6 +37,14 @@ def stand_in(tool: str) -> str:
     return f"{STAND_INS}/{tool}/bin/{tool}"
 
 
+def is_tvms_export(argv: Sequence[object]) -> bool:
+    """Whether a C++ compiler is to build TVM's host code, as at TileLang's first launch.
+
+    No other direct call of one is a build of ours: Triton and Inductor have their own adoptions.
+    """
+    return "-shared" in argv and any(str(word).endswith("/devc.c") for word in argv)
+
+
 def locate(program: str, environment: Environment, folder: str = ".") -> str | None:
     """The file that a command would run, unless that is absent or a stand-in."""
     search = [path for path in os.get_exec_path(environment) if not _is_stand_in(path)]
