@@ -7,8 +7,8 @@
 
 namespace attention {
 
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32;
 
 __global__ void __launch_bounds__(JITKERN_THREADS, 1) attention(
     const __grid_constant__ jitkern::TensorMap q, T* out, float* lse, int has_lse, int batch_size,

@@ -123,6 +123,7 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
     // Past 2^14, rounding the top logit would move the weights. Such a row is scaled by less, which
     // is harmless: INT8 has already moved its logits by tens.
     static constexpr u32 LARGE_LOGIT_LOG = 14;
+    static constexpr int WORDS = 2;  // that four weights take until they are joined
 
     const u32 (&dots)[Keys / 2];
     PerRow slopes[2], offset;  // from a run's dot to a byte
@@ -156,7 +157,6 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
       return most;
     }
 
-    // Still in two words, for `join`.
     __device__ void four_weights(int first, u32* words) const {
       const int r = row_of(first);
       const auto line = [&](int i) { return fmaf(int(dots[i]), slopes[i / 32][r], offset[r]); };
@@ -169,6 +169,8 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
 
   // Any keys, with padding among them. Of a slot's 16 keys, a lane scores four neighbours.
   struct MaskedScores {
+    static constexpr int WORDS = 1;
+
     float scores[Keys / 2];
     PerRow best, scale;
 
@@ -213,10 +215,12 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
     PerRow tile_max;
     fence_operand(dots);
     const Scores scores(*this, kv, tile_max);
-    u32 words[Keys / 4] = {};
+    u32 words[Keys / 8 * Scores::WORDS];
     const auto weigh = [&] {
 #pragma unroll
-      for (int i = 0; i < Keys / 8; ++i) scores.four_weights(i / 2 * 8 + i % 2 * 2, words + 2 * i);
+      for (int i = 0; i < Keys / 8; ++i) {
+        scores.four_weights(i / 2 * 8 + i % 2 * 2, words + Scores::WORDS * i);
+      }
     };
     // A product in halves leaves no registers for the weights until it is over.
     if constexpr (!LAST_PV) weigh(), fence_operand(words);
@@ -231,7 +235,7 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
     if constexpr (Adds) add_pv<LAST_PV>();
     if constexpr (LAST_PV) weigh();
 #pragma unroll
-    for (int i = 0; i < Keys / 8; ++i) weights[i] = Scores::join(words + 2 * i);
+    for (int i = 0; i < Keys / 8; ++i) weights[i] = Scores::join(words + Scores::WORDS * i);
     fence_operand(weights);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -264,7 +268,14 @@ template <int Dim, int Keys, Schedule SCHEDULE> struct Math8bit : Softmax<Dim> {
       start_pv<1>(previous.values);
     }
     wgmma_wait<OVERLAPS>();
-    kv.masked() ? softmax<MaskedScores, OVERLAPS>(kv) : softmax<WholeScores, OVERLAPS>(kv);
+    if (!kv.masked()) {
+      softmax<WholeScores, OVERLAPS>(kv);
+    } else if constexpr (SCHEDULE == Schedule::WHOLE) {
+      add_pv<0>();  // first, since masking needs its registers
+      softmax<MaskedScores, false>(kv);
+    } else {
+      softmax<MaskedScores, OVERLAPS>(kv);
+    }
     return true;
   }
 

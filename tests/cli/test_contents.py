@@ -47,7 +47,7 @@ def test_ops(project):
     assert "fused_pack_qkv" in listed
     rows = [line.split() for line in cli("ops").stdout.splitlines()[1:]]
     assert [row[0] for row in rows] == sorted(listed.keys() - {"fill"})
-    assert rows[0][:3] == ["block_sparse_attn", "16", "55"]
+    assert rows[0][:3] == ["attention", "8", "32"]
 
 
 def test_verify_finds_damage_and_fix_removes_only_that(jitkern_cache, project):

@@ -59,7 +59,7 @@ def persistent_calls():
         partial(ops.fna3d, *tile_inputs(*video), shape=grid, window=window),
         partial(ops.na3d, *video, 4),
         partial(ops.attention, *normal(3, 2, 16, 2100, 128)),
-        partial(ops.attention, *normal(3, 2, 24, 2100, 64), precision="8bit"),
+        partial(ops.attention, *normal(3, 2, 12, 4100, 64), precision="8bit"),
         partial(ops.na1d, *normal(3, 1, 40_000, 2, 128), 300),
         partial(ltx2.try_swiglu_tiled_exact, normal(1, 4 * 16384, 256), *weights),
     ]

@@ -12,10 +12,10 @@ from tests.support.devices import half
 
 def at_any_length(monkeypatch):
     """Small calls too take 8 bits, and none goes to PyTorch for speed."""
-    monkeypatch.setattr(launch, "LEAST_8BIT_QUERIES", 0)
-    monkeypatch.setattr(launch, "LEAST_8BIT_KEYS", 0)
-    monkeypatch.setattr(launch, "LEAST_MMA_8BIT_TOKENS", (0, 0))
-    monkeypatch.setattr(launch, "LEAST_MMA_QUERIES", (0, 0))
+    for name in ("LEAST_8BIT_SCORES", "LEAST_HOPPER_QUERIES", "MOST_SHORT_TOKENS"):
+        monkeypatch.setattr(launch, name, 0)
+    for name in ("LEAST_8BIT_TOKENS", "LEAST_MMA_QUERIES"):
+        monkeypatch.setattr(launch, name, (0, 0))
 
 
 def make(device, queries, keys, dim=64, batch=1, heads=1, key_heads=None, dtype=torch.bfloat16):
@@ -48,7 +48,7 @@ def check(*problem, precision="16bit", **options):
     return out
 
 
-def random_problems(device, cases):
+def random_problems(device, cases, least_rows=1):
     """Shapes, strides and masks, as `(q, k, v)` and keywords."""
     rng, longest = random.Random(0), 300 if device == "cpu" else 1500
 
@@ -61,6 +61,7 @@ def random_problems(device, cases):
 
     for _ in range(cases):
         queries, keys = (rng.choice([1, 128, 256, *rng.sample(range(1, longest), 6)]) for _ in "qk")
+        queries = max(queries, least_rows)
         batch, key_heads = rng.randint(1, 2), rng.randint(1, 2 if device == "cpu" else 9)
         heads, dtype = key_heads * rng.choice([1, 1, 2]), rng.choice([torch.bfloat16, torch.half])
         dim = rng.choice([64, 128, 8 * rng.randint(1, 16)])

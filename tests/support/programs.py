@@ -28,11 +28,11 @@ MAP = torch.ones(1, 1, 2, 2, dtype=torch.bool)
 
 
 def attention(make, dim):
-    ops.attention(*make(3, 1, 1, 300, dim))
+    ops.attention(*make(3, 1, 1, 300, dim), return_lse=True)
 
 
 def attention_in_8_bits(make, dim):
-    ops.attention(*make(3, 1, 4, 4096, dim), torch.ones(4096, dtype=torch.bool), precision="8bit")
+    ops.attention(*make(3, 1, 16, 4096, dim), torch.ones(4096, dtype=torch.bool), precision="8bit")
 
 
 def neighborhood_attention_3d(make, dim):

@@ -7,13 +7,14 @@ from unittest import mock
 
 import attention as dense
 import block_sparse_peers as peers
+import pytest
 import torch
 from matplotlib import cbook
 from PIL import Image
 from timing import portable, print_machine
 
 from jitkern import ops
-from jitkern.ops._attention import launch
+from tests.support.attention import at_any_length  # block_sparse_peers puts it on the path
 
 MODEL, BLOCK = "facebook/dinov2-small", 64
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -145,7 +146,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     print_machine()
-    launch.LEAST_8BIT_QUERIES = 0  # the hard data has few, to spare the reference
+    at_any_length(pytest.MonkeyPatch())  # these are too short for 8 bits to pay
     layers(hard_data())
     model, pixels = load(options.model)
     layers(activations(model, pixels))

@@ -20,11 +20,13 @@ from jitkern.ops._shared.implementations import first_applicable, require
 from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.tile_scheduler import planned_counter
 
-# With fewer, quantising costs more than 8 bits save.
-LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS = 2048, 2048
-# The same for the `mma.sync` kernels, by `is_causal`: with fewer tokens, 16 bits are faster than 8,
-# and with fewer queries, PyTorch's FlashAttention-2 is faster than either.
-LEAST_MMA_8BIT_TOKENS, LEAST_MMA_QUERIES = (4096, 8192), (2048, 8192)
+# With fewer tokens, by `is_causal`, or fewer scores in all, quantising costs more than it saves.
+LEAST_8BIT_TOKENS, LEAST_8BIT_SCORES = (4096, 8192), 1 << 28
+# With fewer queries, by `is_causal`, PyTorch's FlashAttention-2 beats the `mma.sync` kernels.
+LEAST_MMA_QUERIES = 2048, 8192
+# cuDNN beats the Hopper kernel with fewer queries, as it splits their keys. On small heads it
+# starts sooner, which shows up to so many tokens.
+LEAST_HOPPER_QUERIES, MOST_SHORT_TOKENS = 16, 2048
 # By DIM, the microseconds that a KV tile takes with one warpgroup at work, two or three.
 _STEP_TIMES = {64: (0.77, 1.04, 1.44), 128: (0.96, 1.21)}
 
@@ -70,13 +72,22 @@ def plan_attention(plan: Plan, call: Call) -> list[Tensor]:
     return first_applicable(ranked, plan, call, op=kernels.OP)
 
 
-def _require_8_bits_to_pay(call: Call, least_queries: int, least_keys: int) -> None:
-    (_, heads, queries, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
-    is_long = queries * (heads // key_heads) >= least_queries and keys >= least_keys
-    require(is_long, "16 bits are faster with so few queries or keys")
+def _require_8_bits_to_pay(call: Call) -> None:
+    (batch, heads, queries, size), (_, key_heads, keys, _) = call.q.shape, call.k.shape
+    require(size >= 32, "in a head of under 32, too few errors average out")
+    is_long = min(queries * (heads // key_heads), keys) >= LEAST_8BIT_TOKENS[call.is_causal]
+    is_large = batch * heads * queries * keys >= LEAST_8BIT_SCORES
+    require(is_long and is_large, "16 bits are faster with so few queries or keys")
     if call.mask is not None and heads != key_heads:
         is_shared = mask_rows(call.mask, keys).shape[1] == 1
         require(is_shared, "heads that share their keys need one mask")
+
+
+def _require_to_beat_torch(call: Call, is_short: bool) -> None:
+    """PyTorch is slow with a mask, has no lse, and lays its output out as the query is."""
+    like_out = call.q.transpose(1, 2) if call.is_bshd else call.q
+    suits_torch = call.mask is None and not call.has_lse and like_out.is_contiguous()
+    require(not (is_short and suits_torch), "PyTorch is faster at this length")
 
 
 def _arguments(
@@ -125,7 +136,10 @@ def _hopper(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     variant = kernel.variant(call.q.dtype, DIM=_dim(call))
     batch, heads, queries, _ = call.q.shape
     if is_8bit:
-        _require_8_bits_to_pay(call, LEAST_8BIT_QUERIES, LEAST_8BIT_KEYS)
+        _require_8_bits_to_pay(call)
+    else:
+        is_small = _dim(call) == 64 and max(queries, call.k.shape[2]) <= MOST_SHORT_TOKENS
+        _require_to_beat_torch(call, is_small or queries < LEAST_HOPPER_QUERIES)
     plan.require(variant)
     results, args = _arguments(plan, call, torch.float8_e4m3fn if is_8bit else None)
     args |= {name: args[name][:, :, None] for name in ("q" if is_8bit else "qkv")}
@@ -142,12 +156,9 @@ def _mma(plan: Plan, call: Call, is_8bit: bool) -> list[Tensor]:
     variant = (kernels.MMA_8BIT if is_8bit else kernels.MMA).variant(call.q.dtype, DIM=_dim(call))
     batch, heads, queries, _ = call.q.shape
     if is_8bit:
-        least = LEAST_MMA_8BIT_TOKENS[call.is_causal]
-        _require_8_bits_to_pay(call, least, least)
+        _require_8_bits_to_pay(call)
     else:
-        suits_torch = call.mask is None and not call.has_lse
-        is_short = queries < LEAST_MMA_QUERIES[call.is_causal]
-        require(not (suits_torch and is_short), "PyTorch is faster with so few queries")
+        _require_to_beat_torch(call, queries < LEAST_MMA_QUERIES[call.is_causal])
         require_near_tokens(call.k, call.v)
     plan.require(variant)
     results, args = _arguments(plan, call, INT8_VALUES if is_8bit else None)

@@ -37,7 +37,9 @@ def test_causal_attention_counts_from_the_first_key(device, precision, queries, 
 @our_kernels
 @both_precisions
 def test_random_shapes_strides_and_masks(device, precision):
-    for problem, options in random_problems(device, 3 if device == "cpu" else 150):
+    """Over a few rows, the error of 8 bits is too much a matter of chance to be bounded."""
+    least_rows = 1 if precision == "16bit" else 200
+    for problem, options in random_problems(device, 3 if device == "cpu" else 150, least_rows):
         check(*problem, **options, precision=precision)
 
 

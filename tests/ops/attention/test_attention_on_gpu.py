@@ -3,7 +3,7 @@ import torch
 
 import jitkern
 from jitkern import ops
-from tests.support.attention import check, make, reference
+from tests.support.attention import at_any_length, check, make, reference
 from tests.support.block_sparse import assert_accurate
 from tests.support.devices import AS_OLDER_ARCHS, ON_GPU
 from tests.support.older_ptx import AS_SM_80
@@ -13,8 +13,13 @@ pytestmark = [pytest.mark.gpu(arch=90), pytest.mark.usefixtures("shared_cache")]
 both_precisions = pytest.mark.parametrize("precision", ["16bit", "8bit"])
 
 
+@pytest.fixture(autouse=True)
+def _any_length(monkeypatch):
+    at_any_length(monkeypatch)
+
+
 def calls(dtype, precision):
-    """The arguments of the registered op, which are long enough for 8 bits."""
+    """The arguments of the registered op."""
     for dim, is_causal in ((128, False), (72, True), (40, False)):
         q, k, v = make("cuda", 2100, 2200, dim, 2, 6, 3, dtype)
         mask = None if is_causal else torch.rand(2, 1, 1, 2200, device="cuda") < 0.99

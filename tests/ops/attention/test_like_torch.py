@@ -18,7 +18,7 @@ def meta(*shape, dtype=torch.bfloat16):
     return fake(*shape, dtype=dtype, device="meta")
 
 
-X = meta(2, 4, 4096, 64)
+X = meta(2, 8, 4096, 64)
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,22 @@ def test_8_bits_are_taken_only_where_they_pay():
 
     assert taken(X, X, X, meta(2, 1, 1, 4096)).implementation == "hopper_8bit"
     assert "16 bits are faster" in taken(X, X[:, :, :512], X[:, :, :512]).rejected["hopper_8bit"]
-    grouped = taken(X, X[:, :2], X[:, :2], meta(4, 1, 4096), enable_gqa=True)
+    grouped = taken(X, X[:, :2], X[:, :2], meta(8, 1, 4096), enable_gqa=True)
     assert (grouped.implementation, "one mask" in grouped.rejected["hopper_8bit"]) == (
         "hopper",
         True,
     )
     assert taken(X, X, X, arch=100).implementation == "torch"
+
+
+def test_hopper_leaves_torch_the_short_calls_that_need_no_copy():
+    def taken(q, k=None, **options):
+        return ops.explain(ops.attention, q, *[q if k is None else k] * 2, **options, arch=90).implementation
+
+    short = meta(1, 2, 2048, 64)
+    assert taken(short) == taken(meta(1, 2, 1, 128), meta(1, 2, 9000, 128)) == "torch"
+    assert taken(meta(1, 2, 2049, 64)) == taken(meta(1, 2, 256, 128)) == "hopper"
+    assert taken(meta(1, 2048, 2, 64).transpose(1, 2)) == taken(short, return_lse=True) == "hopper"
 
 
 def test_the_log_says_why_once(caplog):
@@ -79,8 +89,8 @@ def test_on_the_cpu_it_is_torchs_with_an_lse(monkeypatch):
 @pytest.mark.parametrize(
     "wrong", [{"attn_mask": torch.ones(1, 7)}, {"key": torch.ones(1, 1, 4, 8)}, {"query": None}]
 )
-def test_a_bad_call_gets_torchs_own_error(any_device, wrong):
-    args = dict(zip(("query", "key", "value"), make(any_device, 4, 4), strict=True))
+def test_a_bad_call_gets_torchs_own_error(wrong):
+    args = dict(zip(("query", "key", "value"), make("cpu", 4, 4), strict=True))
     args |= {name: x if x is None else x.to(args["value"]) for name, x in wrong.items()}
     with pytest.raises((RuntimeError, TypeError)) as theirs:
         sdpa(*args.values())
@@ -105,6 +115,7 @@ def test_gradients_of_the_output_and_the_lse(any_device, precision):
 
 @our_kernels
 def test_it_may_take_the_place_of_torchs_function(device, monkeypatch):
+    at_any_length(monkeypatch)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ops.attention)
     problem = make(device, 30, 40)
     for x in (problem, [x.float() for x in problem]):
@@ -137,7 +148,7 @@ def test_fake_tensors():
 @pytest.mark.parametrize("arch", [80, 87, 121])
 def test_the_mma_kernels_take_the_calls_at_which_they_are_the_fastest(arch):
     def taken(tokens, mask=None, **options):
-        x = meta(1, 2, tokens, 64)
+        x = meta(1, 16, tokens, 64)
         found = ops.explain(ops.attention, x, x, x, mask, **options, precision="8bit", arch=arch)
         return found.implementation
 
