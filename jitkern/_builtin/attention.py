@@ -20,7 +20,7 @@ CONSUMERS = {64: 3, 128: 2}
 
 families[OP] = Family(traits=["DIM"])
 
-_ARCHS = *mma.ARCHS, 90
+_ARCHS = sorted((*mma.ARCHS, 90))
 _SIZES = "heads key_heads queries keys head_size"
 _BIASES = "*f32:16 biases; i32 has_mask mask_batch mask_head"
 _MASK = typed(f"*i32 tiles counts; {_BIASES}")
@@ -41,7 +41,7 @@ SURVEY_MASK = Kernel(
 
 
 def _quantising(
-    entry: str, args: dict[str, str], archs: Sequence[int], warps: int, **tile: int
+    entry: str, args: dict[str, str], archs: Sequence[int], options: dict[str, int], **tile: int
 ) -> Kernel:
     return Kernel(
         OP,
@@ -53,7 +53,7 @@ def _quantising(
         constants={"DIM": DIMS},
         archs=archs,
         include_dirs=[block_sparse.FOLDER],
-        options={"num_warps": warps},
+        options=options,
     )
 
 
@@ -62,7 +62,8 @@ def _quantise(values: str, archs: Sequence[int]) -> Kernel:
         f"*T:16 k v; *i8:8 k_bytes; {values} v_bytes; *f32:16 key_scales statistics; "
         "i32 is_second_try key_heads keys; i32:8 head_size"
     )
-    return _quantising("quantise", args | per_axis("k v", TOKEN_AXES) | typed(_BIASES), archs, 4)
+    args |= per_axis("k v", TOKEN_AXES) | typed(_BIASES)
+    return _quantising("quantise", args, archs, {"num_warps": 4, "maxnreg": 128})
 
 
 SAMPLE = _quantising(
@@ -72,7 +73,7 @@ SAMPLE = _quantising(
     | per_axis("q k v", TOKEN_AXES)
     | _MASK,
     _ARCHS,
-    warps=8,
+    {"num_warps": 8},
     SAMPLES=128,
 )
 QUANTISE, QUANTISE_INT8 = _quantise("*fp8e4nv:16", [90]), _quantise("*u8:16", mma.ARCHS)

@@ -36,10 +36,10 @@ CENTRE = _routing(
 )
 ROUTE = _routing(
     "route_blocks",
-    "*f32:16 query_means; *T:16 key_parts value_means; *f32:16 moments; *i32 sizes is_exact bits "
-    "counts; *f32:16 tail tail_logits; i32 heads_per_key query_blocks key_blocks; "
+    "*f32:16 query_means; *T:16 key_parts value_means; *f32:16 moments; *i32 is_exact bits "
+    "counts; *f32:16 tail tail_logits; i32 heads_per_key query_blocks keys; "
     "f32 scale threshold",
-    {"QUERIES": ROUTE_QUERIES, "KEYS": 64},
+    {"QUERIES": ROUTE_QUERIES},
     num_warps=4,
     num_stages=2,
 )

@@ -101,11 +101,13 @@ def ops(module: Modules = None, as_json: AsJson = False, cache_dir: CacheDir = N
         family = list(group)
         variants = [variant for kernel in family for variant in kernel.variants()]
         dtypes = [v.dtype for v in variants if v.dtype != NO_DTYPE] or [NO_DTYPE]
-        choices = dtypes, [f"{k.compiler} {k.arch_text()}" for k in family]
+        # A kernel whose archs are all another's adds nothing.
+        widest = [k for k in family if not any({*k.archs} < {*other.archs} for other in family)]
+        choices = dtypes, sorted(k.compiler for k in family), [k.arch_text() for k in widest]
         table.append(
             [op, len(family), len(variants), *(", ".join(dict.fromkeys(c)) for c in choices)]
         )
-    print_table(("op", "kernels", "variants", "dtypes", "compilers and archs"), table)
+    print_table(("op", "kernels", "variants", "dtypes", "compilers", "archs"), table)
 
 
 def verify(

@@ -48,56 +48,60 @@ def centre_keys(
 
 @triton.jit
 def route_blocks(
-    query_means, key_parts, value_means, moments, sizes, is_exact, bits, counts, tail, tail_logits,
-    heads_per_key, query_blocks, key_blocks, scale, threshold,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    query_means, key_parts, value_means, moments, is_exact, bits, counts, tail, tail_logits,
+    heads_per_key, query_blocks, keys, scale, threshold,
+    QUERIES: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """A program routes QUERIES query blocks of one head. `scale` and the logits are in base 2.
 
     `bits` and `counts` get each one's exact key blocks. The others become one key, with the value
     `tail`. `tail_logits` has each query's dot with the keys' centre, and gets that key's logit.
     """
-    slices = tl.cdiv(query_blocks, QUERIES)
+    slices, key_blocks = tl.cdiv(query_blocks, QUERIES), tl.cdiv(keys, 64)
     sequence = (tl.program_id(0) // slices).to(tl.int64)
-    own = tl.program_id(0) % slices * QUERIES + tl.arange(0, QUERIES)[:, None]
+    own = tl.program_id(0) % slices * QUERIES + tl.arange(0, QUERIES)
     rows, real_rows = sequence * query_blocks + own, own < query_blocks
     key_head, channels = sequence // heads_per_key, tl.arange(0, DIM)[None, :]
-    queries = tl.load(query_means + rows * DIM + channels, real_rows, 0.0)
-    variance = tl.load(moments + (key_head * 2 + 1) * DIM + channels)
-    sigma = tl.abs(scale) * tl.sqrt(tl.sum(queries * queries * variance, 1, keep_dims=True))
-    sees_all = (
-        tl.load(is_exact + own, real_rows, 0) + tl.where(threshold == float("-inf"), 1, 0)
-    ) > 0
+    queries = tl.load(query_means + rows[:, None] * DIM + channels, real_rows[:, None], 0.0)
+    # Loaded for every row, or Triton would move the rows to the layout of this small load.
+    variance = tl.load(
+        tl.broadcast_to(moments + (key_head * 2 + 1) * DIM + channels, queries.shape)
+    )
+    bar = threshold * tl.abs(scale) * tl.sqrt(tl.sum(queries * queries * variance, 1))
+    sees_all = tl.load(is_exact + own, real_rows, 0) + tl.where(threshold == float("-inf"), 1, 0)
+    bar = tl.where(sees_all > 0, float("-inf"), bar)
     high, low = split(queries, key_parts.dtype.element_ty)
 
     row_max = tl.full([QUERIES], -1e38, tl.float32)
-    row_sum = tl.zeros([QUERIES], tl.float32)
+    row_sum, count = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES], tl.int32)
     acc = tl.zeros([QUERIES, DIM], tl.float32)
-    count, row_words = tl.zeros([QUERIES, 1], tl.int32), tl.cdiv(key_blocks, 32)
-    for first in range(0, key_blocks, KEYS):
-        blocks = first + tl.arange(0, KEYS)
-        real, at = blocks < key_blocks, (key_head * key_blocks + blocks[:, None]) * DIM
-        key_high = tl.trans(tl.load(key_parts + 2 * at + channels, real[:, None], 0.0))
-        key_low = tl.trans(tl.load(key_parts + 2 * at + DIM + channels, real[:, None], 0.0))
+    columns, row_words = tl.arange(0, 64), tl.cdiv(key_blocks, 32)
+    key_parts += key_head * key_blocks * 2 * DIM + channels
+    value_means += key_head * key_blocks * DIM + channels
+    for first in range(0, key_blocks, 64):
+        blocks = first + columns
+        real, at = blocks < key_blocks, blocks.to(tl.int64)[:, None] * DIM
+        key_high = tl.trans(tl.load(key_parts + 2 * at, real[:, None], 0.0))
+        key_low = tl.trans(tl.load(key_parts + 2 * at + DIM, real[:, None], 0.0))
+        values = tl.load(value_means + at, real[:, None], 0.0)
+        is_seen = tl.load(is_exact + blocks, real, 0) != 0
         logits = tl.dot(high, key_high, tl.dot(high, key_low, tl.dot(low, key_high))) * (2 * scale)
-        chosen = (logits > threshold * sigma) | (tl.abs(own - blocks[None, :]) <= 1) | sees_all
-        chosen |= tl.load(is_exact + blocks, real, 0)[None, :] != 0
+        is_near = tl.abs(own[:, None] - blocks[None, :]) <= 1
+        chosen = (logits > bar[:, None]) | is_near | is_seen[None, :]
         ones = (chosen & real[None, :]).to(tl.int32)
-        packed = tl.reshape(ones << (blocks[None, :] % 32), [QUERIES, KEYS // 32, 32])
-        words = first // 32 + tl.arange(0, KEYS // 32)[None, :]
-        tl.store(
-            bits + rows * row_words + words, tl.sum(packed, 2), real_rows & (words < row_words)
-        )
-        count += tl.sum(ones, 1, keep_dims=True)
+        count += tl.sum(ones, 1)
+        for half in tl.static_range(2):  # a reshape would take the scores through shared memory
+            weights = tl.where(columns // 32 == half, 1 << columns % 32, 0)
+            word, packed = first // 32 + half, tl.sum(ones * weights[None, :], 1)
+            tl.store(bits + rows * row_words + word, packed, real_rows & (word < row_words))
 
-        lengths = tl.load(sizes + blocks, real, 0).to(tl.float32)
+        lengths = tl.minimum(tl.maximum(keys - 64 * blocks, 0), 64).to(tl.float32)
         logits = tl.where(chosen, float("-inf"), logits + tl.log2(lengths)[None, :])
-        values = tl.load(value_means + at + channels, real[:, None], 0.0)
         row_max, row_sum, acc = softmax_step(logits, values, 1.0, row_max, row_sum, acc)
 
     tl.store(counts + rows, count, real_rows)
-    divisor = tl.where(row_sum == 0, 1.0, row_sum)[:, None]
-    tl.store(tail + rows * DIM + channels, acc / divisor, real_rows)
-    tail_logits += rows * 64 + tl.arange(0, 64)[None, :]
-    shifts = scale * tl.load(tail_logits, real_rows)
-    tl.store(tail_logits, shifts + (row_max + tl.log2(row_sum))[:, None], real_rows)
+    inverse = 1 / tl.where(row_sum == 0, 1.0, row_sum)
+    tl.store(tail + rows[:, None] * DIM + channels, acc * inverse[:, None], real_rows[:, None])
+    tail_logits += rows[:, None] * 64 + columns[None, :]
+    shifts = scale * tl.load(tail_logits, real_rows[:, None])
+    tl.store(tail_logits, shifts + (row_max + tl.log2(row_sum))[:, None], real_rows[:, None])

@@ -66,7 +66,7 @@ def cogvideox(device, tokens=(13, 30, 45), text=226, narrow=False, **config):
     return _case(model, inputs, tokens)
 
 
-def hunyuan_video(device, tokens=(16, 34, 60), text=256, narrow=False, **config):
+def hunyuan_video(device, tokens=(9, 34, 60), text=256, narrow=False, **config):
     small = {"num_attention_heads": 1, "text_embed_dim": 8, "num_refiner_layers": 1}
     config = {"num_single_layers": 2 * config.get("num_layers", 20), **config}
     model = models.transformer(

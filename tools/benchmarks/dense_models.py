@@ -15,7 +15,7 @@ from jitkern.integrations.diffusers import enable_attention
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.support import dense_models, models
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def compare(name: str, config: dict[str, int]) -> None:

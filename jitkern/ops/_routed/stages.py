@@ -86,7 +86,6 @@ def _attend(plan: Plan, call: Routed, blocks: Blocks, is_reordered: bool, counts
         key_parts=parts,
         value_means=value_means,
         moments=moments,
-        sizes=blocks.key_sizes,
         is_exact=blocks.is_exact,
         bits=bits,
         counts=counts,
@@ -94,7 +93,7 @@ def _attend(plan: Plan, call: Routed, blocks: Blocks, is_reordered: bool, counts
         tail_logits=tail_logits,
         heads_per_key=heads // key_heads,
         query_blocks=query_blocks,
-        key_blocks=key_blocks,
+        keys=call.k.shape[2],
         scale=(dim**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
         threshold=call.threshold,
     )

@@ -60,7 +60,9 @@ def test_8_bits_are_taken_only_where_they_pay():
 
 def test_hopper_leaves_torch_the_short_calls_that_need_no_copy():
     def taken(q, k=None, **options):
-        return ops.explain(ops.attention, q, *[q if k is None else k] * 2, **options, arch=90).implementation
+        return ops.explain(
+            ops.attention, q, *[q if k is None else k] * 2, **options, arch=90
+        ).implementation
 
     short = meta(1, 2, 2048, 64)
     assert taken(short) == taken(meta(1, 2, 1, 128), meta(1, 2, 9000, 128)) == "torch"
