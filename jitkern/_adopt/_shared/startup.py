@@ -58,19 +58,24 @@ def after_import(module: str, action: Callable[[ModuleType], None]) -> None:
     if loaded := sys.modules.get(module):
         action(loaded)
     else:
-        sys.meta_path.insert(0, _Watcher(module, action))
+        _watcher.actions.setdefault(module, []).append(action)
+        if _watcher not in sys.meta_path[:1]:  # ahead of any hook that has come since
+            sys.meta_path[:] = [_watcher, *(one for one in sys.meta_path if one is not _watcher)]
 
 
 class _Watcher:
-    """An import hook that leaves finding a module to the others, and acts once it has run."""
+    """An import hook that leaves finding a module to the others, and acts once it has run.
 
-    def __init__(self, module: str, action: Callable[[ModuleType], None]) -> None:
-        self._module, self._action = module, action
+    There is one for all modules, since each hook slows every import.
+    """
+
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._module:
+        if name not in self.actions:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
@@ -81,7 +86,11 @@ class _Watcher:
             def run_and_act(module: ModuleType) -> None:
                 chosen_names()  # before the module runs, since a library may not survive a retry
                 run(module)
-                self._action(module)
+                for action in list(self.actions[name]):
+                    action(module)
 
             vars(spec.loader)["exec_module"] = run_and_act
         return spec
+
+
+_watcher = _Watcher()

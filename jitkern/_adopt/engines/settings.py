@@ -15,8 +15,8 @@ from jitkern._adopt.inductor.settings import all_settings
 from jitkern._model.key import digest
 from jitkern._model.kinds import Facts
 
-# vLLM 0.26 keys these, which shape no graph: two folders in the home, and a secret.
-_UNKEYED = "VLLM_CONFIG_ROOT", "VLLM_XLA_CACHE_PATH", "VLLM_API_KEY"
+# vLLM 0.26 keys these, which shape no graph: three folders, and a secret.
+_UNKEYED = "CUDA_HOME", "VLLM_CONFIG_ROOT", "VLLM_XLA_CACHE_PATH", "VLLM_API_KEY"
 # Settings that change from one start to the next, or may be secret. They only go unnamed.
 _UNNAMED = re.compile(r"(^_|port|_dir$|_id$|_ip$|_time$|_token$|_key$|^traced_|_context$)")
 
