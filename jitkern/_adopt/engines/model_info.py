@@ -1,8 +1,6 @@
 """What vLLM knows of a model's class. Without it, vLLM starts a process to find out."""
 
-import json
-import sys
-from dataclasses import asdict
+import pickle
 from typing import Any
 
 from jitkern._adopt._shared.patching import Original
@@ -22,13 +20,13 @@ def _load(original: Original, model: Any, module_hash: str) -> Any:
     slot = _slot(model, module_hash)
     for entry in slot.fresh():
         slot.record(entry)
-        return sys.modules[_REGISTRY]._ModelInfo(**json.loads(entry.cubin))
+        return pickle.loads(entry.cubin)
     return slot.lacking(slot.why or "No start of this model was recorded.")
 
 
 def _save(original: Original, model: Any, info: Any, module_hash: str) -> None:
     code = digests(["vllm", model.module_name])
-    _slot(model, module_hash).save(json.dumps(asdict(info)).encode(), code)
+    _slot(model, module_hash).save(pickle.dumps(info), code)
 
 
 WRAPPED: dict[str, Original] = {
