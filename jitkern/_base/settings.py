@@ -198,6 +198,8 @@ def current_settings(cache_dir: object = None) -> Settings:
         values["cache_layers"] = tuple(path for path in layers if path != values["cache_dir"])
     if "log" in values:
         _show_log(values["log"])
+    elif values.get("serve") and not log.level:
+        _show_log(logging.WARNING)  # one of vLLM's packages lets the root logger pass only errors
     return Settings(**values)
 
 
@@ -221,7 +223,14 @@ def _default_cache_dir() -> Path | None:
 
 def _show_log(level: int) -> None:
     log.setLevel(level)
-    if level and not log.hasHandlers():
+    if level and not log.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("jitkern: %(message)s"))
+        handler.addFilter(_is_unheard)
         log.addHandler(handler)
+
+
+def _is_unheard(record: logging.LogRecord) -> bool:
+    """Whether none of the program's handlers takes it. Those may come at any time."""
+    handlers = [*log.handlers[1:], *(logging.root.handlers if log.propagate else ())]
+    return all(record.levelno < handler.level for handler in handlers)

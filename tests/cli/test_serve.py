@@ -52,7 +52,8 @@ def test_a_miss_is_served_logged_counted_over_processes_and_recorded(serve, work
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     code = f"""
-    import os, urllib.request
+    import logging, os, urllib.request
+    logging.basicConfig(level=logging.ERROR), logging.root.handlers[0].setLevel(logging.ERROR)
     heard, hooked = [], []
     earlier = triton.knobs.compilation.listener
     triton.knobs.compilation.listener = lambda **k: (earlier(**k), heard.append(k["cache_hit"]))

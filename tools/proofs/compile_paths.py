@@ -108,7 +108,9 @@ def prove(trial, arch, pool):
     trial.expect("a recording over the engine's own folders has every graph", is_whole, report)
     if is_vllm:
         report = served.result()
-        trial.expect("a worker does not trace the model", report.get("traces") == 0, report)
+        trial.expect(
+            "a worker traces neither the model nor a layer", report.get("traces") == 0, report
+        )
         trial.expect("it has the model's information", report.get("info") == alone["info"], report)
         report, named = other.result(), "max_num_batched_tokens (4096 wanted, 2048 cached)"
         trial.expect(

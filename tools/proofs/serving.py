@@ -7,8 +7,9 @@
 
 The first three run side by side. The server under `jitkern serve` is another user, with an empty
 home, a read-only layer and no C compiler, so run this as root, from files that all users can read.
-It needs vLLM, 16 cores and 60 GB on the GPU, and no network. Set PYTHONPYCACHEPREFIX if the
-packages have no bytecode. Stages pass their work on in --folder, beside the logs and results.json.
+It takes several minutes, and needs vLLM, 16 cores and 60 GB on the GPU, but no network. Set
+PYTHONPYCACHEPREFIX if the packages have no bytecode. Stages pass their work on in --folder, beside
+the logs and results.json.
 """
 
 import argparse
@@ -179,23 +180,26 @@ class Proof:
         return server
 
     def send(self, name, server):
-        answers, failed, stalls, before = {}, {}, {}, server.counts()["compiles"]
+        stocks = json.loads((self.folder / f"{name}-tokens.json").read_text())
+        stocks = dict(zip(self.greedy, stocks, strict=True))
+        failed, unlike, stalls, before = {}, [], {}, server.counts()["compiles"]
         for number, body in enumerate(self.requests):
             start = time.perf_counter()
             try:
-                answers[number] = server.complete(body)
+                if (tokens := server.complete(body)) != stocks.get(number, tokens):
+                    unlike.append(number)
             except OSError as error:
                 failed[number] = str(error)
             if before < (before := server.counts()["compiles"]):
                 stalls[number] = round(time.perf_counter() - start, 2)
-        theirs = json.loads((self.folder / f"{name}-tokens.json").read_text())
-        unlike = [
-            n for n, tokens in zip(self.greedy, theirs, strict=True) if answers.get(n) != tokens
-        ]
+            if (sent := number + 1) % 100 == 0 or sent == len(self.requests):  # it may be cut short
+                found = {
+                    "failed": failed,
+                    "unlike stock's": unlike,
+                    "seconds with a compile": stalls,
+                }
+                self.note(f"{name}, requests", {"sent": sent, **found})
         self.note(f"{name}, counts at the end", {n: x for n, x in server.counts().items() if x})
-        self.note(f"{name}, requests of {len(self.requests)} that failed", failed)
-        self.note(f"{name}, those that met a compile, and their seconds", stalls)
-        self.note(f"{name}, greedy ones of {len(theirs)} that differ from stock's", unlike)
         assert not (failed or unlike) and len(stalls) <= len(self.requests) / 100
 
     def beside_stock(self, name, ours, batch=8, length=128):

@@ -78,6 +78,21 @@ def _index(original: Original, manager: Any, *args: Any, **options: Any) -> None
     manager.cache = _loading[-1] if _loading else {}
 
 
+def _compile(original: Original, manager: Any, *args: Any, **options: Any) -> Any:
+    """vLLM leaves a repeated layer out of the index, and finds it again by AOTAutograd's key.
+
+    That takes time at each start, and the key is another in a process that has not run Dynamo.
+    """
+    piece, loaded = (*args[4:6], manager.compiler.name), manager.loaded_artifacts
+    if (key := manager.cache.get(piece, {}).get("cache_key")) and key in loaded:
+        return loaded[key]
+    compiled = original(manager, *args, **options)
+    for about in list(manager.cache.values()):
+        if about["cache_key"] and loaded.get(about["cache_key"]) is compiled:
+            manager.cache.setdefault(piece, about)
+    return compiled
+
+
 def _save(original: Original, function: Any, path: str, *rest: Any, **more: Any) -> Any:
     """vLLM calls this with a temporary name that starts with the trace's own."""
     result = original(function, path, *rest, **more)
@@ -104,6 +119,7 @@ def _modules_of(model: Any, function: Any) -> set[str]:
 
 WRAPPED: dict[str, Original] = {
     "torch._dynamo.aot_compile:AOTCompiledFunction.save_compiled_function": _save,
+    "vllm.compilation.backends:CompilerManager.compile": _compile,
     "vllm.compilation.backends:CompilerManager.initialize_cache": _index,
     "vllm.compilation.decorators:_try_load_aot_compiled_fn": _load,
 }

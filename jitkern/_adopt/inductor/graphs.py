@@ -161,8 +161,8 @@ def _other_needs(here: Needs, then: Needs) -> str:
 
 
 def _keep(slot: Slot, content: bytes) -> None:
-    if engine.is_restoring:
-        return None
+    if engine.is_restoring and not _compilation.get():
+        return None  # the trace holds it
     graphs = _graphs_in(saved := pickle.loads(content))
     if not all(_NEEDS in vars(graph) for graph in graphs):
         return None  # the program has loaded it from a file that was made without this adoption

@@ -1,4 +1,4 @@
-"""A model of two layers, on vLLM's own compile path. It prints a report as JSON."""
+"""A model of four layers, on vLLM's own compile path. It prints a report as JSON."""
 
 import json
 import os
@@ -32,11 +32,13 @@ def attention(x: torch.Tensor, out: torch.Tensor) -> None:
 class Model(torch.nn.Module):
     def __init__(self, *, vllm_config, prefix=""):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(16, 16))
+        self.weights = torch.nn.ParameterList(torch.randn(4, 16, 16).unbind())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        torch.ops.toy.attention(x @ self.weight, out := torch.empty_like(x))
-        return (out @ self.weight).relu() * SCALE
+        for weight in self.weights:
+            torch.ops.toy.attention(x @ weight, out := torch.empty_like(x))
+            x = out.relu() * SCALE
+        return x
 
 
 def main():
@@ -53,7 +55,7 @@ def main():
         model = Model(vllm_config=config)
         outputs = [model(torch.randn(size, 16)).tolist() for size in (8, 3)]
     info = os.environ.get("INSPECT") and ModelRegistry.models["GPT2LMHeadModel"].inspect_model_cls()
-    traces = compilation_counter.num_aot_compiles
+    traces = compilation_counter.num_aot_compiles + compilation_counter.num_inductor_compiles
     print(json.dumps({"outputs": outputs, "traces": traces, "info": repr(info), **jitkern.stats()}))
 
 

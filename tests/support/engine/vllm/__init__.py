@@ -34,9 +34,7 @@ def start(kind, tokens):
 
 def _save(output, path):
     """The output goes into a piece, which the trace does not hold."""
-    (piece := Path("piece").absolute()).write_text(str(output))
-    manager = backends.CompilerManager()
-    manager.cache = {0: {"graph_handle": (piece.name, str(piece))}}
+    (manager := backends.CompilerManager()).compile_all(output)
     backend = SimpleNamespace(vllm_backend=SimpleNamespace(compiler_manager=manager))
 
     class Saved(AOTCompiledFunction):
@@ -49,4 +47,4 @@ def _save(output, path):
             return SimpleNamespace(serialized_data=b"trace")
 
     Saved().save_compiled_function(f"{path}.1.tmp")
-    piece.unlink()
+    Path("piece").unlink()

@@ -8,7 +8,4 @@ def _model_hash_key(forward):
 
 
 def _try_load_aot_compiled_fn(model, path):
-    if not Path(path).exists():
-        return None
-    (manager := CompilerManager()).initialize_cache("folder")
-    return int(Path(manager.cache[0]["graph_handle"][1]).read_text())
+    return CompilerManager().compile_all(None) if Path(path).exists() else None
