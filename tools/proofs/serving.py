@@ -3,13 +3,17 @@
     record  on a GPU, under `jitkern traffic`
     warm    with the GPU hidden
     stock   starts a stock vLLM twice, to fill its own cache folders, and keeps its greedy tokens
-    serve   sends seeded random requests, and times each start, decoding and the MoE kernel alone
+    send    sends seeded random requests, compares tokens, and times the MoE kernel's substitutes
+    time    times each start alone, and decoding, beside stock's third start
 
 The first three run side by side. The server under `jitkern serve` is another user, with an empty
 home, a read-only layer and no C compiler, so run this as root, from files that all users can read.
-It takes several minutes, and needs vLLM, 16 cores and 60 GB on the GPU, but no network. Set
-PYTHONPYCACHEPREFIX if the packages have no bytecode. Stages pass their work on in --folder, beside
-the logs and results.json.
+It needs vLLM, 16 cores and 60 GB on the GPU, but no network. Set PYTHONPYCACHEPREFIX if the
+packages have no bytecode.
+
+Stages may run on different machines, with --folder at the same path. `warm` needs no GPU. `send`
+needs the manifests, `layer` and the files of tokens, and `time` needs stock's homes too.
+results.json is written as each figure comes, so a run that is cut short keeps what it has.
 """
 
 import argparse
@@ -37,7 +41,7 @@ from serving_servers import (
     write_model,
 )
 
-STAGES = ("record", "warm", "stock", "serve")
+STAGES = ("record", "warm", "stock", "send", "time")
 JITKERN = sys.executable, "-m", "jitkern"
 MOE_KERNEL = sys.executable, Path(__file__).with_name("serving_moe.py")
 BEGAN = time.perf_counter()
@@ -162,12 +166,12 @@ class Proof:
         distinct = {token for answer in tokens for choice in answer for token in choice}
         self.note(f"{name}, distinct tokens in stock's greedy answers", len(distinct))
 
-    def ours(self, name):
+    def ours(self, name, company):
         address, home = f"127.0.0.1:{free_port()}", tempfile.mkdtemp(dir=self.folder / "homes")
         flags = "--manifest", self.folder / f"{name}.json", "--metrics", address, "--overlap"
         variables = {"JITKERN_ADOPT": "all", "JITKERN_CACHE_LAYERS": self.layer / name}
         server = self.server(
-            name, home, f"{name}-ours", (*JITKERN, "serve", *flags), True, **variables
+            name, home, f"{name}-ours-{company}", (*JITKERN, "serve", *flags), True, **variables
         )
 
         def counts():
@@ -179,7 +183,8 @@ class Proof:
         self.note(f"{name}, counts after the start", {n: x for n, x in counts().items() if x})
         return server
 
-    def send(self, name, server):
+    def send(self, name):
+        server = self.ours(name, "crowded")
         stocks = json.loads((self.folder / f"{name}-tokens.json").read_text())
         stocks = dict(zip(self.greedy, stocks, strict=True))
         failed, unlike, stalls, before = {}, [], {}, server.counts()["compiles"]
@@ -202,8 +207,8 @@ class Proof:
         self.note(f"{name}, counts at the end", {n: x for n, x in server.counts().items() if x})
         assert not (failed or unlike) and len(stalls) <= len(self.requests) / 100
 
-    def beside_stock(self, name, ours, batch=8, length=128):
-        stock = self.stock(name, 3)
+    def time_both(self, name, batch=8, length=128):
+        ours, stock = self.ours(name, "alone"), self.stock(name, 3)
         body = {"prompt": [[300 + n] * 9 for n in range(batch)], "temperature": 0}
 
         def rate(server):
@@ -217,16 +222,14 @@ class Proof:
             [round(statistics.median(x)) for x in turns],
         )
 
-    def serve(self):
-        servers = {name: self.attempt(self.ours, name) for name in MODELS}
+    def send_all(self):
+        """The kernel's timer gets ready meanwhile, and times when the GPU is idle."""
         variables = {"JITKERN_ADOPT": "all", "JITKERN_SERVE": 1}
         variables["JITKERN_CACHE_LAYERS"] = self.layer / "kernel"
         variables["JITKERN_CACHE_DIR"] = tempfile.mkdtemp(dir=self.folder / "homes")
         timer = self.command("kernel-time", *MOE_KERNEL, "time", **variables)
-        self.side_by_side(*((self.send, *pair) for pair in servers.items()))
-        self.attempt(self.finish, "kernel-time", timer)
-        for pair in servers.items():
-            self.attempt(self.beside_stock, *pair)
+        self.side_by_side(*((self.send, name) for name in MODELS))
+        self.finish("kernel-time", timer)
 
 
 def main():
@@ -247,8 +250,10 @@ def main():
         *((proof.prepare, name, options.stages) for name in (*MODELS, "kernel")),
         *((proof.ask_stock, name) for name in MODELS if "stock" in options.stages),
     )
-    if "serve" in options.stages:
-        proof.attempt(proof.serve)
+    if "send" in options.stages:
+        proof.attempt(proof.send_all)
+    for name in MODELS if "time" in options.stages else ():
+        proof.attempt(proof.time_both, name)
     proof.stop()
 
 
