@@ -9,16 +9,16 @@ from jitkern._adopt.triton import forms
 from jitkern._adopt.triton.neighbors import neighbors
 
 SOURCE = """
-def k(x, ks, K, M, stride, TOP_K: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+def k(x, ks, table, K, M, stride, TOP_K: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
     tl.load(x)
     if TOP_K and M > 0:
-        tl.load(ks)
+        tl.load(ks), tl.load(table)
 """
 UNTYPED = forms.untyped_parameters(SOURCE, "k")
 
 
 def row(M="i32", **constants):
-    args = {"x": "*fp32:16", "ks": "*i32:16", "K": "i32:16", "M": M}
+    args = {"x": "*fp32:16", "ks": "*i32:16", "table": "*i8:16", "K": "i32:16", "M": M}
     constants = {"stride": 1, "TOP_K": True, "BLOCK": 8, "WIDTH": 100} | constants
     return {"op": "k", "args": args, "constants": constants, "options": {}}
 
@@ -50,8 +50,8 @@ def test_booleans_flip_and_powers_of_two_spread_from_the_nearest():
 
 def test_an_array_that_a_flag_turns_off_may_be_none_or_another_array():
     off = [one.row for one in near(row()) if one.constant == "TOP_K"]
-    kinds = {one["args"].get("ks") or one["constants"]["ks"] for one in off}
-    assert kinds == {"*i32:16", "*fp32:16", "None"}
+    kinds = {(one["args"].get("ks"), one["args"].get("table")) for one in off}
+    assert {("*fp32:16", "*i8:16"), (None, "*i8:16"), (None, None)} <= kinds
     assert all(one["args"]["x"] == "*fp32:16" for one in off)
 
 

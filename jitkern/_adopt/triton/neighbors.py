@@ -65,8 +65,9 @@ def _values_near(value: object, recorded: Sequence[object]) -> Iterator[tuple[in
 def _with_constant(row: Row, name: str, value: int, function: ast.FunctionDef) -> Iterator[Row]:
     yield (row := row | {"constants": row["constants"] | {name: value}})
     pointers = {place: kind for place, kind in row["args"].items() if kind.startswith("*")}
-    if value is False and (idle := pointers.keys() & _guarded(function, name)):
-        # For an array that is not needed then, a caller passes None, or any array that it has.
+    guarded = sorted(pointers.keys() & _guarded(function, name)) if value is False else []
+    # For an array that is not needed then, a caller passes None, or any array that it has.
+    for idle in [*([place] for place in guarded), guarded] if guarded else []:
         others = {place: kind for place, kind in row["args"].items() if place not in idle}
         yield row | {"args": others, "constants": row["constants"] | dict.fromkeys(idle, "None")}
         yield row | {"args": row["args"] | dict.fromkeys(idle, _first(function, pointers))}
