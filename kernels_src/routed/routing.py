@@ -93,7 +93,11 @@ def route_blocks(
         for half in tl.static_range(2):  # a reshape would take the scores through shared memory
             weights = tl.where(columns // 32 == half, 1 << columns % 32, 0)
             word, packed = first // 32 + half, tl.sum(ones * weights[None, :], 1)
-            tl.store(bits + rows * row_words + word, packed, real_rows & (word < row_words))
+            tl.store(
+                bits + rows * row_words + word,
+                packed,
+                own < tl.where(word < row_words, query_blocks, 0),
+            )
 
         lengths = tl.minimum(tl.maximum(keys - 64 * blocks, 0), 64).to(tl.float32)
         logits = tl.where(chosen, float("-inf"), logits + tl.log2(lengths)[None, :])

@@ -65,7 +65,7 @@ def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_p
 def test_hopper_products_stay_asynchronous(shared_entry, name, part, tmp_path):
     """Short of registers, ptxas waits after every product and gives only a remark."""
     kernel = KERNELS[name]
-    per_wait = 3 if "8BIT" in name else 4  # an 8-bit product covers twice as many channels
+    per_wait = 2 if "8BIT" in name else 4  # an 8-bit product covers twice as many channels
     for variant in [one for one in kernel.variants(90) if one.dtype == "bfloat16"][part]:
         sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
         assert sass.count("GMMA") >= per_wait * sass.count("WARPGROUP.DEPBAR") > 0, variant

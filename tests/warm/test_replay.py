@@ -149,7 +149,7 @@ def test_short_attention_records_what_any_length_mask_and_precision_needs(
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("arch", [90, 80])
+@pytest.mark.parametrize("arch", [90, 120])
 def test_the_first_releases_manifest_still_serves_its_program(assert_served, arch):
     # The sparse patch's dense layers have come to call `attention`.
     assert_served(RELEASED, arch, [*RELEASED_CALLS, ("attention", "bfloat16", 128)])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from jitkern._builtin.attention import OP
 from jitkern._builtin.common import DIMS
@@ -92,6 +93,8 @@ def _refuse(
 
 
 def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str:
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "it has no rule for vmap or for forward-mode derivatives"
     is_recorded = torch.is_grad_enabled()
     for x in (q, k, v) if mask is None else (q, k, v, mask):
         if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "__tensor_flatten__"):

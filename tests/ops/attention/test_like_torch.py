@@ -139,6 +139,12 @@ def test_under_torch_compile_with_lengths_that_change(device, monkeypatch, preci
         assert all(map(torch.equal, found, expected))
 
 
+@our_kernels
+def test_under_vmap_it_is_torchs(device):
+    problem = [torch.stack([x, x.flip(2)]) for x in make(device, 30, 40, 128)]
+    assert torch.equal(torch.vmap(ops.attention)(*problem), torch.vmap(sdpa)(*problem))
+
+
 def test_fake_tensors():
     with FakeTensorMode():
         q = fake(2, 300, 4, 72).transpose(1, 2)
