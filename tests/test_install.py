@@ -91,6 +91,7 @@ def test_an_install_warms_its_kernels_for_the_checkout_too(shared_cache, tmp_pat
     cold = run(*warm, "--op", "ltx2_swiglu", "--cache-dir", tmp_path / "cold", cwd=tmp_path)
     assert json.loads(cold)["compiled"] == 2
     only, listed = ["--op", op] * bool(op), [row for row in listed if op in (None, row["op"])]
+    listed = [row for row in listed if "sm_90" in row["archs"] or row["archs"].endswith("+")]
     counts = json.loads(run(*warm, *only, cwd=tmp_path))
     assert counts["compiled"] + counts["cached"] == sum(len(row["variants"]) for row in listed)
     assert cli_json("warm", "--arch", "sm_90", "--check", *only)["missing"] == 0
