@@ -44,8 +44,12 @@ def value_places(slots, DIM: tl.constexpr):
 
 @triton.jit
 def to_int8(rows, peak):
-    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
-    return (rows * (127 / peak) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+
+    The 128 that is added and taken away forces an integer instruction. Without one, ptxas compiles
+    a one-byte store of the sum as a conversion of its value.
+    """
+    return ((rows * (127 / peak) + (12582912.0 + 128)).to(tl.int32, bitcast=True) ^ 128).to(tl.int8)
 
 
 @triton.jit

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 
@@ -69,3 +70,15 @@ def test_hopper_products_stay_asynchronous(shared_entry, name, part, tmp_path):
     for variant in [one for one in kernel.variants(90) if one.dtype == "bfloat16"][part]:
         sass = disassemble(shared_entry(variant, 90).cubin, tmp_path)
         assert sass.count("GMMA") >= per_wait * sass.count("WARPGROUP.DEPBAR") > 0, variant
+
+
+@pytest.mark.parametrize("part", FIRST_THEN_THE_REST, ids=["first", "rest"])
+@pytest.mark.parametrize("name", ["PORTABLE_8BIT", "POOL_KEYS", "POOL_INT8_VALUES"])
+def test_int8_is_cut_from_the_bits_of_a_float(shared_entry, name, part, tmp_path):
+    """ptxas can convert the value instead, which the interpreter would never show."""
+    kernel = KERNELS[f"block_sparse.{name}"]
+    arch = 90 if kernel.variants(90) else 80
+    variants = [one for one in kernel.variants(arch) if one.dtype == "bfloat16"]
+    for variant in sorted(variants, key=lambda one: -one.constants["DIM"])[part]:
+        sass = disassemble(shared_entry(variant, arch).cubin, tmp_path)
+        assert "STG" in sass and not re.search(r"F2IP?\.[SU]8", sass), variant
