@@ -45,6 +45,7 @@ def check_windows(device, dtype, dim, window, is_tiled=False):
 
 
 def block_sparse_attn(device):
+    routing(device)  # which pools in ways of its own, some only for the tuned kernels
     for is_portable, dtype, dim, block, precision in itertools.product(
         (False, True), HALVES, (64, 128), (64, 128), PRECISIONS
     ):
@@ -59,7 +60,6 @@ def block_sparse_attn(device):
         blocks.assert_accurate(out, blocks.video_attention(q, k, v, sizes, sizes[4:], 3), precision)
         means = ops.mean_pool_tiles(k.transpose(1, 2), sizes, block)
         torch.testing.assert_close(means, blocks.block_means(k.float(), sizes))
-    routing(device)  # which pools in ways of its own
     # On these archs only the backward pass turns maps and lists into bits.
     gradients.check_blocks(q, k, v, block_map, sizes)
     gradients.check_video(device, [64], [64], 1, dtype=dtype)
@@ -184,6 +184,7 @@ def test_every_variant_of_an_older_arch(device, monkeypatch, request, sweep):
     arch, loaded, load = int(request.node.callspec.params["device"][3:]), set(), Variant._launcher
     monkeypatch.setattr(Variant, "_launcher", lambda v, i: (loaded.add(v), load(v, i))[1])
     monkeypatch.setattr(_guards, "FUSION_ARCHS", [arch])
+    dense.at_any_length(monkeypatch)
     sweep(device)
     assert loaded >= {variant for kernel in swept_by(sweep) for variant in kernel.variants(arch)}
 
