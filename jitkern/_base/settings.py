@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -221,16 +222,20 @@ def _default_cache_dir() -> Path | None:
     return path if path.is_absolute() else None
 
 
+def _is_unheard(record: logging.LogRecord) -> bool:
+    """Whether none of the program's handlers takes it. Those may come at any time."""
+    handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
+    return all(record.levelno < one.level for one in handlers if one is not _to_stderr)
+
+
+# There is only one, so that threads that race to add it cannot add two.
+_to_stderr = logging.StreamHandler()
+_to_stderr.setFormatter(logging.Formatter("jitkern: %(message)s"))
+_to_stderr.addFilter(_is_unheard)
+
+
 def _show_log(level: int) -> None:
     log.setLevel(level)
     if level and not log.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("jitkern: %(message)s"))
-        handler.addFilter(_is_unheard)
-        log.addHandler(handler)
-
-
-def _is_unheard(record: logging.LogRecord) -> bool:
-    """Whether none of the program's handlers takes it. Those may come at any time."""
-    handlers = [*log.handlers[1:], *(logging.root.handlers if log.propagate else ())]
-    return all(record.levelno < handler.level for handler in handlers)
+        _to_stderr.stream = sys.stderr
+        log.addHandler(_to_stderr)

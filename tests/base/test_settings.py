@@ -93,6 +93,20 @@ def test_the_log_shows_compiles_only_when_asked(project):
     assert "compiled fill (float32, tile 64, sm_90) with triton" in logged
 
 
+def test_threads_that_start_the_log_together_print_each_message_once():
+    code = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        from jitkern._base.settings import current_settings, log
+
+        both, add = threading.Barrier(2, timeout=60), log.addHandler
+        log.addHandler = lambda handler: (both.wait(), add(handler))
+        list(ThreadPoolExecutor(2).map(current_settings, [None, None]))
+        log.info("heard")
+    """
+    assert python(code, JITKERN_LOG="info").stderr == "jitkern: heard\n"
+
+
 def test_importing_and_declaring_touch_nothing(tmp_path):
     code = """
         import sys, jitkern, jitkern._builtin
