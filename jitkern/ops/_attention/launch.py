@@ -1,6 +1,5 @@
 """Dense attention's implementations, and which of them is the fastest for a call."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from jitkern.ops._attention.keys import mask_rows, quantise, survey_mask
 from jitkern.ops._block_sparse.launch import require_near_tokens
 from jitkern.ops._block_sparse.pooling import INT8_VALUES
 from jitkern.ops._shared.implementations import first_applicable, require
-from jitkern.ops._shared.plan import Plan, optional, strides
+from jitkern.ops._shared.plan import Plan, base2_scale, optional, strides
 from jitkern.ops._shared.tile_scheduler import planned_counter
 
 # With fewer tokens, by `is_causal`, or fewer scores in all, quantising costs more than it saves.
@@ -113,7 +112,7 @@ def _arguments(
         "keys": keys,
         "head_size": head_size,
         "is_causal": int(call.is_causal),
-        "scale": (head_size**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
+        "scale": base2_scale(call.scale, head_size),
         **strides(TOKEN_AXES, out=out.transpose(1, 2) if call.is_bshd else out),
         **optional(lse=lse),
         **operands,

@@ -1,6 +1,5 @@
 """What the block-sparse ops share: checks on Q, K and V, and attention's implementations."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from jitkern.ops._block_sparse.scheduler import SLICE, WORK_ROWS, schedule
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import HALF_DTYPES, INTEGERS, MAX_COUNT
 from jitkern.ops._shared.implementations import first_applicable, require
-from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
+from jitkern.ops._shared.plan import Plan, base2_scale, optional, outer_strides, strides
 from jitkern.ops._shared.tuning import bucket
 
 LONG_KEYS = 4**8  # from here on, a head's K and V do not stay in L2
@@ -117,7 +116,7 @@ def attend(plan: Plan, call: Call) -> None:
         "key_heads": call.keys.k.shape[1],
         "query_rows": rows if call.tokens is None else len(call.tokens),
         "block_size": call.keys.block,
-        "scale": (dim**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
+        "scale": base2_scale(call.scale, dim),
         **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
         **optional(tail_logits=call.tail_logits),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),

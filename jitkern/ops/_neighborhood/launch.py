@@ -20,7 +20,7 @@ from jitkern.ops._neighborhood.columns import (
 from jitkern.ops._neighborhood.shapes import Shapes, hopper_shapes, portable_shapes
 from jitkern.ops._shared.checks import MAX_COUNT, Triple, require_positive
 from jitkern.ops._shared.implementations import first_applicable, require
-from jitkern.ops._shared.plan import Plan, optional, outer_strides, strides
+from jitkern.ops._shared.plan import Plan, base2_scale, optional, outer_strides, strides
 from jitkern.ops._shared.tile_scheduler import planned_counter
 from jitkern.ops._shared.tuning import bucket
 
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
     @property
     def log2_scale(self) -> float:
-        return (self.q.shape[-1] ** -0.5 if self.scale is None else self.scale) * math.log2(math.e)
+        return base2_scale(self.scale, self.q.shape[-1])
 
     @property
     def is_tiled(self) -> bool:

@@ -1,6 +1,5 @@
 """Routed attention's passes: pooling, routing, and block-sparse attention with a tail."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from jitkern.ops._block_sparse.keys import pool_keys
 from jitkern.ops._block_sparse.launch import Call, attend
 from jitkern.ops._block_sparse.pooling import pool
 from jitkern.ops._routed.blocks import Blocks, Order, planned_blocks
-from jitkern.ops._shared.plan import Plan
+from jitkern.ops._shared.plan import Plan, base2_scale
 
 # Of blocks, in one pass. The workspace grows with them, so a long call takes a few heads at a time.
 MOST_PAIRS = 1 << 26
@@ -94,7 +93,7 @@ def _attend(plan: Plan, call: Routed, blocks: Blocks, is_reordered: bool, counts
         heads_per_key=heads // key_heads,
         query_blocks=query_blocks,
         keys=call.k.shape[2],
-        scale=(dim**-0.5 if call.scale is None else call.scale) * math.log2(math.e),
+        scale=base2_scale(call.scale, dim),
         threshold=call.threshold,
     )
     more = {"coarse": tail, "tail_logits": tail_logits, "tokens": blocks.tokens}

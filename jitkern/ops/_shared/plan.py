@@ -285,3 +285,8 @@ def strides(axes: Sequence[str], **tensors: Tensor) -> dict[str, int]:
         for name, x in tensors.items()
         for axis, step in zip(axes, outer_strides(x), strict=False)
     }
+
+
+def base2_scale(scale: float | None, head_size: int) -> float:
+    """From dots to logits, as the attention kernels take it."""
+    return (head_size**-0.5 if scale is None else scale) * math.log2(math.e)
