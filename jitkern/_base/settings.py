@@ -47,6 +47,11 @@ class Settings(NamedTuple):
     metrics: Path | None = None
     neighbors: int = 16
 
+    @property
+    def expects_hits(self) -> bool:
+        """Whether this is a worker whose cache was filled ahead of time."""
+        return self.strict or self.serve
+
 
 def _path(value: Any) -> Path:
     if isinstance(value, str) and "://" in value:

@@ -138,7 +138,7 @@ def _unadopted(name: str, manifest: Manifest) -> Iterator[str | Note]:
         yield Note(
             name, f"{lack}, so the program must call adopt_{name}(), as when it was recorded."
         )
-    elif (settings := current_settings()).strict or settings.serve:
+    elif (settings := current_settings()).expects_hits:
         worker = "strict worker" if settings.strict else "server"
         yield f"{lack}, so a {worker} would compile what was recorded. Set it in the image."
     else:

@@ -22,7 +22,7 @@ def report(compiler: str, what: str, advice: str) -> None:
     """Count a compile that jitkern can neither keep nor forbid."""
     count("uncached", f"{compiler}: {what}")
     log.info("%s compiles %s", compiler, what)
-    if (settings := current_settings()).strict or settings.serve:
+    if (settings := current_settings()).expects_hits:
         mode = "strict mode" if settings.strict else "jitkern"
         fact = f"{compiler} compiles {what}, which {mode} cannot prevent"
         warn_once(compiler, f"{fact}. {advice}, or make this call before taking traffic.")

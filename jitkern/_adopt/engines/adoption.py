@@ -27,6 +27,6 @@ def _preload(original: Original) -> None:
 
     from jitkern._adopt.triton.loading import preload
 
-    if ((settings := current_settings()).strict or settings.serve) and torch.cuda.is_initialized():
+    if current_settings().expects_hits and torch.cuda.is_initialized():
         preload(torch.cuda.current_device())
     original()

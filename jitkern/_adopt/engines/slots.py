@@ -36,7 +36,7 @@ class Slot(slots.Slot):
         """Count a miss. Strict mode allows it, since doing without takes no compiler."""
         settings = current_settings()
         self.missed(settings._replace(strict=False))
-        say = log.warning if settings.strict or settings.serve else log.info
+        say = log.warning if settings.expects_hits else log.info
         say("%s is not cached, so the engine starts slower. %s", self.key, why)
 
     def save(self, content: bytes, code: dict[str, str]) -> None:

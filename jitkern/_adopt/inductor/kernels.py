@@ -178,18 +178,14 @@ def _without_marks(original: Original, tuner: Any) -> dict[str, Any]:
     return {name: value for name, value in original(tuner).items() if name not in ("run", _SETTLED)}
 
 
-def _expects_hits() -> bool:
-    return (settings := current_settings()).strict or settings.serve
-
-
 def _threads(original: Original) -> int:
     """With one, torch starts no pool of compilers."""
-    return 1 if _expects_hits() else int(original())
+    return 1 if current_settings().expects_hits else int(original())
 
 
 def _remote_settings(original: Original) -> Any:
     """For torch's remote cache of tuning results. It asks ptxas for its version, at every hit."""
-    return {} if _expects_hits() else original()
+    return {} if current_settings().expects_hits else original()
 
 
 WRAPPED: dict[str, Original] = {

@@ -27,7 +27,7 @@ class Substitute(NamedTuple):
 
 
 def may_substitute(settings: Settings) -> bool:
-    return (settings.strict or settings.serve or settings.background) and not settings.exact
+    return (settings.expects_hits or settings.background) and not settings.exact
 
 
 def note_substitution(wanted: Key, instead: str) -> None:
