@@ -4,6 +4,7 @@ A portable and a general Hopper kernel take every option. On Hopper a column ker
 windows, and all of fna3d's tiled layout.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitkern._builtin import common
@@ -21,6 +22,7 @@ PORTABLE_ROWS, HOPPER_KEYS = 64, 128  # the most queries in a tile, or keys in a
 HOPPER_FEWER_KEYS = 112  # a box of at most so many takes a shorter KV tile
 TILED_BOXES = ((1, 8, 8), (2, 2, 16))
 PORTABLE_BOXES = (*TILED_BOXES, (1, 1, 64))
+FP32_BOXES = ((1, 1, 32),)  # fp32 has few variants, since they are slow to compile
 MERGE_PARTS, MERGE_CHUNKS = 4, 256
 # The general Hopper kernel's two warpgroups share a tile, or with small heads have one each.
 HOPPER_BLOCK_QUERIES, HOPPER_TILES = 128, {32: 64, 64: 64, 128: 128}
@@ -81,6 +83,8 @@ def _general_options(values: dict[str, Any]) -> dict[str, Any]:
 
 def _portable_options(values: dict[str, Any]) -> dict[str, Any]:
     small = values["DIM"] < 128
+    if values["dtype"] == "float32":
+        return {"num_warps": 4, "num_stages": 2 if small else 1}
     if values["arch"] == 90:  # where 128 registers let a fourth block in
         return {"num_warps": 4, "num_stages": 3, **({"maxnreg": 128} if small else {})}
     # With three stages, a head of 128 would pass the 99 KiB that some archs allow.
@@ -100,8 +104,8 @@ _GENERAL_ARGS = {
 }
 
 
-def _portable(op: str, tiled: bool) -> Kernel:
-    boxes = TILED_BOXES if tiled else PORTABLE_BOXES
+def _portable(op: str, boxes: Sequence[Sequence[int]]) -> Kernel:
+    tiled, is_fp32 = op == "fna3d", boxes == FP32_BOXES
     return Kernel(
         op,
         source=_FOLDER / "neighborhood.py",
@@ -112,15 +116,16 @@ def _portable(op: str, tiled: bool) -> Kernel:
             | common.typed("i32 per_row per_frame"),
             **common.per_axis("q k v", RASTER_AXES) | common.per_axis("more_k more_v", TILED_AXES),
         },
-        dtypes=ATTENTION_DTYPES,
+        dtypes=["float32"] if is_fp32 else ATTENTION_DTYPES,
         tiles=[{"BOX_T": t, "BOX_H": h, "BOX_W": w} for t, h, w in boxes],
         constants={
-            "DIM": DIMS if tiled else HEAD_SIZES,
+            "DIM": DIMS if tiled or is_fp32 else HEAD_SIZES,
             "TILED": [tiled],
             "QUERIES": [PORTABLE_ROWS],
         },
         options=_portable_options,
-        candidates=neighborhood_candidates,
+        include_dirs=[common.BACKWARD_HELPERS],
+        candidates=() if is_fp32 else neighborhood_candidates,
     )
 
 
@@ -150,8 +155,9 @@ families[OP] = Family(traits=["DIM"], revision=3)
 families["fna3d"] = Family(traits=["DIM"], revision=2)
 families["merge_attentions"] = Family(revision=2)
 
-PORTABLE_RASTER = _portable(OP, tiled=False)
-PORTABLE_TILED = _portable("fna3d", tiled=True)
+PORTABLE_RASTER = _portable(OP, PORTABLE_BOXES)
+PORTABLE_FP32 = _portable(OP, FP32_BOXES)
+PORTABLE_TILED = _portable("fna3d", TILED_BOXES)
 
 HOPPER_GENERAL = Kernel(
     OP,

@@ -1,7 +1,16 @@
 """The backward passes of neighbourhood attention and of the merging of results."""
 
-from jitkern._builtin.common import ATTENTION_DTYPES, BACKWARD_HELPERS, SOURCES, per_axis, typed
-from jitkern._builtin.neighborhood import AXIS_ARGS, HEAD_SIZES, TILED_AXES
+from typing import Any
+
+from jitkern._builtin.common import (
+    ATTENTION_DTYPES,
+    BACKWARD_HELPERS,
+    DIMS,
+    SOURCES,
+    per_axis,
+    typed,
+)
+from jitkern._builtin.neighborhood import AXIS_ARGS, HEAD_SIZES, PORTABLE_ROWS, TILED_AXES
 from jitkern._declare.declaration import Family, families
 from jitkern._declare.kernel import Kernel
 
@@ -9,12 +18,20 @@ _FOLDER = SOURCES / "neighborhood"
 
 OP = "neighborhood_attention_backward"
 BOX_TOKENS = 32
+FP32_ROWS = 32  # in a tile. More would pass the 99 KiB that some archs allow.
 MERGE_ROWS = 32
 
-families[OP] = Family(traits=["DIM"], revision=2, is_backward=True)
+families[OP] = Family(traits=["DIM"], revision=3, is_backward=True)
 families["merge_attentions_backward"] = Family(revision=2, is_backward=True)
 
 _SOURCES = "own_qk own_ov qk ov more_k more_v"
+
+
+def _is_offered(values: dict[str, Any]) -> bool:
+    if values["dtype"] == "float32":
+        return values["ROWS"] == FP32_ROWS and values["DIM"] in DIMS
+    return bool(values["ROWS"] == PORTABLE_ROWS)
+
 
 PORTABLE = Kernel(
     OP,
@@ -26,10 +43,12 @@ PORTABLE = Kernel(
         **typed("i32 per_row per_frame log_t log_h log_w; u32 row_starts frame_starts"),
         **per_axis(_SOURCES, TILED_AXES),
     },
-    dtypes=ATTENTION_DTYPES,
+    dtypes=(*ATTENTION_DTYPES, "float32"),
+    tiles=[{"ROWS": PORTABLE_ROWS}, {"ROWS": FP32_ROWS}],
     constants={"DIM": HEAD_SIZES, "FOR_KEYS": [False, True]},
     include_dirs=[BACKWARD_HELPERS],
-    options={"num_warps": 4, "num_stages": 3},
+    where=_is_offered,
+    options=lambda values: {"num_warps": 4, "num_stages": 1 if values["dtype"] == "float32" else 3},
 )
 
 MERGE_BACKWARD = Kernel(

@@ -7,6 +7,7 @@ to another's sums, so the gradients are the same from run to run.
 
 import triton
 import triton.language as tl
+from matmul import dot
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # In base 2. Weights are found again as exp2(logit - lse), so the rounding of either is their
@@ -26,10 +27,10 @@ def backward_step(
 ):  # fmt: skip
     """`lse`, in base 2, and `delta` belong to the queries. `d_qk` still lacks the scale."""
     lse, delta = tl.expand_dims(lse, 1 - FOR_KEYS), tl.expand_dims(delta, 1 - FOR_KEYS)
-    logits = tl.dot(own_qk, tl.trans(qk)) * (scale * LOG2_E) - lse
+    logits = dot(own_qk, tl.trans(qk)) * (scale * LOG2_E) - lse
     # No weight passes 1, however the lse was rounded.
     weights = tl.where(visible, tl.exp2(tl.minimum(logits, 0.0, tl.PropagateNan.ALL)), 0.0)
-    ds = weights * (tl.dot(own_ov, tl.trans(ov)) - delta)
+    ds = weights * (dot(own_ov, tl.trans(ov)) - delta)
     if FOR_KEYS:
-        d_v = tl.dot(weights.to(ov.dtype), ov, d_v)
-    return tl.dot(ds.to(qk.dtype), qk, d_qk), d_v
+        d_v = dot(weights.to(ov.dtype), ov, d_v)
+    return dot(ds.to(qk.dtype), qk, d_qk), d_v

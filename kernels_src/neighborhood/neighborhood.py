@@ -12,6 +12,7 @@ both between tiles and inside one.
 
 import triton
 import triton.language as tl
+from matmul import dot
 
 
 @triton.jit
@@ -79,13 +80,13 @@ def next_box(t, h, w, first_h, first_w, end_h, end_w, box_t, box_h, box_w):
 @triton.jit
 def softmax_step(queries, keys, values, exists, visible, scale, row_max, row_sum, acc):
     """One step of the online softmax, on pointers to keys and values."""
-    scores = tl.dot(queries, tl.trans(tl.load(keys, exists[:, None], 0.0))) * scale
+    scores = dot(queries, tl.trans(tl.load(keys, exists[:, None], 0.0))) * scale
     scores = tl.where(visible, scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     rescale = tl.exp2(row_max - new_max)
     weights = tl.exp2(scores - new_max[:, None])
     rows = tl.load(values, exists[:, None], 0.0)
-    acc = tl.dot(weights.to(rows.dtype), rows, acc * rescale[:, None])
+    acc = dot(weights.to(rows.dtype), rows, acc * rescale[:, None])
     return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 

@@ -1,6 +1,6 @@
 """The gradients of neighbourhood attention, with every option at run time.
 
-A program takes one head of a tile of 64 own tokens (attention_backward.py). It walks the tile's
+A program takes one head of a tile of ROWS own tokens (attention_backward.py). It walks the tile's
 halo in boxes of 32 tokens, whose sides are powers of two. The queries that see a key form a box
 too, so both sides walk alike. The queries' launch comes first, since it finds their delta.
 
@@ -75,9 +75,9 @@ def neighborhood_backward(
     own_qk_batch, own_qk_row, own_qk_head, own_ov_batch, own_ov_row, own_ov_head,
     qk_batch, qk_row, qk_head, ov_batch, ov_row, ov_head,
     more_k_batch, more_k_row, more_k_head, more_v_batch, more_v_row, more_v_head,
-    DIM: tl.constexpr, FOR_KEYS: tl.constexpr,
+    ROWS: tl.constexpr, DIM: tl.constexpr, FOR_KEYS: tl.constexpr,
 ):  # fmt: skip
-    row, slot, channels = tl.arange(0, 64), tl.arange(0, 32), tl.arange(0, DIM)[None, :]
+    row, slot, channels = tl.arange(0, ROWS), tl.arange(0, 32), tl.arange(0, DIM)[None, :]
     index, line_w = take(tl.program_id(0), dilation_w)
     index, line_h = take(index, dilation_h)
     index, line_t = take(index, dilation_t)
@@ -129,7 +129,7 @@ def neighborhood_backward(
     in_tokens = origin + in_t * step_t + in_h * step_h + in_w * dilation_w
     box = log_t, log_h, log_w, row_starts, frame_starts
 
-    acc, acc_v = tl.zeros([64, DIM], tl.float32), tl.zeros([64, DIM], tl.float32)
+    acc, acc_v = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
     boxes = tl.cdiv(end_t - first_t, box_t) * tl.cdiv(end_h - first_h, box_h)
     at_t, at_h, at_w = first_t, first_h, first_w
     # One flat loop, so that loads are pipelined across all three axes.

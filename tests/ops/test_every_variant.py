@@ -83,6 +83,8 @@ def routing(device):
 def neighborhood_attention_3d(device):
     for dtype, dim, window in itertools.product(HALVES, (32, 64, 128), WINDOWS.values()):
         check_windows(device, dtype, dim, window)
+    for dim in (64, 128):
+        check_windows(device, torch.float32, dim, (3, 5, 5))
 
 
 def fna3d(device):
@@ -107,7 +109,7 @@ def block_sparse_attn_backward(device):
 
 
 def neighborhood_attention_backward(device):
-    for dtype, dim in itertools.product(HALVES, (32, 64, 128)):
+    for dtype, dim in itertools.product((*HALVES, torch.float32), (32, 64, 128)):
         gradients.check_windows(device, (7, 9, 11), (3, 4, 5), dim=dim, more=5, dtype=dtype)
 
 

@@ -7,7 +7,7 @@ from tests.support import block_sparse as blocks
 from tests.support import neighborhood as windows
 from tests.support.devices import half
 
-BOUND = 0.01  # on each gradient's relative L2 error
+BOUND, FP32_BOUND = 0.01, 1e-5  # on each gradient's relative L2 error
 
 
 def leaves(tensors, dtype=None):
@@ -31,7 +31,7 @@ def assert_near(found, expected, bound=BOUND):
         assert error <= bound * theirs.norm() + least, (i, error / theirs.norm())
 
 
-def check(op, reference, tensors, d_results=None, clean=None):
+def check(op, reference, tensors, d_results=None, clean=None, bound=BOUND):
     """With normal gradients of the results, by default. The reference may get `clean` tensors."""
     ours, wide = leaves(tensors), leaves(clean or tensors, torch.float32)
     results = as_tuple(op(*ours))
@@ -40,7 +40,7 @@ def check(op, reference, tensors, d_results=None, clean=None):
     expected = as_tuple(reference(*wide))
     assert [x.dtype for x in found] == [x.dtype for x in tensors]
     d_wide = [x.float().nan_to_num() for x in d_results]
-    assert_near(found, torch.autograd.grad(expected, wide, d_wide, materialize_grads=True))
+    assert_near(found, torch.autograd.grad(expected, wide, d_wide, materialize_grads=True), bound)
     return found
 
 
@@ -95,13 +95,17 @@ def check_windows(
     dim=32,
     more=0,
     dtype=torch.bfloat16,
+    value_dim=None,
     **options,
 ):
-    def draw(*shape):
-        return torch.randn(batch, *shape, dim, dtype=half(device, dtype), device=device)
+    dtype = dtype if dtype == torch.float32 else half(device, dtype)
 
-    tensors = [draw(*grid, heads[0]), draw(*grid, heads[1]), draw(*grid, heads[1])]
-    tensors += [draw(more, heads[1]) for _ in range(2 if more else 0)]
+    def draw(*shape):
+        return torch.randn(batch, *shape, dtype=dtype, device=device)
+
+    tensors = [draw(*grid, heads[0], dim)]
+    for tokens in [grid, [more]][: 1 + bool(more)]:
+        tensors += draw(*tokens, heads[1], dim), draw(*tokens, heads[1], value_dim or dim)
 
     def through(function, **extra):
         def call(q, k, v, keys=None, values=None):
@@ -111,7 +115,8 @@ def check_windows(
         return call
 
     op = windows.BY_RANK[len(grid)]
-    return check(through(op, return_lse=True), through(windows.reference), tensors)
+    bound = FP32_BOUND if dtype == torch.float32 else BOUND
+    return check(through(op, return_lse=True), through(windows.reference), tensors, bound=bound)
 
 
 def every_op(device, dtype, dim=64):

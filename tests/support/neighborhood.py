@@ -69,7 +69,7 @@ def reference(
         )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     out, lse = softmax_attention(queries, keys, values, scale, mask)
-    return out.reshape(q.shape), lse.reshape(q.shape[:-1])
+    return out.reshape(*q.shape[:-1], -1), lse.reshape(q.shape[:-1])
 
 
 def masked_attention(q, k, v, window, scale):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jitkern._builtin.common import ceil_div
 from jitkern._builtin.neighborhood import PORTABLE_ROWS, TILED_AXES
-from jitkern._builtin.neighborhood_backward import BOX_TOKENS, PORTABLE
+from jitkern._builtin.neighborhood_backward import BOX_TOKENS, FP32_ROWS, PORTABLE
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.launch import axis_arguments, on_three_axes, reciprocals
 from jitkern.ops._neighborhood.shapes import portable_shapes
@@ -69,10 +69,11 @@ def _launch(
     views = dict(zip(("own_qk", "own_ov", "qk", "ov"), tensors, strict=True))
     (batch, tokens, _, dim), axes = tensors[0].shape, on_three_axes([], grid)[1]
     own_length = tokens // (axes[0].length * axes[1].length)
-    variant = PORTABLE.variant(tensors[0].dtype, DIM=dim, FOR_KEYS=len(gradients) == 2)
+    rows = FP32_ROWS if tensors[0].dtype == torch.float32 else PORTABLE_ROWS
+    variant = PORTABLE.variant(tensors[0].dtype, rows, DIM=dim, FOR_KEYS=len(gradients) == 2)
     own = axes[0], axes[1], axes[2]._replace(length=own_length)
-    line = (1, 1, PORTABLE_ROWS), (1, 1, BOX_TOKENS)  # for additional keys
-    tile, box = portable_shapes(axes, _BOXES, PORTABLE_ROWS) if own == axes else line
+    line = (1, 1, rows), (1, 1, BOX_TOKENS)  # for additional keys
+    tile, box = portable_shapes(axes, _BOXES, rows) if own == axes else line
     tiles_w = ceil_div(own[2].line, tile[2])
     plan.launch(
         variant,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from jitkern._builtin import neighborhood as kernels
@@ -86,9 +87,14 @@ def on_three_axes(tensors: Sequence[Tensor], axes: Sequence[Axis]) -> tuple[list
     return [x[(slice(None), *[None] * missing)] for x in tensors], (t, h, w)
 
 
+def _require_hopper_to_take(call: Call) -> None:
+    require(call.q.dtype != torch.float32, "it takes bfloat16 or float16")
+    require_positive(call.scale)
+
+
 def _in_columns(plan: Plan, call: Call) -> None:
     q, k, v, (t, h, w) = call[:4]
-    require_positive(call.scale)
+    _require_hopper_to_take(call)
     if not call.is_tiled:
         # Another grid may need that kernel, and one grid's recording is to serve all.
         plan.require(_general_variant(q))
@@ -124,7 +130,7 @@ def _general_variant(q: Tensor) -> Variant:
 
 def _in_boxes(plan: Plan, call: Call) -> None:
     require(not call.is_tiled, "it does not read tiled tensors")
-    require_positive(call.scale)
+    _require_hopper_to_take(call)
     plan.require(variant := _general_variant(call.q))
     call = _with_fewest_axes(call)
     (q, k, v, axes), queries = call[:4], kernels.HOPPER_TILES[call.q.shape[-1]]
@@ -160,9 +166,7 @@ def _portable(plan: Plan, call: Call) -> None:
     views, axes, is_tiled = {"q": call.q, "k": call.k, "v": call.v}, call.axes, call.is_tiled
     if is_tiled:  # which passes as a raster whose rows all lie along W
         views = {name: x[:, None, None] for name, x in views.items()}
-    kernel = kernels.PORTABLE_TILED if is_tiled else kernels.PORTABLE_RASTER
-    default = kernel.variant(call.q.dtype, default_box(axes, is_tiled), DIM=call.q.shape[-1])
-    variant = plan.choose(default, tuning_key(axes, len(call.q) * call.q.shape[-2]))
+    variant = _portable_variant(plan, call)
     t, h, w, queries = (int(variant.constants[x]) for x in ("BOX_T", "BOX_H", "BOX_W", "QUERIES"))
     shapes = portable_shapes(axes, ((t, h, w),), QUERY_TILE if is_tiled else queries)
     args = _general_arguments(call, shapes) | views | strides(RASTER_AXES, **views)
@@ -171,6 +175,15 @@ def _portable(plan: Plan, call: Call) -> None:
         args |= {f"{name}_{a}": step for a, step in zip(kernels.TILED_AXES, steps, strict=True)}
         args[name] = more
     plan.launch(variant, _count_work_tiles(call, shapes), **args, **reciprocals(shapes.tile))
+
+
+def _portable_variant(plan: Plan, call: Call) -> Variant:
+    q, axes = call.q, call.axes
+    if q.dtype == torch.float32:
+        return kernels.PORTABLE_FP32.variant(q.dtype, DIM=q.shape[-1])
+    kernel = kernels.PORTABLE_TILED if call.is_tiled else kernels.PORTABLE_RASTER
+    default = kernel.variant(q.dtype, default_box(axes, call.is_tiled), DIM=q.shape[-1])
+    return plan.choose(default, tuning_key(axes, len(q) * q.shape[-2]))
 
 
 def reciprocals(tile: Triple) -> dict[str, int]:

@@ -9,18 +9,20 @@ from torch import Tensor
 from jitkern._builtin.neighborhood import HEAD_SIZES
 from jitkern.ops._neighborhood.axis import Axis
 from jitkern.ops._neighborhood.backward import attend_backward
+from jitkern.ops._neighborhood.heads import attend_padded, fit_kernels, kernel_sizes
 from jitkern.ops._neighborhood.launch import Call, attend, on_three_axes
 from jitkern.ops._shared import checks
 from jitkern.ops._shared.checks import BSHD, HALF_DTYPES, MAX_COUNT
 from jitkern.ops._shared.gradients import differentiable, register_backward
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import like_first, register
+from jitkern.ops._shared.registration import autocast, like_first, register
 
 Sizes = int | Sequence[int]
 Flags = bool | Sequence[bool]
 
 MAX_LENGTH = 2**30  # of an axis, so that the kernels can add two positions
 
+_DTYPES = (*HALF_DTYPES, torch.float32)
 _GRIDS = {1: ("tokens",), 2: ("H", "W"), 3: ("T", "H", "W")}
 _TUNING_KEYWORDS = frozenset(
     {
@@ -52,7 +54,7 @@ def _for_rank(rank: int) -> Any:
         for name in tuning:
             if name not in _TUNING_KEYWORDS:
                 raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
-        out, lse = with_options(
+        out, lse = (with_options if fit_kernels(query, value) else _with_any_heads)(
             *(query, key, value, _sizes(op, "kernel_size", kernel_size, rank)),
             _sizes(op, "stride", 1 if stride is None else stride, rank),
             _sizes(op, "dilation", 1 if dilation is None else dilation, rank),
@@ -120,14 +122,35 @@ class _Arguments(NamedTuple):
         return list(map(Axis, self.query.shape[1:-2], *options))
 
 
+def _with_any_heads(*given: Any) -> tuple[Tensor, Tensor]:
+    args = _Arguments(*(autocast(given) if torch.is_autocast_enabled("cuda") else given))
+    _check_any_heads(args)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        options: Sequence[Any] = *args[3:7], *rest, args.return_lse
+        return with_options(q, k, v, *options)
+
+    return attend_padded(attend, *args[:3], *args[7:10])
+
+
 def _check(args: _Arguments) -> None:
+    _check_any_heads(args)
+    checks.check_alike(_OP, "key and value", args.key, args.value)
+    checks.check_head_size(_OP, args.query, kernel_sizes(args.query))
+
+
+def _check_any_heads(args: _Arguments) -> None:
     query, key, value, kernel_size, stride, dilation, _, scale, more_k, more_v, _ = args
     op, names = f"na{len(kernel_size)}d", _GRIDS[len(kernel_size)]
     for name, x in (("query", query), ("key", key), ("value", value)):
-        checks.check_tensor(op, name, x, ("batch", *names, "heads", "dim"), HALF_DTYPES)
+        checks.check_tensor(op, name, x, ("batch", *names, "heads", "dim"), _DTYPES)
     checks.check_gpu_inputs(op, query, key, value)
-    checks.check_alike(op, "key and value", key, value)
-    checks.check_head_size(op, query, HEAD_SIZES)
+    _check_values(op, "key", key, "value", value)
+    if not (0 < query.shape[-1] <= HEAD_SIZES[-1] and value.shape[-1] > 0):
+        raise ValueError(
+            f"{op} takes a head size of 1 to {HEAD_SIZES[-1]} for query, and of at least 1 for "
+            f"value, not {query.shape[-1]} and {value.shape[-1]}"
+        )
     checks.check_scale(op, scale)
     batch, *grid, heads, dim = query.shape
     key_heads = key.shape[-2]
@@ -143,7 +166,15 @@ def _check(args: _Arguments) -> None:
     for name, *settings in zip(names, grid, kernel_size, stride, dilation, strict=True):
         _check_axis(f"{op}: on axis {name}," if len(names) > 1 else f"{op}:", *settings)
     if more_k is not None or more_v is not None:
-        _check_additional(op, key, more_k, more_v)
+        _check_additional(op, key, value, more_k, more_v)
+
+
+def _check_values(op: str, key_name: str, key: Tensor, name: str, value: Tensor) -> None:
+    if value.shape[:-1] != key.shape[:-1] or value.dtype != key.dtype:
+        raise ValueError(
+            f"{op}: {name} may differ from {key_name} only in its head size, but {key_name} is "
+            f"{list(key.shape)} {key.dtype} and {name} is {list(value.shape)} {value.dtype}"
+        )
 
 
 def _check_axis(where: str, length: int, window: int, stride: int, dilation: int) -> None:
@@ -158,13 +189,20 @@ def _check_axis(where: str, length: int, window: int, stride: int, dilation: int
         )
 
 
-def _check_additional(op: str, key: Tensor, keys: Tensor | None, values: Tensor | None) -> None:
+def _check_additional(
+    op: str, key: Tensor, value: Tensor, keys: Tensor | None, values: Tensor | None
+) -> None:
     if keys is None or values is None:
         raise ValueError(f"{op} takes both additional_keys and additional_values, or neither")
     checks.check_tensor(op, "additional_keys", keys, BSHD, (key.dtype,))
     checks.check_tensor(op, "additional_values", values, BSHD, (key.dtype,))
     checks.check_gpu_inputs(op, key, keys, values)
-    checks.check_alike(op, "additional_keys and additional_values", keys, values)
+    _check_values(op, "additional_keys", keys, "additional_values", values)
+    if values.shape[-1] != value.shape[-1]:
+        raise ValueError(
+            f"{op}: additional_values must have value's head size, {value.shape[-1]}, "
+            f"not {values.shape[-1]}"
+        )
     shape = [key.shape[0], keys.shape[1], *key.shape[-2:]]
     if list(keys.shape) != shape or keys.shape[1] > MAX_LENGTH:
         raise ValueError(

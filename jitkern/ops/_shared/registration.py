@@ -63,7 +63,7 @@ def _is_cuda_next(keys: int) -> bool:
     return bool(below.highestPriorityTypeId() == torch._C.DispatchKey.CUDA)
 
 
-def _autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """In autocast's dtype, unless they share a 16-bit one already."""
     dtypes = {x.dtype for x in args if is_floating(x)}
     if len(dtypes) == 1 and dtypes.pop() in HALF_DTYPES:
@@ -134,7 +134,7 @@ def register(
 
     def call(*args: Any) -> R:
         if autocasts and torch.is_autocast_enabled("cuda"):
-            args = _autocast(args)
+            args = autocast(args)
         flat = (*args[0], *args[1:]) if takes_list else args
         if not is_traced() and forward_ad._current_level < 0:
             is_recorded = torch.is_grad_enabled()

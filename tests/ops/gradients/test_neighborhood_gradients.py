@@ -152,3 +152,11 @@ def test_merged_parts_train_as_attention_over_all_their_keys(device):
         return windows.reference(q, k, v, 5, additional_keys=keys, additional_values=values)
 
     check(op, reference, (q, k, v, keys, values))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "value_dim"), [(torch.float32, 64, 64), (torch.bfloat16, 24, 136)]
+)
+def test_fp32_and_heads_of_any_size(device, dtype, dim, value_dim):
+    options = {"heads": (2, 1), "more": 3, "dim": dim, "value_dim": value_dim, "dtype": dtype}
+    check_windows(device, (5, 9), (3, 4), stride=(1, 2), **options)

@@ -70,6 +70,25 @@ def test_every_option_against_an_explicit_mask(device, rank):
         cases -= 1
 
 
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (32, 32), (20, 136)])
+def test_fp32_keeps_its_precision(device, dim, value_dim):
+    q, k, v, *more = (
+        torch.randn(1, *grid, 1, size, device=device)
+        for grid, size in zip(
+            [(5, 9)] * 3 + [(3,)] * 2, (dim, dim, value_dim, dim, value_dim), strict=True
+        )
+    )
+    options = (3, 4), (1, 2), (1, 2), (True, False), None, *more
+    found = na2d(q, k, v, *options, return_lse=True)
+    torch.testing.assert_close(found, reference(q, k, v, *options), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(16, 16), (96, 96), (64, 8), (32, 72), (128, 192)])
+def test_any_head_size_and_values_with_their_own(device, dim, value_dim):
+    q, k, _ = make(device, (5, 6), dim=dim)
+    check(q * 8, k, make(device, (5, 6), dim=value_dim)[2] * 0.5, 3)
+
+
 @both_kernels
 def test_windows_that_need_no_mask_and_a_ring_that_wraps(device):
     check(*make(device, (32, 24), dim=128), (16, 24), (16, 8), scale=1)
@@ -160,7 +179,7 @@ def test_torch_compile(device):
     def both(q, k, v):
         more = {"additional_keys": k[:, 1], "additional_values": v[:, 2], "backend": None}
         out, lse = na2d(q, k, v, (2, q.shape[2]), 2, is_causal=(True, False), return_lse=True)
-        return out, lse, na2d(q, k, v, 2, dilation=2, **more)
+        return out, lse, na2d(q, k, v, 2, dilation=2, **more), na2d(q, k, v[..., :24], 2)
 
     torch.compiler.reset()
     compiled = torch.compile(both, backend="aot_eager", fullgraph=True)
@@ -184,9 +203,15 @@ def test_torch_compile(device):
         ({"query": (2, 108, 4, 64)}, r"\[batch, H, W, heads, dim\]"),
         ({"query": (2, 9, 12, 3, 64)}, "2 heads must divide query's 3"),
         ({"query": (2, 9, 11, 4, 64)}, "only in its heads"),
-        ({"query": (2, 9, 12, 4, 96)}, "32, 64 or 128, not 96"),
+        ({"query": (2, 9, 12, 4, 96)}, "only in its heads"),
+        ({"query": (2, 9, 12, 4, 136)}, "1 to 128 for query, .* not 136 and 64"),
+        ({"value": (2, 9, 12, 2, 0)}, "at least 1 for value, not 64 and 0"),
         ({"query": (2, 9, 12, 2**24, 64)}, "at most 2147483647 queries"),
-        ({"value": (2, 9, 12, 2, 32)}, "one shape and dtype"),
+        ({"value": (2, 9, 12, 1, 32)}, "only in its head size"),
+        (
+            {"additional_keys": (2, 5, 2, 64), "additional_values": (2, 5, 2, 32)},
+            "value's head size, 64, not 32",
+        ),
         ({"additional_keys": (2, 5, 2, 64)}, "both additional_keys and additional_values"),
         (
             dict.fromkeys(("additional_keys", "additional_values"), (2, 5, 4, 64)),
