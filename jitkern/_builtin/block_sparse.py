@@ -160,8 +160,8 @@ def _pool(tiled: str, archs: str | Sequence[int], means: list[str]) -> Kernel:
         entry="pool_blocks",
         args=typed(
             f"*T:16 x; *MEAN:16 means; *i32 sizes tokens; {tiled} tiled; *f32:16 key_scales "
-            "statistics; i32 has_tokens has_tiled is_second_try heads heads_per_key blocks "
-            "block_size; i64:8 x_batch x_head x_token"
+            "statistics; i32 has_tokens has_tiled is_second_try sums_padding heads heads_per_key "
+            "blocks block_size; i64:8 x_batch x_head x_token"
         ),
         dtypes=ATTENTION_DTYPES,
         tiles=[{"ROWS": 64}],
@@ -204,7 +204,7 @@ COARSE = Kernel(
     entry="coarse_attention",
     args=typed(
         "*T:16 q k v; *f32:16 coarse lse; *i32:16 ranks; i32 heads_per_key query_blocks "
-        "key_blocks; i32:16 rank_stride; f32 scale"
+        "key_blocks; i32:16 rank_stride; f32 scale rank_scale"
     ),
     dtypes=ATTENTION_DTYPES,
     tiles=[{"QUERIES": COARSE_TILE, "KEYS": COARSE_TILE}],

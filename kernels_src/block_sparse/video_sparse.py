@@ -16,7 +16,7 @@ from block_sparse import max_logit, softmax_step
 @triton.jit
 def pool_blocks(
     x, means, sizes, tokens, tiled, key_scales, statistics, has_tokens, has_tiled, is_second_try,
-    heads, heads_per_key, blocks, block_size, x_batch, x_head, x_token,
+    sums_padding, heads, heads_per_key, blocks, block_size, x_batch, x_head, x_token,
     ROWS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """A program averages one block of one head, into [batch, heads, blocks, DIM].
@@ -24,6 +24,7 @@ def pool_blocks(
     With `has_tokens`, row i is token `tokens[i]`. With `has_tiled`, the rows are also written to
     [batch, heads, rows, DIM]: as they are, or as keys or values in 8 bits (block_quantise.py).
     If `tiled` is fp32, it gets only each row's dot with the centre in `statistics` (routing.py).
+    With `sums_padding`, all rows are read, and their sum is divided by the number of real ones.
     """
     program = tl.program_id(0).to(tl.int64)
     block, sequence = (tl.program_id(0) % blocks).to(tl.int64), tl.program_id(0) // blocks
@@ -42,10 +43,10 @@ def pool_blocks(
         + channels
     )
     size = tl.minimum(tl.load(sizes + block), block_size)
-    total = tl.zeros([DIM], tl.float32)
+    end, total = tl.where(sums_padding != 0, block_size, size), tl.zeros([DIM], tl.float32)
     # An empty block still has its first run written, which attention may load to fill a gap.
-    for first in tl.range(0, tl.maximum(size, 1), ROWS, disable_licm=True):
-        real = first + tl.arange(0, ROWS) < size
+    for first in tl.range(0, tl.maximum(end, 1), ROWS, disable_licm=True):
+        real = first + tl.arange(0, ROWS) < end
         rows = block * block_size + first + tl.arange(0, ROWS)
         token = tl.load(tokens + rows, real).to(tl.int64) if has_tokens else rows
         values = tl.load(x + token[:, None] * x_token, real[:, None], 0.0)
@@ -70,12 +71,13 @@ def pool_blocks(
 @triton.jit
 def coarse_attention(
     q, k, v, coarse, lse, ranks, heads_per_key, query_blocks, key_blocks, rank_stride,
-    scale,
+    scale, rank_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Dense attention between the means. `ranks` gets each score as an integer of the same order.
 
-    With a `rank_stride` of 0 it gets none. `lse` is in base 2.
+    With a `rank_stride` of 0 it gets none. `lse` is in base 2. A `rank_scale` other than 0 ranks
+    the scores as 16-bit tensors would hold them: rounded, multiplied by it, and rounded again.
     """
     slices = tl.cdiv(query_blocks, QUERIES)
     sequence = (tl.program_id(0) // slices).to(tl.int64)
@@ -93,7 +95,8 @@ def coarse_attention(
         real = blocks < key_blocks
         at = (sequence // heads_per_key * key_blocks + blocks[:, None]) * DIM + channels
         scores = tl.dot(queries, tl.trans(tl.load(k + at, real[:, None], 0.0)))
-        bits = scores.to(tl.int32, bitcast=True)
+        rounded = (scores.to(queries.dtype).to(tl.float32) * rank_scale).to(queries.dtype)
+        bits = tl.where(rank_scale != 0, rounded.to(tl.float32), scores).to(tl.int32, bitcast=True)
         rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
         places = ranks + rows * rank_stride + blocks[None, :]
         tl.store(places, rank, real_rows & (blocks[None, :] < rank_stride))

@@ -12,7 +12,7 @@ from jitkern.ops._shared.plan import Plan
 
 
 def attend_means(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, has_ranks: bool
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, has_ranks: bool, rounds_ranks: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The coarse output, its lse in base 2, and the scores' ranks."""
     batch, heads, query_blocks, dim = q.shape
@@ -29,6 +29,7 @@ def attend_means(
         coarse=coarse,
         lse=lse,
         scale=math.log2(math.e) / dim**0.5,
+        rank_scale=dim**-0.5 if rounds_ranks else 0.0,
         heads_per_key=heads // k.shape[1],
         query_blocks=query_blocks,
         key_blocks=key_blocks,

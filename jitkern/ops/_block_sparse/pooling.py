@@ -66,6 +66,7 @@ def pool(
     statistics: Tensor | None = None,
     key_scales: Tensor | None = None,
     is_second_try: bool = False,
+    sums_padding: bool = False,
 ) -> Tensor:
     """The means of a BHSD tensor, in which row i is token `tokens[i]` if those are given.
 
@@ -89,6 +90,7 @@ def pool(
         statistics=statistics,
         key_scales=key_scales,
         is_second_try=int(is_second_try),
+        sums_padding=int(sums_padding),
         **optional(tokens=tokens, tiled=tiled),
         **strides(TOKEN_AXES, x=x),
     )
