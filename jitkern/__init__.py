@@ -72,8 +72,12 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# `jitkern.pth` imports this package at start-up for these two.
+# `jitkern.pth` imports this package at start-up for what follows.
 for _variable in _environment.PATH_VARIABLES:
     _environment.anchor(_variable)
 if os.environ.get("JITKERN_ADOPT"):
     import_module("jitkern._adopt._shared.startup").watch()
+if os.environ.get(_environment.PROVIDE):
+    import_module("jitkern.integrations._provided.finder").install()
+if os.environ.get(_environment.BACKENDS):
+    import_module("jitkern.integrations._comfy_kitchen").watch()

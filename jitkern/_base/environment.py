@@ -4,10 +4,19 @@
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-ADOPT = "JITKERN_ADOPT"
+# Lists of names, which are read when Python starts.
+ADOPT, PROVIDE, BACKENDS = "JITKERN_ADOPT", "JITKERN_PROVIDE", "JITKERN_BACKENDS"
+# The packages that jitkern can stand in for, with the version that it follows.
+PACKAGES = {
+    "fastvideo_kernel": "0.3.5",
+    "natten": "0.21.7",
+    "sageattention": "2.2.0",
+    "vsa": "0.0.4",
+}
+BACKEND_NAMES = ("dense", "neighborhood", "routed", "sparse")
 # The settings that hold paths, and whether each is a list.
 PATH_VARIABLES = {
     "JITKERN_CACHE_DIR": False,
@@ -33,7 +42,20 @@ AT_START = _given()
 
 
 def adoption_words(environment: Mapping[str, str]) -> list[str]:
-    return environment.get(ADOPT, "").lower().replace(",", " ").replace(";", " ").split()
+    return _words(environment.get(ADOPT, ""))
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().replace("-", "_").replace(",", " ").replace(";", " ").split()
+
+
+def chosen(variable: str, known: Collection[str]) -> list[str]:
+    """Those of the known names that a variable lists. An unknown one is a `ValueError`."""
+    words = _words(os.environ.get(variable, ""))
+    if unknown := [word for word in words if word not in {*known, "all", "none", *OFF}]:
+        choices = ", ".join([*known, "all"])
+        raise ValueError(f"{variable} names {unknown[0]!r:.80}; choose from {choices}")
+    return [name for name in known if name in words or "all" in words]
 
 
 def ecosystem_names() -> list[str]:

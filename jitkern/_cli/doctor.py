@@ -5,6 +5,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,7 @@ import typer
 
 from jitkern import __version__
 from jitkern._adopt._shared import startup
-from jitkern._base.environment import ADOPT
+from jitkern._base.environment import ADOPT, BACKEND_NAMES, BACKENDS, PACKAGES, PROVIDE, chosen
 from jitkern._base.errors import CompileError, DriverError, RemoteError
 from jitkern._base.settings import NO_HOME, VARIABLES, Settings, current_settings
 from jitkern._cli.contents import read_all
@@ -58,12 +59,16 @@ def _examine() -> Iterator[Finding]:
     yield from findings
     try:
         settings, adopted = current_settings(), startup.chosen_names()
+        provided, backends = chosen(PROVIDE, PACKAGES), chosen(BACKENDS, BACKEND_NAMES)
     except ValueError as error:
         yield Finding("problem", "settings", str(error))
         return
     if adopted:
         yield Finding("ok", "adoption", ", ".join(adopted))
-    variables = [*VARIABLES.values(), ADOPT]
+    yield from _packages(provided)
+    if backends:
+        yield Finding("ok", "back ends", ", ".join(backends))
+    variables = [*VARIABLES.values(), ADOPT, PROVIDE, BACKENDS]
     for name in sorted(os.environ.keys() - variables):
         if name.startswith("JITKERN_"):
             known = ", ".join(variables)
@@ -80,6 +85,17 @@ def _examine() -> Iterator[Finding]:
     if settings.record:
         yield _record(settings.record)
     yield from map(_trust, settings.trust)
+
+
+def _packages(provided: Sequence[str]) -> Iterator[Finding]:
+    for name, version in PACKAGES.items():
+        spec = PathFinder.find_spec(name)
+        installed = spec and spec.origin and os.path.dirname(spec.origin)
+        if name in provided:
+            hidden = f", in place of the package in {installed}" if installed else ""
+            yield Finding("ok", name, f"provided by jitkern as {version}{hidden}")
+        elif installed:
+            yield Finding("ok", name, f"the package in {installed}, as {PROVIDE} does not name it")
 
 
 def _devices() -> tuple[list[Finding], _Machine]:

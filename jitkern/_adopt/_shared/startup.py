@@ -12,22 +12,18 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from jitkern._base.environment import ADOPT, OFF, adoption_words, ecosystem_names
+from jitkern._base.environment import ADOPT, chosen, ecosystem_names
 
 
 def chosen_names() -> list[str]:
-    words, known = adoption_words(os.environ), ecosystem_names()
-    if unknown := [word for word in words if word not in {*known, "all", "none", *OFF}]:
-        choices = ", ".join([*known, "all"])
-        raise ValueError(f"{ADOPT} names {unknown[0]!r:.80}; choose from {choices}")
-    return [name for name in known if name in words or "all" in words]
+    return chosen(ADOPT, ecosystem_names())
 
 
 def pass_on(name: str) -> Callable[[], None]:
     """Make the processes that this one starts adopt `name` too. Returns the way to undo that."""
-    before, chosen = os.environ.get(ADOPT), chosen_names()
-    if name not in chosen:
-        os.environ[ADOPT] = ",".join([*chosen, name])
+    before, names = os.environ.get(ADOPT), chosen_names()
+    if name not in names:
+        os.environ[ADOPT] = ",".join([*names, name])
 
     def undo() -> None:
         os.environ.pop(ADOPT, None)

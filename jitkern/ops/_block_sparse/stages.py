@@ -13,7 +13,7 @@ from jitkern._builtin.common import ceil_div
 from jitkern.ops._block_sparse.backward import Backward, Side, attend_all_backward, attend_backward
 from jitkern.ops._block_sparse.choices import Bits
 from jitkern.ops._block_sparse.coarse import attend_means, choose_blocks, most_chosen
-from jitkern.ops._block_sparse.keys import pool_keys
+from jitkern.ops._block_sparse.keys import pool_keys, prepare_keys
 from jitkern.ops._block_sparse.launch import Call, as_int32, attend
 from jitkern.ops._block_sparse.pooling import pool
 from jitkern.ops._block_sparse.tiles import Layout, tile_volume, tiled_tokens
@@ -23,7 +23,11 @@ from jitkern.ops._shared.registration import A, P, allocate_like_first
 
 
 class Video(NamedTuple):
-    """A call. Its tensors are BHSD in padded blocks, or have their heads last but one."""
+    """A call. Its tensors are in padded blocks, or in a layout with their heads last but one.
+
+    `as_fastvideo` follows that package where it differs. Padding counts towards a block's sum and
+    shares its gradient, padded queries are like any others, and ranks are rounded to 16 bits.
+    """
 
     q: Tensor
     k: Tensor
@@ -34,10 +38,12 @@ class Video(NamedTuple):
     precision: str
     has_coarse: bool = True
     prefix: int = 0  # blocks that see all, and that all see
+    is_bshd: bool = False  # or else padded blocks are BHSD
+    as_fastvideo: bool = False
 
     @property
     def heads_axis(self) -> int:
-        return -2 if isinstance(self.blocks, Layout) else 1
+        return -2 if self.is_bshd or isinstance(self.blocks, Layout) else 1
 
     def counts(self) -> tuple[int, int, int]:
         """Blocks of queries and of keys, and the rows of one."""
@@ -45,11 +51,11 @@ class Video(NamedTuple):
             blocks = self.blocks.tiles + self.blocks.other_blocks
             return blocks, blocks, tile_volume(self.blocks.tile)
         query_blocks, key_blocks = self.blocks[0].shape[0], self.blocks[1].shape[0]
-        return query_blocks, key_blocks, self.k.shape[2] // key_blocks
+        return query_blocks, key_blocks, self.k.shape[1 if self.is_bshd else 2] // key_blocks
 
     def by_head(self, plan: Plan, x: Tensor) -> Tensor:
         """Aligned BHSD, and a view if `x` is new."""
-        if isinstance(self.blocks, Layout):
+        if self.heads_axis != 1:
             x = plan.reshape(x, len(x), -1, *x.shape[-2:]).transpose(1, 2)
         return plan.aligned(x)
 
@@ -61,6 +67,17 @@ class Video(NamedTuple):
         look_up = partial(tiled_tokens, plan.device, self.blocks)
         table = plan.made_by(look_up, [blocks * (block + 1)], torch.int32)
         return table[-blocks:], table[-blocks:], table[:-blocks]
+
+    def pool(
+        self,
+        plan: Plan,
+        x: Tensor,
+        sizes: Tensor,
+        tokens: Tensor | None,
+        tiled: Tensor | None = None,
+    ) -> Tensor:
+        block = self.counts()[2]
+        return pool(plan, x, sizes, block, x.dtype, tokens, tiled, sums_padding=self.as_fastvideo)
 
 
 def register_video(
@@ -98,11 +115,15 @@ def _forward(plan: Plan, video: Video, kept: Sequence[Tensor]) -> Tensor:
         return plan.empty(video.q.shape, video.q.dtype)
     q, k, v = (video.by_head(plan, x) for x in (video.q, video.k, video.v))
     query_sizes, key_sizes, tokens = video.tables(plan)
-    keys, key_means, value_means = pool_keys(
-        plan, k, v, key_sizes, video.precision, tokens, (q, query_sizes)
+    if video.as_fastvideo:
+        keys = prepare_keys(plan, k, v, key_sizes, video.precision)
+        means = [video.pool(plan, x, key_sizes, tokens) for x in (k, v)]
+    else:
+        keys, *means = pool_keys(plan, k, v, key_sizes, video.precision, tokens, (q, query_sizes))
+    query_means = video.pool(plan, q, query_sizes, tokens)
+    coarse, _, ranks = attend_means(
+        plan, query_means, means[0], means[1], has_ranks=True, rounds_ranks=video.as_fastvideo
     )
-    query_means = pool(plan, q, query_sizes, video.counts()[2], q.dtype, tokens)
-    coarse, _, ranks = attend_means(plan, query_means, key_means, value_means, has_ranks=True)
     choices = choose_blocks(plan, ranks, len(key_sizes), video.topk(), video.prefix)
     out = plan.empty(video.q.shape, q.dtype)  # only now, so that it can take the ranks' memory
     more: dict[str, Any] = {"tokens": tokens, "coarse": coarse if video.has_coarse else None}
@@ -128,23 +149,37 @@ def _backward(
         tiled = (
             None if tokens is None else plan.empty((*x.shape[:2], len(tokens), x.shape[3]), dtype)
         )
-        means.append(pool(plan, x, sizes, block, dtype, tokens, tiled))
+        means.append(video.pool(plan, x, sizes, tokens, tiled))
         rows.append(x if tiled is None else tiled)
     d_out = video.by_head(plan, d_out)
+    real_queries = plan.full(query_sizes.shape, block) if video.as_fastvideo else query_sizes
     d_means, d_gates = (
-        _coarse_backward(plan, video, d_out, means, query_sizes, tokens)
+        _coarse_backward(plan, video, d_out, means, real_queries, tokens)
         if video.has_coarse
         else ([], [])
     )
 
     dq, dk, dv = (for_each_head(plan, x, heads, axis) for x in (video.q, video.k, video.v))
     gradients = [video.by_head(plan, x) for x in (dq, dk, dv)]
-    queries = Side(rows[0], d_out, gradients[:1], query_sizes, d_means[:1])
-    keys = Side(rows[1], rows[2], gradients[1:], key_sizes, d_means[1:])
+    queries = Side(rows[0], d_out, gradients[:1])
+    keys = Side(rows[1], rows[2], gradients[1:], key_sizes)
+    if not video.as_fastvideo:
+        queries = queries._replace(sizes=query_sizes, d_means=d_means[:1])
+        keys = keys._replace(d_means=d_means[1:])
     fine = video.by_head(plan, fine)
     chosen = Bits(plan.contiguous(bits), most_chosen(len(key_sizes), video.topk(), video.prefix))
     attend_backward(plan, Backward(queries, keys, chosen, fine, lse, tokens=tokens))
+    if video.as_fastvideo:
+        for each in zip(gradients, d_means, (query_sizes, key_sizes, key_sizes), strict=True):
+            plan.made_by(_add_to_all_rows, [0], dtype, *each)
     return [dq, *(sum_groups(plan, x, video.k, axis) for x in (dk, dv)), *d_gates]
+
+
+def _add_to_all_rows(gradient: Tensor, d_means: Tensor, sizes: Tensor) -> Tensor:
+    """In place. The kernels would give the means' gradients to real rows alone."""
+    blocks: Tensor = gradient.unflatten(2, (len(sizes), -1))
+    shares = blocks.shape[3] / sizes.clamp(1, blocks.shape[3])
+    return blocks.add_((d_means * shares[:, None]).to(gradient.dtype)[:, :, :, None])
 
 
 def _coarse_backward(

@@ -12,7 +12,7 @@ from jitkern.ops._block_sparse.launch import check_blocks, check_qkv, check_rows
 from jitkern.ops._block_sparse.stages import Video, register_video
 from jitkern.ops._block_sparse.tiles import VSA_TILE_SIZE, Layout, tile_volume
 from jitkern.ops._shared import checks
-from jitkern.ops._shared.checks import BHSD, MAX_COUNT, RASTER, Triple
+from jitkern.ops._shared.checks import BHSD, BSHD, MAX_COUNT, RASTER, Triple
 
 
 def video_sparse_attn(
@@ -95,18 +95,40 @@ class _Tiled(NamedTuple):
     precision: str = "16bit"
 
 
+class _AsFastVideo(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    variable_block_sizes: Tensor
+    q_variable_block_sizes: Tensor
+    topk: int
+    block_size: int
+    gate: Tensor | None
+    is_bshd: bool
+
+
 def _check_tiled(args: _Tiled) -> None:
-    op, (q, k, v, sizes, q_sizes, _, block, gate, precision) = "video_sparse_attn", args
-    check_qkv(op, BHSD, q, k, v)
+    _check_padded(args, BHSD)
+    check_precision("video_sparse_attn", args.precision, *args[:3], args.gate)
+
+
+def _check_as_fastvideo(args: _AsFastVideo) -> None:
+    _check_padded(args, BSHD if args.is_bshd else BHSD)
+
+
+def _check_padded(args: _Tiled | _AsFastVideo, layout: tuple[str, ...]) -> None:
+    op, (q, k, v, sizes, q_sizes, _, block, gate, _) = "video_sparse_attn", args
+    check_qkv(op, layout, q, k, v)
+    check_gate(op, "compress_attn_weight", gate, q, layout)
     check_sizes(op, "q_variable_block_sizes", q_sizes)
+    if layout == BSHD:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
     if check_blocks(op, q, k, sizes) != block or q.shape[2] != q_sizes.shape[0] * block:
         raise ValueError(
             f"{op}: {q.shape[2]} queries and {k.shape[2]} keys are not {q_sizes.shape[0]} and "
             f"{sizes.shape[0]} blocks of block_size {block}"
         )
     checks.check_gpu_inputs(op, q, k, v, sizes, q_sizes)
-    check_gate(op, "compress_attn_weight", gate, q, BHSD)
-    check_precision(op, precision, q, k, v, gate)
 
 
 class _Raster(NamedTuple):
@@ -139,6 +161,10 @@ def _describe_tiled(args: _Tiled) -> Video:
     return Video(q, k, v, gate, (q_sizes, sizes), lambda: topk, precision)
 
 
+def _describe_as_fastvideo(args: _AsFastVideo) -> Video:
+    return _describe_tiled(_Tiled(*args[:8]))._replace(is_bshd=args.is_bshd, as_fastvideo=True)
+
+
 def _describe_raster(args: _Raster) -> Video:
     q, k, v, sparsity, tile, gate, precision, topk = args
     layout = Layout((q.shape[1], q.shape[2], q.shape[3]), tile)
@@ -146,4 +172,7 @@ def _describe_raster(args: _Raster) -> Video:
 
 
 _tiled = register_video("video_sparse_attn", _Tiled, _check_tiled, _describe_tiled)
+as_fastvideo = register_video(
+    "video_sparse_attn_as_fastvideo", _AsFastVideo, _check_as_fastvideo, _describe_as_fastvideo
+)
 _raster = register_video("video_sparse_attn_3d", _Raster, _check_raster, _describe_raster)

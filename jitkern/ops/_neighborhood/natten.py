@@ -55,10 +55,12 @@ def _for_rank(rank: int) -> Any:
             if name not in _TUNING_KEYWORDS:
                 raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
         out, lse = (with_options if fit_kernels(query, value) else _with_any_heads)(
-            *(query, key, value, _sizes(op, "kernel_size", kernel_size, rank)),
-            _sizes(op, "stride", 1 if stride is None else stride, rank),
-            _sizes(op, "dilation", 1 if dilation is None else dilation, rank),
-            _flags(op, False if is_causal is None else is_causal, rank),
+            *(
+                query,
+                key,
+                value,
+                *parse_options(op, rank, kernel_size, stride, dilation, is_causal),
+            ),
             None if scale is None else float(scale),
             *(additional_keys, additional_values, bool(return_lse)),
         )
@@ -75,6 +77,24 @@ def _for_rank(rank: int) -> Any:
 
 
 na1d, na2d, na3d = map(_for_rank, _GRIDS)
+
+
+def parse_options(
+    op: str, rank: int, window: Sizes, stride: Sizes | None, dilation: Sizes | None, causal: Any
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[bool, ...]]:
+    """With one value for each axis."""
+    return (
+        _sizes(op, "kernel_size", window, rank),
+        _sizes(op, "stride", 1 if stride is None else stride, rank),
+        _sizes(op, "dilation", 1 if dilation is None else dilation, rank),
+        _flags(op, False if causal is None else causal, rank),
+    )
+
+
+def check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Whether any window takes these."""
+    options = parse_options(_OP, min(max(query.ndim - 3, 1), 3), 1, 1, 1, False)
+    _check_any_heads(_Arguments(query, key, value, *options, None, None, None, False))
 
 
 def _per_axis(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:
