@@ -41,7 +41,7 @@ def attend_padded(
     def padded(x: Tensor | None, first: int = 0) -> Tensor | None:
         if x is None:
             return None
-        x = x[..., first : first + dim]
+        x = x.narrow(-1, first, min(dim, x.shape[-1] - first))
         return x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1]))
 
     wide_q, wide_k, wide_more_k = padded(q), padded(k), padded(more_k)
@@ -50,5 +50,5 @@ def attend_padded(
         out, lse = attend(
             wide_q, wide_k, padded(v, first), scale, wide_more_k, padded(more_v, first)
         )
-        parts.append(out[..., : value_size - first])
+        parts.append(out.narrow(-1, 0, min(dim, value_size - first)))
     return torch.cat(parts, -1).contiguous(), lse

@@ -1,0 +1,91 @@
+"""Runs the unedited tests of NATTEN or of fastvideo-kernel against the packages that we provide.
+
+    JITKERN_PROVIDE=all python tools/proofs/peer_tests.py NATTEN/tests/test_fna.py [options]
+
+Their tests also import helpers, which we do not provide. NATTEN's come from the `src` folder beside
+its tests. Its reference kernel is in a library that takes hours to build, so here the reference is
+PyTorch's attention under NATTEN's own mask for FlexAttention.
+"""
+
+import functools
+import math
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import jitkern  # noqa: F401
+
+PROVIDED = ["natten", *(f"natten.{x}" for x in ("backends", "context", "functional", "modules"))]
+CONFIGS = [f"natten.backends.configs.cutlass{x}" for x in ("", "_hopper", "_blackwell")]
+MOST_SCORES = 1 << 26
+
+
+def borrow_helpers(source: Path) -> None:
+    """Leaves NATTEN's own modules loaded, except for those that we provide."""
+    others = [x for x in sys.meta_path if not type(x).__module__.startswith("jitkern")]
+    with mock.patch("sys.meta_path", others), mock.patch("sys.path", [str(source), *sys.path]):
+        for name in ("utils.testing", "utils.varlen", "backends.reference"):
+            import_module(f"natten.{name}")
+    theirs = {name: sys.modules.pop(name) for name in PROVIDED}
+    assert "jitkern" in import_module("natten").__file__, "set JITKERN_PROVIDE"
+    sys.modules["natten.context"].NattenContext = theirs["natten.context"].NattenContext
+    sys.modules["natten.backends"].get_compatible_fmha_backends = lambda *_, **__: ["cutlass-fmha"]
+    sys.modules["natten.utils.testing"].HAS_LIBNATTEN = sys.modules["natten"].HAS_LIBNATTEN
+    sys.modules["natten.backends.reference"].reference_fna_generic = reference
+    sys.modules["natten.backends.flex"].create_block_mask = lambda rule, **_: rule
+    # Its tile shapes have no effect on our kernels, so one of them is as good as all.
+    for module in map(sys.modules.get, CONFIGS):
+        for name, listing in list(vars(module).items()):
+            if name.startswith("get_all_") and name.endswith("_configs"):
+                setattr(module, name, lambda x, listing=listing: listing(x)[:1])
+
+
+def reference(query, key, value, return_lse, **options):
+    """A few slices of the first axis at a time, with the keys that those can see."""
+    grid, device = query.shape[1:-2], query.device
+    names = "kernel_size", "stride", "dilation", "is_causal"
+    axes = sys.modules["natten.utils.checks"].check_all_args(len(grid), *map(options.get, names))
+
+    def mask(axis: int, queries=slice(None)):
+        settings = [each[axis : axis + 1] for each in (tuple(grid), *axes)]
+        rule = sys.modules["natten.backends.flex"].get_na_flex_mask(device.type, 1, *settings)
+        tokens = torch.arange(grid[axis], device=device, dtype=torch.int32)
+        return rule(None, None, tokens[queries, None], tokens[None])
+
+    def attend(outer, *tensors):
+        q, k, v = (x.flatten(1, -3).transpose(1, 2) for x in tensors)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        whole = functools.reduce(torch.kron, inner, outer.contiguous())
+        return F.scaled_dot_product_attention(q, k, v, whole).transpose(1, 2)
+
+    inner, parts = [mask(axis) for axis in range(1, len(grid))], []
+    step = max(MOST_SCORES // (math.prod(grid) * math.prod(grid[1:])), 1)
+    for first in range(0, grid[0], step):
+        outer = mask(0, rows := slice(first, first + step))
+        seen = outer.any(0).nonzero()[:, 0]
+        tensors = query[:, rows], key[:, seen], value[:, seen]
+        parts.append(checkpoint(attend, outer[:, seen], *tensors, use_reentrant=False))
+    return torch.cat(parts, 1).unflatten(1, grid)
+
+
+def main() -> None:
+    tests = Path(sys.argv[1].partition("::")[0]).absolute()
+    for folder in tests.parents:
+        if (folder / "src/natten").is_dir():
+            borrow_helpers(folder / "src")
+    # Without this, fastvideo-kernel skips the tests of its 256-token blocks. We do not use it.
+    name = "flash_attn.cute.block_sparsity"
+    for end in range(1, 4):
+        sys.modules.setdefault(module := ".".join(name.split(".")[:end]), ModuleType(module))
+    sys.exit(pytest.main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()
