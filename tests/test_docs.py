@@ -23,7 +23,7 @@ import typer
 from torch._subclasses import FakeTensorMode
 
 import jitkern
-from jitkern._base.environment import ADOPT
+from jitkern._base.environment import ADOPT, BACKENDS, PROVIDE
 from jitkern._base.settings import VARIABLES
 from jitkern._cli import app
 from jitkern._declare.registry import ENTRY_POINT_GROUP
@@ -43,6 +43,11 @@ CANNOT_RUN = {
     "kernels#declare-and-launch-it:toml": "is part of an installed package",
     "sglang:sh": "needs SGLang",
     "sglang#the-image:dockerfile": "needs Docker and SGLang",
+    "video-servers#comfyui:sh": "needs ComfyUI",
+    "video-servers#fastvideo:sh": "needs FastVideo",
+    "video-servers#sglang:sh": "needs SGLang",
+    "video-servers#the-image:dockerfile": "needs Docker and a server",
+    "video-servers#vllm-omni:sh": "needs vLLM-Omni",
     "vllm:sh": "needs vLLM",
     "vllm#the-image:dockerfile": "needs Docker and vLLM",
 }
@@ -289,7 +294,7 @@ def test_commands_flags_variables_and_files_exist(page):
     """In the prose as well as in the examples."""
     text, commands = page.read_text(), typer.main.get_command(app).commands
     assert set(re.findall(r"JITKERN_[A-Z_]+", text)) <= {
-        *(*VARIABLES.values(), ADOPT),
+        *(*VARIABLES.values(), ADOPT, BACKENDS, PROVIDE),
         *("JITKERN_THREADS", "JITKERN_SHARED_BYTES"),  # which C++ sources can read
     }
     assert set(re.findall(r"`jitkern\.(?!pth|ops|integrations)(\w+)", text)) <= {*jitkern.__all__}

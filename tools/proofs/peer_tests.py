@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-import jitkern  # noqa: F401
+from jitkern import canonicalize_device, ops
 
 PROVIDED = ["natten", *(f"natten.{x}" for x in ("backends", "context", "functional", "modules"))]
 CONFIGS = [f"natten.backends.configs.cutlass{x}" for x in ("", "_hopper", "_blackwell")]
@@ -75,15 +75,27 @@ def reference(query, key, value, return_lse, **options):
     return torch.cat(parts, 1).unflatten(1, grid)
 
 
+def name_private_helpers(source: Path) -> None:
+    """Gives our functions the private names by which fastvideo-kernel's tests call theirs."""
+    package, blocks = (import_module(f"fastvideo_kernel{x}") for x in ("", ".block_sparse_attn"))
+    blocks._map_to_index = ops.map_to_index
+    blocks.block_sparse_attn_triton = blocks.block_sparse_attn_from_indices
+    package.vsa_utils._canonicalize_device = canonicalize_device
+    # This one only packs sequences, and then calls us.
+    with mock.patch.object(package, "__path__", [str(source)]):
+        import_module("fastvideo_kernel.block_sparse_attn_varlen")
+    # Without this, the tests of 256-token blocks are skipped. We do not use it.
+    for name in ("flash_attn", "flash_attn.cute", "flash_attn.cute.block_sparsity"):
+        sys.modules.setdefault(name, ModuleType(name))
+
+
 def main() -> None:
     tests = Path(sys.argv[1].partition("::")[0]).absolute()
     for folder in tests.parents:
         if (folder / "src/natten").is_dir():
             borrow_helpers(folder / "src")
-    # Without this, fastvideo-kernel skips the tests of its 256-token blocks. We do not use it.
-    name = "flash_attn.cute.block_sparsity"
-    for end in range(1, 4):
-        sys.modules.setdefault(module := ".".join(name.split(".")[:end]), ModuleType(module))
+        if (folder / "python/fastvideo_kernel").is_dir():
+            name_private_helpers(folder / "python/fastvideo_kernel")
     sys.exit(pytest.main(sys.argv[1:]))
 
 
