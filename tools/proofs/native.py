@@ -3,7 +3,8 @@
 Each workload of `native_workloads.py` makes its first call in new processes: alone from nothing,
 alone from the library's own folders, adopted from nothing, recorded, and in a strict worker. That
 worker has an empty home, no ninja, nvcc or C++ compiler, and a cache that was warmed with no GPU.
-Its output must equal the library's own. With no GPU, kernels are built for sm_90 and not launched.
+Its output must equal the library's own, and its times are the middle ones of three starts. With no
+GPU, kernels are built for sm_90 and not launched.
 
 Install the libraries that you name, and a CUDA toolkit.
 """
@@ -70,7 +71,10 @@ def prove(name, folder, options):
         warm = ["-m", "jitkern", "warm", "--arch", arch, "--manifest", manifest]
         for command in (warm, [*warm, "--check"]):
             run(options.worker, command, folder / "image", worker | {"CUDA_VISIBLE_DEVICES": ""})
-        return built, call("worker", options.worker, JITKERN_STRICT=1, **worker)
+        workers = [
+            call(f"worker-{n}", options.worker, JITKERN_STRICT=1, **worker) for n in range(3)
+        ]
+        return built, sorted(workers, key=lambda result: result["hit"])[1]
 
     with ThreadPoolExecutor(min(options.jobs, 2)) as pool:
         (cold, own), (built, served) = pool.map(lambda half: half(), (alone, adopted))

@@ -1,18 +1,13 @@
 """Records, warms and serves `vllm serve` with a dense and an MoE model, beside a stock vLLM.
 
-    record  on a GPU, under `jitkern traffic`
-    warm    with the GPU hidden
-    stock   starts a stock vLLM twice, to fill its own cache folders, and keeps its greedy tokens
-    send    sends seeded random requests, compares tokens, and times the MoE kernel's substitutes
-    time    times each start alone, and decoding, beside stock's third start
+Each model is recorded under `jitkern traffic`, warmed with the GPU hidden, and sent seeded random
+requests. Meanwhile a stock vLLM starts twice, to fill its own cache folders, and answers the greedy
+requests. Then the starts, decoding and the MoE kernel's substitutes are timed, one at a time.
 
-The first three run side by side. The server under `jitkern serve` is another user, with an empty
-home, a read-only layer and no C compiler, so run this as root, from files that all users can read.
-It needs vLLM, 16 cores and 60 GB on the GPU, but no network. Set PYTHONPYCACHEPREFIX if the
-packages have no bytecode.
+The server under `jitkern serve` is another user, with an empty home, a read-only layer and no C
+compiler, so run this as root, from files that all users can read. It needs vLLM, 16 cores and 60 GB
+on the GPU, but no network. Set PYTHONPYCACHEPREFIX if the packages have no bytecode.
 
-Stages may run on different machines, with --folder at the same path. `warm` needs no GPU. `send`
-needs the manifests, `layer` and the files of tokens, and `time` needs stock's homes too.
 results.json is written as each figure comes, so a run that is cut short keeps what it has.
 """
 
@@ -41,7 +36,6 @@ from serving_servers import (
     write_model,
 )
 
-STAGES = ("record", "warm", "stock", "send", "time")
 JITKERN = sys.executable, "-m", "jitkern"
 MOE_KERNEL = sys.executable, Path(__file__).with_name("serving_moe.py")
 BEGAN = time.perf_counter()
@@ -86,7 +80,7 @@ def random_requests(count):
 class Proof:
     def __init__(self, folder, arch, requests):
         self.folder, self.arch, self.layer = folder, arch, folder / "layer"
-        self.logs, self.results = folder / "logs", {}
+        self.logs, self.results, self.tokens = folder / "logs", {}, {}
         self.requests = list(random_requests(requests))
         self.greedy = [n for n, body in enumerate(self.requests) if not body["temperature"]]
         (folder / "homes").mkdir(parents=True, exist_ok=True)
@@ -144,15 +138,12 @@ class Proof:
         self.run(f"{name}-traffic", *JITKERN, "traffic", server.url, "--max-batch", MOST_SEQUENCES)
         server.kill()
 
-    def prepare(self, name, stages):
-        manifest = self.folder / f"{name}.json"
-        if "record" in stages:
-            self.record(name, manifest)
-        if "warm" in stages:
-            layer = self.layer / name
-            flags = "--arch", self.arch, "--manifest", manifest, "--cache-dir", layer
-            self.run(f"{name}-warm", "nice", *JITKERN, "warm", *flags, CUDA_VISIBLE_DEVICES="")
-            subprocess.run(["chmod", "-R", "a+rX,a-w", layer], check=True)
+    def prepare(self, name):
+        manifest, layer = self.folder / f"{name}.json", self.layer / name
+        self.record(name, manifest)
+        flags = "--arch", self.arch, "--manifest", manifest, "--cache-dir", layer
+        self.run(f"{name}-warm", *JITKERN, "warm", *flags, CUDA_VISIBLE_DEVICES="")
+        subprocess.run(["chmod", "-R", "a+rX,a-w", layer], check=True)
 
     def stock(self, name, start):
         return self.server(name, f"{name}-stock", f"{name}-stock-{start}")
@@ -160,11 +151,8 @@ class Proof:
     def ask_stock(self, name):
         self.stock(name, 1).kill()
         server = self.stock(name, 2)
-        tokens = [server.complete(self.requests[number]) for number in self.greedy]
+        self.tokens[name, "stock"] = {n: server.complete(self.requests[n]) for n in self.greedy}
         server.kill()
-        (self.folder / f"{name}-tokens.json").write_text(json.dumps(tokens))
-        distinct = {token for answer in tokens for choice in answer for token in choice}
-        self.note(f"{name}, distinct tokens in stock's greedy answers", len(distinct))
 
     def ours(self, name, company):
         address, home = f"127.0.0.1:{free_port()}", tempfile.mkdtemp(dir=self.folder / "homes")
@@ -184,28 +172,32 @@ class Proof:
         return server
 
     def send(self, name):
-        server = self.ours(name, "crowded")
-        stocks = json.loads((self.folder / f"{name}-tokens.json").read_text())
-        stocks = dict(zip(self.greedy, stocks, strict=True))
-        failed, unlike, stalls, before = {}, [], {}, server.counts()["compiles"]
+        self.prepare(name)
+        server, tokens = self.ours(name, "crowded"), self.tokens.setdefault((name, "ours"), {})
+        failed, stalls, before = {}, {}, server.counts()["compiles"]
         for number, body in enumerate(self.requests):
             start = time.perf_counter()
             try:
-                if (tokens := server.complete(body)) != stocks.get(number, tokens):
-                    unlike.append(number)
+                tokens[number] = server.complete(body)
             except OSError as error:
                 failed[number] = str(error)
             if before < (before := server.counts()["compiles"]):
                 stalls[number] = round(time.perf_counter() - start, 2)
             if (sent := number + 1) % 100 == 0 or sent == len(self.requests):  # it may be cut short
-                found = {
-                    "failed": failed,
-                    "unlike stock's": unlike,
-                    "seconds with a compile": stalls,
-                }
-                self.note(f"{name}, requests", {"sent": sent, **found})
+                found = {"sent": sent, "failed": failed, "seconds with a compile": stalls}
+                self.note(f"{name}, requests", found)
         self.note(f"{name}, counts at the end", {n: x for n, x in server.counts().items() if x})
-        assert not (failed or unlike) and len(stalls) <= len(self.requests) / 100
+        server.kill()
+        assert not failed and len(stalls) <= len(self.requests) / 100
+
+    def compare(self, name):
+        ours, stocks = self.tokens[name, "ours"], self.tokens[name, "stock"]
+        (self.folder / f"{name}-tokens.json").write_text(json.dumps([ours, stocks]))
+        unlike = [number for number in self.greedy if ours[number] != stocks[number]]
+        distinct = {token for answer in stocks.values() for choice in answer for token in choice}
+        found = {"sent": len(stocks), "distinct tokens": len(distinct), "unlike stock's": unlike}
+        self.note(f"{name}, greedy requests", found)
+        assert not unlike
 
     def time_both(self, name, batch=8, length=128):
         ours, stock = self.ours(name, "alone"), self.stock(name, 3)
@@ -221,15 +213,18 @@ class Proof:
             f"{name}, tokens a second, ours and stock's",
             [round(statistics.median(x)) for x in turns],
         )
+        ours.kill(), stock.kill()
 
-    def send_all(self):
-        """The kernel's timer gets ready meanwhile, and times when the GPU is idle."""
+    def start_timer(self):
+        """The kernel's timer gets ready now, and times when the GPU is idle."""
+        self.prepare("kernel")
         variables = {"JITKERN_ADOPT": "all", "JITKERN_SERVE": 1}
         variables["JITKERN_CACHE_LAYERS"] = self.layer / "kernel"
         variables["JITKERN_CACHE_DIR"] = tempfile.mkdtemp(dir=self.folder / "homes")
-        timer = self.command("kernel-time", *MOE_KERNEL, "time", **variables)
-        self.side_by_side(*((self.send, name) for name in MODELS))
-        self.finish("kernel-time", timer)
+        self.timer = self.command("kernel-time", *MOE_KERNEL, "time", **variables)
+
+    def time_kernel(self):
+        self.finish("kernel-time", self.timer)
 
 
 def main():
@@ -237,7 +232,6 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--folder", type=Path, required=True)
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--arch", default="sm_90")
     parser.add_argument("--requests", type=int, default=500, help="For each model.")
     options = parser.parse_args()
@@ -246,14 +240,13 @@ def main():
         signal.signal(number, proof.stop)
     for name in MODELS:
         write_model(name, proof.folder / "models" / name)
-    proof.side_by_side(
-        *((proof.prepare, name, options.stages) for name in (*MODELS, "kernel")),
-        *((proof.ask_stock, name) for name in MODELS if "stock" in options.stages),
-    )
-    if "send" in options.stages:
-        proof.attempt(proof.send_all)
-    for name in MODELS if "time" in options.stages else ():
+    jobs = ((job, name) for job in (proof.send, proof.ask_stock) for name in MODELS)
+    proof.side_by_side(*jobs, (proof.start_timer,))
+    for name in MODELS:
+        proof.attempt(proof.compare, name)
+    for name in MODELS:
         proof.attempt(proof.time_both, name)
+    proof.attempt(proof.time_kernel)
     proof.stop()
 
 

@@ -31,6 +31,9 @@ FLAGS = f"""--host 127.0.0.1 --load-format dummy --attention-backend TRITON_ATTN
     --max-model-len {LONGEST} --max-num-seqs {MOST_SEQUENCES} --kv-cache-memory-bytes {2 << 30}
     --gpu-memory-utilization 0.1 --disable-uvicorn-access-log --served-model-name model
     --worker-cls serving_hooks.Worker --scheduler-cls serving_hooks.Scheduler""".split()
+# Or Inductor picks its reductions by timing them, and two stock starts may round differently.
+_REPEATABLE = {"inductor_compile_config": {"deterministic": True, "combo_kernels": False}}
+FLAGS += ["--compilation-config", json.dumps(_REPEATABLE)]
 VARIABLES = OFFLINE | {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
