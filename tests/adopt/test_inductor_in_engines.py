@@ -3,9 +3,12 @@
 tools/proofs/compile_paths.py does the same with the real engines, which take too long to import.
 """
 
+import gc
 import json
 import shutil
 
+from jitkern._adopt._shared.patching import Patches
+from jitkern._adopt.engines.collector import defer_full_collections
 from tests.support.differential_inductor import Workers
 from tests.support.processes import REPO, cli
 from tests.support.project import write
@@ -60,3 +63,15 @@ def test_a_trace_travels_and_never_outlives_an_edit_or_hides_a_graph(tmp_path):
         assert "max_num_batched_tokens (4096 wanted, 2048 cached)" in serve(TOKENS=4096)["miss"]
         write(moved, {"constants.py": "SCALE = 30"})
         assert serve()["result"] == {"output": 30, "traced": True, "inspected": False}
+
+
+def test_full_collections_wait_only_for_the_first():
+    before = gc.get_threshold(), list(gc.callbacks)
+    with Patches() as patches:
+        defer_full_collections(patches)
+        gc.collect(1)
+        assert gc.get_threshold()[2] > before[0][2]
+        gc.collect()
+        assert (gc.get_threshold(), gc.callbacks) == before
+        defer_full_collections(patches)
+    assert (gc.get_threshold(), gc.callbacks) == before

@@ -3,10 +3,11 @@
 SGLang never reads back the graphs that it saves, so it has nothing of its own to keep.
 """
 
+from contextlib import suppress
 from importlib import import_module
 
 from jitkern._adopt._shared.patching import Original, begin
-from jitkern._adopt.engines import model_info, traces
+from jitkern._adopt.engines import collector, model_info, traces
 from jitkern._base.settings import current_settings
 
 _SGLANG_IS_READY = "sglang.srt.utils.triton_load_watch:mark_serving_started"
@@ -19,6 +20,9 @@ def adopt(owner: str | None) -> None:
         for place, replacement in (model_info.WRAPPED | traces.WRAPPED).items():
             patches.wrap(place, replacement, optional=True)
         patches.wrap(_SGLANG_IS_READY, _preload, optional=True)
+        with suppress(ValueError):  # a bad setting must not fail an import
+            if current_settings().serve:
+                collector.defer_full_collections(patches)
 
 
 def _preload(original: Original) -> None:
