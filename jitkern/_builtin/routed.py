@@ -14,7 +14,7 @@ CENTRE_CHANNELS, ROUTE_QUERIES = 32, 64
 families[OP] = Family(traits=["DIM"])
 
 
-def _routing(entry: str, args: str, tile: dict[str, int], **options: Any) -> Kernel:
+def _routing(entry: str, args: str, tile: dict[str, int], options: Any) -> Kernel:
     return Kernel(
         OP,
         source=SOURCES / "routed" / "routing.py",
@@ -32,14 +32,13 @@ CENTRE = _routing(
     "centre_keys",
     "*f32:16 means; *T:16 parts; *f32:16 moments; i32 blocks",
     {"ROWS": 256, "CHANNELS": CENTRE_CHANNELS},
-    num_warps=8,
+    {"num_warps": 8},
 )
 ROUTE = _routing(
     "route_blocks",
-    "*f32:16 query_means; *T:16 key_parts value_means; *f32:16 moments; *i32 is_exact bits "
+    "*f32:16 query_means; *T:16 key_parts value_means; *f32:16 moments; *i32 exact_bits bits "
     "counts; *f32:16 tail tail_logits; i32 heads_per_key query_blocks keys; "
     "f32 scale threshold",
     {"QUERIES": ROUTE_QUERIES},
-    num_warps=4,
-    num_stages=2,
+    lambda values: {"num_warps": 4, "num_stages": 3 if values["arch"] == 90 else 2},
 )

@@ -100,6 +100,8 @@ def coarse_attention(
         scores = tl.where(real[None, :], scores, float("-inf"))
         values = tl.load(v + at, real[:, None], 0.0)
         row_max, row_sum, acc = softmax_step(scores, values, scale, row_max, row_sum, acc)
+        # Used at once, or Triton leaves the product running, and ptxas then serialises every one.
+        acc = tl.where(real_rows, acc, 0.0)
     tl.store(coarse + rows * DIM + channels, acc / row_sum[:, None], real_rows)
     tl.store(lse + rows, (max_logit(row_max, scale) + tl.log2(row_sum))[:, None], real_rows)
 

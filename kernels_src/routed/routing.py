@@ -47,8 +47,20 @@ def centre_keys(
 
 
 @triton.jit
+def bits_below(place):
+    return tl.where(place < 32, (1 << tl.minimum(tl.maximum(place, 0), 31)) - 1, -1)
+
+
+@triton.jit
+def popcount(word):
+    word -= word >> 1 & 0x55555555
+    word = (word & 0x33333333) + (word >> 2 & 0x33333333)
+    return (word + (word >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24
+
+
+@triton.jit
 def route_blocks(
-    query_means, key_parts, value_means, moments, is_exact, bits, counts, tail, tail_logits,
+    query_means, key_parts, value_means, moments, exact_bits, bits, counts, tail, tail_logits,
     heads_per_key, query_blocks, keys, scale, threshold,
     QUERIES: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
@@ -68,40 +80,45 @@ def route_blocks(
         tl.broadcast_to(moments + (key_head * 2 + 1) * DIM + channels, queries.shape)
     )
     bar = threshold * tl.abs(scale) * tl.sqrt(tl.sum(queries * queries * variance, 1))
-    sees_all = tl.load(is_exact + own, real_rows, 0) + tl.where(threshold == float("-inf"), 1, 0)
-    bar = tl.where(sees_all > 0, float("-inf"), bar)
+    is_exact = tl.load(exact_bits + own // 32, real_rows, 0) >> own % 32 & 1
+    forced = tl.where(threshold == float("-inf"), -1, -is_exact)
     high, low = split(queries, key_parts.dtype.element_ty)
 
     row_max = tl.full([QUERIES], -1e38, tl.float32)
     row_sum, count = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES], tl.int32)
     acc = tl.zeros([QUERIES, DIM], tl.float32)
     columns, row_words = tl.arange(0, 64), tl.cdiv(key_blocks, 32)
-    key_parts += key_head * key_blocks * 2 * DIM + channels
-    value_means += key_head * key_blocks * DIM + channels
+    column_bits, at = 1 << columns % 32, columns[:, None] * DIM
+    last_log = tl.log2((keys - 64 * (key_blocks - 1)).to(tl.float32))
+    key_parts += key_head * key_blocks * 2 * DIM
+    value_means += key_head * key_blocks * DIM
     for first in range(0, key_blocks, 64):
-        blocks = first + columns
-        real, at = blocks < key_blocks, blocks.to(tl.int64)[:, None] * DIM
-        key_high = tl.trans(tl.load(key_parts + 2 * at, real[:, None], 0.0))
-        key_low = tl.trans(tl.load(key_parts + 2 * at + DIM, real[:, None], 0.0))
-        values = tl.load(value_means + at, real[:, None], 0.0)
-        is_seen = tl.load(is_exact + blocks, real, 0) != 0
+        left, start = key_blocks - first, tl.cast(first, tl.int64) * DIM
+        real, parts = columns[:, None] < left, key_parts + 2 * start + (2 * at + channels)
+        key_high, key_low = (
+            tl.trans(tl.load(parts, real, 0.0)),
+            tl.trans(tl.load(parts + DIM, real, 0.0)),
+        )
+        values = tl.load(value_means + start + (at + channels), real, 0.0)
         logits = tl.dot(high, key_high, tl.dot(high, key_low, tl.dot(low, key_high))) * (2 * scale)
-        is_near = tl.abs(own[:, None] - blocks[None, :]) <= 1
-        chosen = (logits > bar[:, None]) | is_near | is_seen[None, :]
-        ones = (chosen & real[None, :]).to(tl.int32)
-        count += tl.sum(ones, 1)
-        for half in tl.static_range(2):  # a reshape would take the scores through shared memory
-            weights = tl.where(columns // 32 == half, 1 << columns % 32, 0)
-            word, packed = first // 32 + half, tl.sum(ones * weights[None, :], 1)
-            tl.store(
-                bits + rows * row_words + word,
-                packed,
-                own < tl.where(word < row_words, query_blocks, 0),
-            )
+        strong = tl.where(logits > bar[:, None], column_bits[None, :], 0)
+        # The other rules apply to whole words. A reshape would take the scores through shared memory.
+        absent = tl.zeros([QUERIES, 64], tl.int32)
+        for half in tl.static_range(2):
+            word, is_here = first // 32 + half, columns[None, :] // 32 == half
+            near = bits_below(own - 32 * word + 2) & ~bits_below(own - 32 * word - 1)
+            chosen = tl.sum(tl.where(is_here, strong, 0), 1) | near | forced
+            present = bits_below(left - 32 * half)
+            chosen = (chosen | tl.load(exact_bits + word, word < row_words, 0)) & present
+            count += popcount(chosen)
+            is_kept = own < tl.where(word < row_words, query_blocks, 0)
+            tl.store(bits + rows * row_words + word, chosen, is_kept)
+            absent = tl.where(is_here, (chosen | ~present)[:, None], absent)
 
-        lengths = tl.minimum(tl.maximum(keys - 64 * blocks, 0), 64).to(tl.float32)
-        logits = tl.where(chosen, float("-inf"), logits + tl.log2(lengths)[None, :])
+        logits += tl.where(columns == left - 1, last_log, 6.0)[None, :]
+        logits = tl.where(absent & column_bits[None, :] != 0, float("-inf"), logits)
         row_max, row_sum, acc = softmax_step(logits, values, 1.0, row_max, row_sum, acc)
+        acc = tl.where(real_rows[:, None], acc, 0.0)  # for the reason that `coarse_attention` gives
 
     tl.store(counts + rows, count, real_rows)
     inverse = 1 / tl.where(row_sum == 0, 1.0, row_sum)

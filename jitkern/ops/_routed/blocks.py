@@ -34,12 +34,12 @@ class Blocks(NamedTuple):
     tokens: Tensor  # for each row of the query blocks, or -1
     query_sizes: Tensor
     key_sizes: Tensor
-    is_exact: Tensor  # for each block of the longer of the two
+    exact_bits: Tensor  # one for each block of the longer of the two
 
 
 def planned_blocks(plan: Plan, order: Order) -> Blocks:
     counts = order.query_blocks, order.key_blocks
-    lengths = [counts[0] * BLOCK, *counts, max(counts)]
+    lengths = [counts[0] * BLOCK, *counts, ceil_div(max(counts), 32)]
     table = plan.made_by(partial(_table, plan.device, order), [sum(lengths)], torch.int32)
     return Blocks(*table.split(lengths))
 
@@ -47,7 +47,7 @@ def planned_blocks(plan: Plan, order: Order) -> Blocks:
 @device_cache()
 def _table(device: torch.device, order: Order) -> Tensor:
     starts = torch.arange(max(order.query_blocks, order.key_blocks), device=device) * BLOCK
-    is_exact = torch.zeros_like(starts)
+    is_exact = starts.new_zeros([ceil_div(len(starts), 32) * 32])
     for start, end in zip(order.exact[::2], order.exact[1::2], strict=True):
         if start < end:
             is_exact[start // BLOCK : ceil_div(end, BLOCK)].fill_(1)
@@ -55,7 +55,8 @@ def _table(device: torch.device, order: Order) -> Tensor:
     tokens = tile_order(tokens, order.video) if order.video else tokens
     padding = tokens.new_full([-order.queries % BLOCK], -1)
     sizes = [(n - starts[: ceil_div(n, BLOCK)]).clamp(max=BLOCK) for n in order[:2]]
-    return torch.cat([tokens, padding, *sizes, is_exact]).int()
+    words = (is_exact.view(-1, 32) << torch.arange(32, device=device)).sum(1)
+    return torch.cat([tokens, padding, *sizes, words]).int()
 
 
 def tile_order(tokens: Tensor, video: tuple[int, ...]) -> Tensor:

@@ -85,7 +85,7 @@ def _attend(plan: Plan, call: Routed, blocks: Blocks, is_reordered: bool, counts
         key_parts=parts,
         value_means=value_means,
         moments=moments,
-        is_exact=blocks.is_exact,
+        exact_bits=blocks.exact_bits,
         bits=bits,
         counts=counts,
         tail=tail,
