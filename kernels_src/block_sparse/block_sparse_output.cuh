@@ -35,15 +35,23 @@ struct Queries {
         pack_all<T>(acc_o, rows);
         store_rows(rows, fine.of(work), fine.token, tokens);
       }
-      if (has_gate) load_rows(rows, gate.of(work), gate.token, tokens);
       const float2* terms = reinterpret_cast<const float2*>(coarse + block() * DIM);
-#pragma unroll
-      for (int i = 0; i < DIM / 4; ++i) {
+      const auto add = [&](int i, float2 factor, float rest) {
         const float2 term = __ldg(terms + i / 2 * 4 + threadIdx.x % 4);
-        const float share = has_tail ? shares[i % 2] : 1, rest = has_tail ? 1 - share : 1;
-        const float2 factor = has_gate ? unpack<T>(rows[i]) : float2{share, share};
         acc_o[2 * i] = fmaf(term.x, factor.x, rest * acc_o[2 * i]);
         acc_o[2 * i + 1] = fmaf(term.y, factor.y, rest * acc_o[2 * i + 1]);
+      };
+      // A loop for each case, since the tensor cores stand idle meanwhile.
+      if (has_gate) {
+        load_rows(rows, gate.of(work), gate.token, tokens);
+#pragma unroll
+        for (int i = 0; i < DIM / 4; ++i) add(i, unpack<T>(rows[i]), 1);
+      } else {
+#pragma unroll
+        for (int i = 0; i < DIM / 4; ++i) {
+          const float share = has_tail ? shares[i % 2] : 1;
+          add(i, {share, share}, has_tail ? 1 - share : 1);
+        }
       }
     }
     pack_all<T>(acc_o, rows);
