@@ -155,14 +155,21 @@ def store_keys(rows, real, k_bytes, key_scales, statistics):
 
 
 @triton.jit
-def to_balanced_e4m3(rows, real):
+def e4m3_error(x):
+    return x - x.to(tl.float8e4nv).to(tl.float32)
+
+
+@triton.jit
+def to_balanced_e4m3(rows, real, padding):
     """Round so that each channel's errors nearly cancel, since attention adds them up.
 
-    Only values close to a tie go the other way, so an outlier's error never lands on the rest.
+    Only values close to a tie go the other way, so an outlier's error never lands on the rest:
+    none moves by more than 1/64 of itself. Rows that are not `real` hold `padding`.
     """
-    errors = tl.where(real[:, None], rows - rows.to(tl.float8e4nv).to(tl.float32), 0.0)
-    nudge, room = tl.sum(errors, 0, keep_dims=True) * (BALANCE / 64), tl.abs(rows) * (1 / 64)
-    return (rows + tl.minimum(tl.maximum(nudge, -room), room)).to(tl.float8e4nv)
+    unreal = 64 - tl.sum(real.to(tl.int32))
+    total = tl.sum(e4m3_error(rows), 0, keep_dims=True) - unreal * e4m3_error(padding)
+    step = tl.where(total < 0, -1 / 64, 1 / 64)
+    return (rows + step * tl.minimum(tl.abs(rows), BALANCE * tl.abs(total))).to(tl.float8e4nv)
 
 
 @triton.jit
@@ -184,9 +191,9 @@ def store_values(rows, real, v_bytes, statistics, is_second_try):
     """Write one run, whose padding is zero."""
     DIM: tl.constexpr = rows.shape[1]
     scale = tl.load(statistics + tl.where(is_second_try, VALUE_SCALE, SAMPLED_SCALE) * DIM)
-    centre = tl.load(statistics + VALUE_CENTRE * DIM)
-    scaled = (rows - centre) * (1 / scale)
-    narrow = to_balanced_e4m3(scaled, real)
+    offset = -tl.load(statistics + VALUE_CENTRE * DIM) * (1 / scale)
+    scaled = tl.fma(rows, 1 / scale, offset)
+    narrow = to_balanced_e4m3(scaled, real, offset)
     peaks = tl.max(tl.abs(scaled), 0, keep_dims=True)
     tl.store(v_bytes + value_places(tl.arange(0, 64) // 16 * 16, DIM), narrow)
     # Positive floats order as their bits do.
