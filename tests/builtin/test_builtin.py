@@ -62,7 +62,9 @@ def test_the_largest_candidate_fits_on_blackwell(shared_entry, name, arch, tmp_p
 
 
 @pytest.mark.parametrize("part", FIRST_THEN_THE_REST, ids=["first", "rest"])
-@pytest.mark.parametrize("name", [name for name in KERNELS if "HOPPER" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in KERNELS if re.search("HOPPER|ROUTE|block_sparse.COARSE", name)]
+)
 def test_hopper_products_stay_asynchronous(shared_entry, name, part, tmp_path):
     """Short of registers, ptxas waits after every product and gives only a remark."""
     kernel = KERNELS[name]
