@@ -4,6 +4,7 @@ Each workload imports its library, and returns a function that makes the first c
 gives the kernel's output. With none it only builds, for sm_90, and gives what can be compared.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -231,6 +232,7 @@ def main(name):
     timed(os, "system", spent)
     if compiler := sys.modules.get("cutlass.base_dsl.compiler"):
         timed(compiler.Compiler, "compile", spent)
+    gc.collect()  # or the call may pay for a full collection of what the imports made
     before, start = os.times(), time.perf_counter()
     output = call()
     if launched := isinstance(output, torch.Tensor):
