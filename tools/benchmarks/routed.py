@@ -70,7 +70,7 @@ def speed(_):
             contenders |= {f"map, {bits}": on_a_map(q, k, v, chosen, bits) for bits in LEADS}
             order = "16bit", "map, 16bit", "8bit", "map, 8bit", "comfy-kitchen"
             repeats = 10 if heads < 20 else 3
-            times = device_ms({x: contenders[x] for x in order if x in contenders}, 3, repeats)
+            times = device_ms({x: contenders[x] for x in order if x in contenders}, 7, repeats)
             density = float(run(return_density=True)[1])
             print(f"{list(q.shape)} at {threshold}, {density:.1%}:", end=" ")
             print(", ".join(f"{name} {ms:.3f}" for name, ms in times.items()))

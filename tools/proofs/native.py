@@ -31,6 +31,7 @@ WITH_NO_GPU = {
     "TORCH_CUDA_ARCH_LIST": "9.0",
     "TVM_FFI_CUDA_ARCH_LIST": "9.0",
 }
+NEED_A_GPU = "deep_gemm", "cudnn_frontend"
 UTILITIES = "grep", "nvidia-smi", "sh", "uname", "which"
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
@@ -103,7 +104,7 @@ def main():
         print(line, flush=True)
         return line.startswith("FAILED")
 
-    possible = [name for name in WORKLOADS if CAPABILITY or name != "deep_gemm"]
+    possible = [name for name in WORKLOADS if CAPABILITY or name not in NEED_A_GPU]
     print(torch.cuda.get_device_name() if CAPABILITY else "No GPU", "and torch", torch.__version__)
     print("| Seconds | Cold | adopted | Own folder | Served | Hit | CPU, cold | adopted | Ran on |")
     with ThreadPoolExecutor(options.jobs) as pool:

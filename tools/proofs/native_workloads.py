@@ -201,12 +201,22 @@ def flash_attention_4():
     return (lambda: interface.flash_attn_func(q, q, q)[0]) if ON_GPU else compile_only
 
 
+def cudnn_frontend():
+    from cudnn.block_sparse_attention import BSA
+
+    q = seeded(1, 2, 256, 128, dtype=torch.bfloat16)
+    lists = torch.tensor([1, 2], dtype=torch.int32, device=q.device).repeat(1, 2, 4, 1)
+    sizes = lists.new_full([4], 64)
+    attend = BSA.block_sparse_attention_forward
+    return lambda: attend(q, q, q, lists, 2, sizes, sparse_block_size=64)["o_tensor"]
+
+
 WORKLOADS = {
     one.__name__: one
     for one in (
         *(torch_extension, tvm_ffi, flashinfer, sglang, tilelang),
         *(deep_gemm, deep_gemm_command),
-        *(cute, quack, flash_attention_4),
+        *(cute, quack, flash_attention_4, cudnn_frontend),
     )
 }
 
