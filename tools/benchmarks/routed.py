@@ -69,8 +69,9 @@ def speed(_):
             assert errors["16bit"] < 0.01 and errors["8bit"] < 0.05, errors
             contenders |= {f"map, {bits}": on_a_map(q, k, v, chosen, bits) for bits in LEADS}
             order = "16bit", "map, 16bit", "8bit", "map, 8bit", "comfy-kitchen"
-            repeats = 10 if heads < 20 else 3
-            times = device_ms({x: contenders[x] for x in order if x in contenders}, 7, repeats)
+            # The clock follows the last 100 ms of power, so short turns favour some contenders.
+            repeats = 150 if heads < 20 else 12
+            times = device_ms({x: contenders[x] for x in order if x in contenders}, 3, repeats)
             density = float(run(return_density=True)[1])
             print(f"{list(q.shape)} at {threshold}, {density:.1%}:", end=" ")
             print(", ".join(f"{name} {ms:.3f}" for name, ms in times.items()))
