@@ -69,7 +69,7 @@ def speed(_):
             assert errors["16bit"] < 0.01 and errors["8bit"] < 0.05, errors
             contenders |= {f"map, {bits}": on_a_map(q, k, v, chosen, bits) for bits in LEADS}
             order = "16bit", "map, 16bit", "8bit", "map, 8bit", "comfy-kitchen"
-            # The clock follows the last 100 ms of power, so short turns favour some contenders.
+            # The clock follows the power just drawn, so short turns would favour some contenders.
             repeats = 150 if heads < 20 else 12
             times = device_ms({x: contenders[x] for x in order if x in contenders}, 3, repeats)
             density = float(run(return_density=True)[1])
