@@ -3,7 +3,8 @@
 Each workload of `native_workloads.py` makes its first call in new processes: alone from nothing,
 alone from the library's own folders, adopted from nothing, recorded, and in a strict worker. That
 worker has an empty home, no ninja, nvcc or C++ compiler, and a cache that was warmed with no GPU.
-Its output must equal the library's own. With no GPU, kernels are built for sm_90 and not launched.
+Its output must equal the library's own, and its times are the middle ones of three starts. With no
+GPU, kernels are built for sm_90 and not launched.
 
 Install the libraries that you name, and a CUDA toolkit.
 """
@@ -30,6 +31,7 @@ WITH_NO_GPU = {
     "TORCH_CUDA_ARCH_LIST": "9.0",
     "TVM_FFI_CUDA_ARCH_LIST": "9.0",
 }
+NEED_A_GPU = "deep_gemm", "cudnn_frontend"
 UTILITIES = "grep", "nvidia-smi", "sh", "uname", "which"
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
@@ -70,7 +72,10 @@ def prove(name, folder, options):
         warm = ["-m", "jitkern", "warm", "--arch", arch, "--manifest", manifest]
         for command in (warm, [*warm, "--check"]):
             run(options.worker, command, folder / "image", worker | {"CUDA_VISIBLE_DEVICES": ""})
-        return built, call("worker", options.worker, JITKERN_STRICT=1, **worker)
+        workers = [
+            call(f"worker-{n}", options.worker, JITKERN_STRICT=1, **worker) for n in range(3)
+        ]
+        return built, sorted(workers, key=lambda result: result["hit"])[1]
 
     with ThreadPoolExecutor(min(options.jobs, 2)) as pool:
         (cold, own), (built, served) = pool.map(lambda half: half(), (alone, adopted))
@@ -99,7 +104,7 @@ def main():
         print(line, flush=True)
         return line.startswith("FAILED")
 
-    possible = [name for name in WORKLOADS if CAPABILITY or name != "deep_gemm"]
+    possible = [name for name in WORKLOADS if CAPABILITY or name not in NEED_A_GPU]
     print(torch.cuda.get_device_name() if CAPABILITY else "No GPU", "and torch", torch.__version__)
     print("| Seconds | Cold | adopted | Own folder | Served | Hit | CPU, cold | adopted | Ran on |")
     with ThreadPoolExecutor(options.jobs) as pool:
