@@ -33,7 +33,7 @@ _WITH_FP8 = f"sm_{OLDEST_WITH_FP8}+"
 _ATTENTION = typed(
     "*T:16 q gate out fine; *f32:16 lse coarse tail_logits; *i32 tokens; i32 has_fine has_lse "
     "has_coarse has_tail_logits has_gate has_tokens heads key_heads query_rows block_size; "
-    "f32 scale"
+    "f32 scale lse_factor"
 ) | per_axis("q gate out", TOKEN_AXES)
 
 

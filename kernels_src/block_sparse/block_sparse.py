@@ -56,7 +56,7 @@ def max_logit(row_max, scale):
 def block_sparse_attention(
     q, gate, out, fine, lse, coarse, tail_logits, tokens,
     has_fine, has_lse, has_coarse, has_tail_logits, has_gate, has_tokens,
-    heads, key_heads, query_rows, block_size, scale,
+    heads, key_heads, query_rows, block_size, scale, lse_factor,
     q_batch, q_head, q_token, gate_batch, gate_head, gate_token, out_batch, out_head, out_token,
     k, v, k_batch, k_head, k_token, v_batch, v_head, v_token, key_scales, statistics,
     pieces, piece_counts, pieces_batch, pieces_head, capacity,
@@ -145,7 +145,7 @@ def block_sparse_attention(
         row_max = max_logit(row_max, scale)
     log_sum = row_max + tl.log2(row_sum)
     if has_lse:
-        tl.store(lse + sequence * query_rows + rows, log_sum * 0.6931471805599453)
+        tl.store(lse + sequence * query_rows + rows, log_sum * lse_factor)
     places = batch * out_batch + head * out_head + token * out_token + channels
     if has_coarse:
         if has_fine:

@@ -106,7 +106,7 @@ template <class Format> struct Consumer : QueueReader<Format> {
       const float log_sum = math.logit_base(r) + __log2f(total);
       const i64 place = (sequence * p.slices + slice) * SLICE + row_in_slice(r);
       if (queries.has_lse && tokens[r] >= 0 && threadIdx.x % 4 == 0) {
-        queries.lse[place] = log_sum * 0.69314718f;
+        queries.lse[place] = log_sum * queries.lse_factor;
       }
       if (queries.has_tail && tokens[r] >= 0) shares[r] = queries.tail_share(place, log_sum);
     }

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
     const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse,
     const float* tail_logits, const int* tokens,
     int has_fine, int has_lse, int has_coarse, int has_tail_logits, int has_gate, int has_tokens,
-    int heads, int key_heads, int query_rows, int block_size, float scale,
+    int heads, int key_heads, int query_rows, int block_size, float scale, float lse_factor,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
     const int* chosen, const int* order, const int* split_votes, const int* pace_votes,
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, 1) block_sparse_attention(
                           {fine, out_batch, out_head, out_token},
                           lse, coarse, tail_logits, tokens, reinterpret_cast<float4*>(partials),
                           has_fine != 0, has_lse != 0, has_coarse != 0, has_tail_logits != 0,
-                          has_gate != 0, has_tokens != 0, scale};
+                          has_gate != 0, has_tokens != 0, scale, lse_factor};
     Consumer<Format>{reader, p, queries, format}.attend_all();
   });
 }

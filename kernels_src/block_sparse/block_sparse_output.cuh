@@ -16,7 +16,7 @@ struct Queries {
   const int* tokens;
   float4* partials;
   bool has_fine, has_lse, has_coarse, has_tail, has_gate, has_tokens;
-  float scale;
+  float scale, lse_factor;  // the second takes a log-sum-exp from base 2 to the caller's
 
   // The share of a row's softmax that its tail takes. The row's place is as in `lse`, and `log_sum`
   // is that of its other keys, in base 2.

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_atte
     const T* q, const T* gate, T* out, T* fine, float* lse, const float* coarse,
     const float* tail_logits, const int* tokens,
     int has_fine, int has_lse, int has_coarse, int has_tail_logits, int has_gate, int has_tokens,
-    int heads, int key_heads, int query_rows, int block_size, float scale,
+    int heads, int key_heads, int query_rows, int block_size, float scale, float lse_factor,
     i64 q_batch, i64 q_head, i64 q_token, i64 gate_batch, i64 gate_head, i64 gate_token,
     i64 out_batch, i64 out_head, i64 out_token,
     const void* k, const void* v, i64 k_batch, i64 k_head, i64 k_token,
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_atte
                         {fine, out_batch, out_head, out_token},
                         lse, coarse, tail_logits, tokens, nullptr,
                         has_fine != 0, has_lse != 0, has_coarse != 0, has_tail_logits != 0,
-                        has_gate != 0, has_tokens != 0, scale};
+                        has_gate != 0, has_tokens != 0, scale, lse_factor};
   const Work work(query_rows, heads);
   const Head head(work, heads, key_heads, DIM, {k, k_batch, k_head, k_token},
                   {v, v_batch, v_head, v_token}, key_scales, statistics);
@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(JITKERN_THREADS, MIN_BLOCKS) block_sparse_atte
 
 #pragma unroll
   for (int s = 0; s < STRIPS; ++s) {
-    const float2 sums = finish(format, work, s, talls + shorts > 0, lse, has_lse ? query_rows : 0);
+    const float2 sums =
+        finish(format, work, s, talls + shorts > 0, lse, has_lse ? query_rows : 0, lse_factor);
     const auto share = [&](int r) {
       const i64 place = i64(work.sequence) * query_rows + work.row(s, r);
       return has_tail_logits ? queries.tail_share(place, r ? sums.y : sums.x) : 0;

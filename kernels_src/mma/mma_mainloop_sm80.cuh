@@ -141,7 +141,7 @@ __device__ inline void mainloop(Format& format, const Work& work, int steps, Wal
 // Returns those in base 2.
 template <class Format>
 __device__ inline float2 finish(Format& format, const Work& work, int strip, bool has_keys,
-                                float* lse, int lse_rows) {
+                                float* lse, int lse_rows, float lse_factor = 0.69314718f) {
   PerRow inverse, log_sum;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -151,7 +151,7 @@ __device__ inline float2 finish(Format& format, const Work& work, int strip, boo
     inverse[r] = total == 0 ? 0 : __fdividef(1, total);
     log_sum[r] = format.logit_base(strip, r) + __log2f(total);
     if (work.row(strip, r) < lse_rows && threadIdx.x % 4 == 0) {
-      lse[i64(work.sequence) * lse_rows + work.row(strip, r)] = log_sum[r] * 0.69314718f;
+      lse[i64(work.sequence) * lse_rows + work.row(strip, r)] = log_sum[r] * lse_factor;
     }
   }
   format.normalise(strip, inverse);

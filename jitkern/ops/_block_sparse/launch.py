@@ -1,5 +1,6 @@
 """What the block-sparse ops share: checks on Q, K and V, and attention's implementations."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -104,6 +105,7 @@ class Call(NamedTuple):
     gate: Tensor | None = None  # to multiply `coarse` by, of q's shape
     fine: Tensor | None = None  # to fill with the result before `coarse`, laid out as `out`
     tokens: Tensor | None = None  # int32 [rows]: each row's token in q, gate and out, or -1
+    lse_base: float = math.e
 
 
 def attend(plan: Plan, call: Call) -> None:
@@ -117,6 +119,7 @@ def attend(plan: Plan, call: Call) -> None:
         "query_rows": rows if call.tokens is None else len(call.tokens),
         "block_size": call.keys.block,
         "scale": base2_scale(call.scale, dim),
+        "lse_factor": math.log(2, call.lse_base),
         **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
         **optional(tail_logits=call.tail_logits),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),
