@@ -137,7 +137,7 @@ def every_op(device, dtype, dim=64):
         "block_sparse_attn": (*qkv, block_map, sizes, None, "16bit"),
         "block_sparse_attn_from_indices": (*qkv, lists, lists[..., 0], sizes, 0.1, "16bit"),
         "block_sparse_attn_bshd": (*draw(3, *bshd), block_map, sizes, 1, "16bit"),
-        "block_sparse_attn_bshd_with_lse": (*draw(3, *bshd), block_map, sizes),
+        "block_sparse_attn_as_fastvideo": (*draw(3, *bshd), block_map, None, sizes, True),
         "video_sparse_attn_as_fastvideo": (*draw(3, *bshd), sizes, sizes, 1, 64, None, True),
         "mean_pool_tiles": (*draw(1, *bshd), sizes, 64),
         "video_sparse_attn": (*qkv, sizes, sizes, 1, 64, gate, "16bit"),

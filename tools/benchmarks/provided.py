@@ -52,7 +52,7 @@ def pairs() -> dict[str, tuple[partial, partial]]:
 def main() -> None:
     print_machine()
     for name, (provided, op) in pairs().items():
-        us = host_us({"provided": provided, "op": op}, rounds=21, calls=100)
+        us = host_us({"provided": provided, "op": op}, rounds=61, calls=40)
         added = us["provided"] - us["op"]
         print(f"{name}: {us['op']:.1f} µs {added:+.1f}, {verdict(added <= MOST_US)}")
 

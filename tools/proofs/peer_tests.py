@@ -89,6 +89,27 @@ def name_private_helpers(source: Path) -> None:
         sys.modules.setdefault(name, ModuleType(name))
 
 
+@pytest.fixture(autouse=True)
+def past_refusals(request, monkeypatch):
+    """A sweep of NATTEN's would stop at its first head that is too large. It fails at its end."""
+    name, refused = "_test_all_dtypes_against_reference", []
+    check = getattr(request.instance, name, None)
+
+    def attempt(*args, **kwargs):
+        try:
+            check(*args, **kwargs)
+            refused.append(False)
+        except ValueError as error:
+            refused.append(True)
+            if "takes a head size" not in str(error):
+                raise
+
+    if check:
+        monkeypatch.setattr(request.instance, name, attempt)
+    yield
+    assert not any(refused), f"{sum(refused)} of {len(refused)} cases have too large a head"
+
+
 def main() -> None:
     tests = Path(sys.argv[1].partition("::")[0]).absolute()
     for folder in tests.parents:
@@ -96,7 +117,7 @@ def main() -> None:
             borrow_helpers(folder / "src")
         if (folder / "python/fastvideo_kernel").is_dir():
             name_private_helpers(folder / "python/fastvideo_kernel")
-    sys.exit(pytest.main(sys.argv[1:]))
+    sys.exit(pytest.main(sys.argv[1:], [sys.modules[__name__]]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Block-sparse attention on BSHD tensors: with last blocks that are padding, or with an lse."""
+"""Block-sparse attention on BSHD tensors whose last blocks are padding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from jitkern.ops._block_sparse.attention import _check_map, _WithMap, check_choices
+from jitkern.ops._block_sparse.attention import check_choices
 from jitkern.ops._block_sparse.backward import Backward, attend_backward, both_sides
 from jitkern.ops._block_sparse.choices import MAP_AXES, from_map, with_all_axes, without_repeats
 from jitkern.ops._block_sparse.keys import check_precision, parse_precision, prepare_keys
@@ -15,7 +15,7 @@ from jitkern.ops._block_sparse.launch import Call, attend, check_blocks, check_q
 from jitkern.ops._shared.checks import BSHD, MAX_COUNT, check_gpu_inputs, check_tensor, whole_number
 from jitkern.ops._shared.gradients import Kept, for_each_head, register_attention, sum_groups
 from jitkern.ops._shared.plan import Plan
-from jitkern.ops._shared.registration import allocate_like_first, like_first
+from jitkern.ops._shared.registration import allocate_like_first
 
 
 def block_sparse_attn_bshd(
@@ -107,54 +107,6 @@ def _plan_backward(plan: Plan, given: Sequence[Tensor], args: _Arguments) -> lis
     return [dq, sum_groups(plan, dk, k, 2), sum_groups(plan, dv, v, 2)]
 
 
-class _WithLse(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    block_map: Tensor
-    variable_block_sizes: Tensor
-
-    def by_head(self) -> _WithMap:
-        q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
-        return _WithMap(q, k, v, self.block_map, self.variable_block_sizes, None)
-
-
-def _check_with_lse(args: _WithLse) -> None:
-    check_qkv("block_sparse_attn", BSHD, *args[:3])
-    _check_map(args.by_head())
-
-
-def _allocate_with_lse(args: _WithLse) -> tuple[Tensor, Tensor]:
-    return like_first(args.q), args.q.new_empty(args.by_head().q.shape[:3], dtype=torch.float32)
-
-
-def _plan_with_lse(plan: Plan, args: _WithLse) -> tuple[Tensor, Tensor]:
-    q, k, v, _, sizes, _, precision = call = args.by_head()
-    out, lse = plan.empty(args.q.shape, q.dtype), plan.empty(q.shape[:3], torch.float32)
-    if out.numel():
-        keys = prepare_keys(plan, k, v, sizes, precision)
-        attend(plan, Call(q, keys, out.transpose(1, 2), call.choices(plan), lse=lse))
-    return out, lse
-
-
-def _plan_backward_with_lse(plan: Plan, given: Sequence[Tensor], args: _WithLse) -> list[Tensor]:
-    (d_out, d_lse, out, lse), call = given, args.by_head()
-    dq, dk, dv = (for_each_head(plan, x, args.q.shape[2], 2) for x in args[:3])
-    d_out, out, *gradients = (x.transpose(1, 2) for x in (d_out, out, dq, dk, dv))
-    tensors = call.q, d_out, call.k, call.v
-    sides = both_sides(plan, tensors, gradients, call.choices(plan), call.variable_block_sizes)
-    attend_backward(plan, Backward(*sides, out, lse, d_lse))
-    return [dq, sum_groups(plan, dk, args.k, 2), sum_groups(plan, dv, args.v, 2)]
-
-
-bshd_with_lse = register_attention(
-    "block_sparse_attn_bshd_with_lse",
-    _WithLse,
-    _check_with_lse,
-    _allocate_with_lse,
-    _plan_with_lse,
-    _plan_backward_with_lse,
-)
 _kept = Kept(_allocate_lse, _plan)
 _bshd = register_attention(
     "block_sparse_attn_bshd", _Arguments, _check, allocate_like_first, _plan, _plan_backward, _kept

@@ -105,10 +105,9 @@ class Call(NamedTuple):
     gate: Tensor | None = None  # to multiply `coarse` by, of q's shape
     fine: Tensor | None = None  # to fill with the result before `coarse`, laid out as `out`
     tokens: Tensor | None = None  # int32 [rows]: each row's token in q, gate and out, or -1
-    lse_base: float = math.e
 
 
-def attend(plan: Plan, call: Call) -> None:
+def attend(plan: Plan, call: Call, lse_base: float = math.e) -> None:
     q, gate = plan.aligned(call.q), None if call.gate is None else plan.aligned(call.gate)
     _, heads, rows, dim = q.shape
     common = {
@@ -119,7 +118,7 @@ def attend(plan: Plan, call: Call) -> None:
         "query_rows": rows if call.tokens is None else len(call.tokens),
         "block_size": call.keys.block,
         "scale": base2_scale(call.scale, dim),
-        "lse_factor": math.log(2, call.lse_base),
+        "lse_factor": math.log(2, lse_base),
         **optional(fine=call.fine, lse=call.lse, coarse=call.coarse, gate=gate, tokens=call.tokens),
         **optional(tail_logits=call.tail_logits),
         **strides(TOKEN_AXES, q=q, gate=q if gate is None else gate, out=call.out),

@@ -8,11 +8,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from jitkern.integrations._provided import fastvideo_kernel, natten, sageattention, vsa
+from jitkern.ops import map_to_index
 from tests.support import attention as dense
 from tests.support import block_sparse as blocks
 from tests.support import gradients
 from tests.support import neighborhood as windows
-from tests.support.devices import ON_GPU, fake, half
+from tests.support.devices import ON_GPU, every_kernel, fake, half
 
 on_each = pytest.mark.parametrize("device", ["interpreter", *ON_GPU], indirect=True)
 larger_blocks = import_module(f"{fastvideo_kernel.__name__}.block_sparse_attn_256")
@@ -68,7 +69,7 @@ def test_scores_that_round_alike_go_to_the_first_block(device):
     assert not vsa.video_sparse_attn(q, k, v, sizes, 1, (4, 4, 4), torch.zeros_like(q)).any()
 
 
-@on_each
+@every_kernel
 def test_block_sparse_attention_has_its_lse_in_base_2(device):
     *qkv, block_map, sizes = blocks.make(
         device, [128, 30], 1, heads=2, dim=64, block=128, density=1
@@ -84,7 +85,8 @@ def test_block_sparse_attention_has_its_lse_in_base_2(device):
         return out.transpose(1, 2), lse
 
     expected, expected_lse = theirs(*qkv)
-    for out, lse in (in_bshd(*qkv), vsa.block_sparse_attn(*qkv, block_map.int(), sizes)):
+    listed = fastvideo_kernel.block_sparse_attn_from_indices(*qkv, *map_to_index(block_map), sizes)
+    for out, lse in (in_bshd(*qkv), vsa.block_sparse_attn(*qkv, block_map.int(), sizes), listed):
         blocks.assert_accurate(out, expected)
         torch.testing.assert_close(lse, expected_lse, atol=1e-3, rtol=1e-4)
     gradients.check(in_bshd, theirs, qkv)
@@ -127,6 +129,23 @@ def test_a_natten_layer_stays_in_fp32_under_autocast(device):
     with torch.autocast("cuda", enabled=device == "cuda"):
         out = natten.na2d(q, k, v, (3, 2), 1, (1, 2), scale=0, backend="cutlass-fna")
     torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("device", ["interpreter", ON_GPU[0]], indirect=True)
+def test_each_package_compiles_into_one_graph(device):
+    def calls(q, k, v, block_map, sizes):
+        bshd = swapped(q, k, v)
+        return (
+            natten.na1d(*bshd, 3),
+            sageattention.sageattn(*bshd, tensor_layout="NHD"),
+            vsa.video_sparse_attn(q, k, v, sizes, 1, (4, 4, 4)),
+            vsa.block_sparse_attn(q, k, v, block_map, sizes)[1],
+        )
+
+    torch.compiler.reset()
+    problem = blocks.make(device, [64], 1, dim=64, density=1)
+    compiled = torch.compile(calls, backend="eager", fullgraph=True)
+    assert all(map(torch.equal, compiled(*problem), calls(*problem)))
 
 
 def test_nattens_dense_attention(any_device):

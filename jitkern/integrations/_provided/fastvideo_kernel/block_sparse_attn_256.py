@@ -2,10 +2,7 @@
 
 from torch import Tensor
 
-from jitkern.ops._block_sparse.bshd import bshd_with_lse
-from jitkern.ops._block_sparse.choices import with_all_axes
-
-from .block_sparse_attn import as_bool, block_sparse_attn, in_base_2
+from .block_sparse_attn import with_map
 
 
 def block_sparse_attn_128(
@@ -15,7 +12,7 @@ def block_sparse_attn_128(
     logical_block_map_128: Tensor,
     logical_variable_block_sizes_128: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    return block_sparse_attn(q, k, v, logical_block_map_128, logical_variable_block_sizes_128)
+    return with_map(q, k, v, logical_block_map_128, logical_variable_block_sizes_128, False)
 
 
 def block_sparse_attn_256(
@@ -25,7 +22,7 @@ def block_sparse_attn_256(
     logical_block_map_256: Tensor,
     logical_variable_block_sizes_256: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    return block_sparse_attn(q, k, v, logical_block_map_256, logical_variable_block_sizes_256)
+    return with_map(q, k, v, logical_block_map_256, logical_variable_block_sizes_256, False)
 
 
 def block_sparse_attn_128_bshd(
@@ -35,9 +32,7 @@ def block_sparse_attn_128_bshd(
     logical_block_map_128: Tensor,
     logical_variable_block_sizes_128: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    return block_sparse_attn_256_bshd(
-        q, k, v, logical_block_map_128, logical_variable_block_sizes_128
-    )
+    return with_map(q, k, v, logical_block_map_128, logical_variable_block_sizes_128, True)
 
 
 def block_sparse_attn_256_bshd(
@@ -47,5 +42,4 @@ def block_sparse_attn_256_bshd(
     logical_block_map_256: Tensor,
     logical_variable_block_sizes_256: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    block_map = with_all_axes(as_bool(logical_block_map_256))
-    return in_base_2(bshd_with_lse, q, k, v, block_map, logical_variable_block_sizes_256)
+    return with_map(q, k, v, logical_block_map_256, logical_variable_block_sizes_256, True)

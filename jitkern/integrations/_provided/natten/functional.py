@@ -1,5 +1,7 @@
 """NATTEN's functions. Its arguments for tuning have no effect, and a scale of 0 is the default."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,8 +44,9 @@ def neighborhood_attention_generic(
 ) -> Any:
     if (op := _BY_AXES.get(query.ndim)) is None:
         raise ValueError(f"natten takes a grid of 1 to 3 axes, not {list(query.shape)}")
-    args = query, key, value, kernel_size, stride, dilation, is_causal, scale or None
-    return _uncast(op, *args, additional_keys, additional_values, return_lse=return_lse)
+    options = kernel_size, stride, dilation, is_causal, scale or None
+    more = additional_keys, additional_values
+    return _uncast(op)(query, key, value, *options, *more, return_lse=return_lse)
 
 
 na1d = na2d = na3d = neighborhood_attention_generic
@@ -79,13 +82,15 @@ def attention(
             raise NotImplementedError(lacks("natten.attention with variable lengths"))
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options = 0.0, is_causal, scale or None, True, "16bit", return_lse, True
-    out, *lse = _uncast(attend, q, k, v, None, *options)
+    out, *lse = _uncast(attend)(q, k, v, None, *options)
     return (out, lse[0].transpose(1, 2).contiguous()) if return_lse else out
 
 
-def _uncast(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _uncast(op: Callable[..., Any]) -> Callable[..., Any]:
     """Autocast leaves NATTEN's inputs as they are."""
-    if not torch.is_autocast_enabled("cuda"):
-        return op(*args, **kwargs)
+    return partial(_without_autocast, op) if torch.is_autocast_enabled("cuda") else op
+
+
+def _without_autocast(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with torch.autocast("cuda", enabled=False):
         return op(*args, **kwargs)
