@@ -8,7 +8,7 @@ from sglang.multimodal_gen.runtime.layers.attention.backends import sol_attn as 
 from torch import Tensor
 
 from jitkern import ops
-from jitkern.ops._attention.attention import attend
+from jitkern.ops._attention.bshd import attend_bshd
 
 
 class Impl(theirs.SolAttnImpl):
@@ -16,9 +16,7 @@ class Impl(theirs.SolAttnImpl):
         config, tokens = theirs._get_sol_attn_runtime_config(), key.shape[1]
         if self.causal or self._should_use_dense():
             precision = "8bit" if config["dense_backend"] == "sage_attn" else "16bit"
-            q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            options = 0.0, self.causal, self.softmax_scale, True, precision, False, True
-            return attend(q, k, v, None, *options)[0]
+            return attend_bshd(query, key, value, self.causal, self.softmax_scale, precision)[0]
         if (rule := config["thresh_type"]) != "diag":
             raise NotImplementedError(f'jitkern routes by thresh_type "diag", not {rule!r:.80}')
         start, count = config["sink_start"], config["sink_tokens"]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm_omni.diffusion.attention.backends import sdpa as theirs
 
-from jitkern.ops._attention.attention import attend
+from jitkern.ops._attention.bshd import attend_bshd
 
 
 class Impl(theirs.SDPAImpl):
@@ -14,9 +14,7 @@ class Impl(theirs.SDPAImpl):
     ) -> Tensor:
         if (mask := attn_metadata and attn_metadata.attn_mask) is not None:
             mask = theirs._maybe_reshape_attn_mask(query, key, mask)
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        options = 0.0, self.causal, self.softmax_scale, True, "16bit", False, True
-        return attend(q, k, v, mask, *options)[0]
+        return attend_bshd(query, key, value, self.causal, self.softmax_scale, mask=mask)[0]
 
 
 class Backend(theirs.SDPABackend):

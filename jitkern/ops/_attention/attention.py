@@ -112,6 +112,10 @@ def _refuse_shapes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> str:
     shape, key_shape = q.shape, k.shape
     if len(shape) != 4 or len(key_shape) != 4 or key_shape != v.shape:
         return "it takes four axes, and keys and values of one shape"
+    return _refuse_sizes(shape, key_shape, enable_gqa)
+
+
+def _refuse_sizes(shape: tuple[int, ...], key_shape: tuple[int, ...], enable_gqa: bool) -> str:
     (batch, heads, queries, dim), (key_batch, key_heads, keys, key_dim) = shape, key_shape
     if not (0 < batch * heads * queries <= MAX_COUNT // 2 and 0 < keys <= MAX_COUNT // 2):
         return "it takes from 1 to 2**30 - 1 queries in all, and as many keys a head"

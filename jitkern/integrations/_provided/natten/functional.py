@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitkern import ops
 from jitkern.integrations._provided import lacks, naming_jitkern, refuse_attributes
-from jitkern.ops._attention.attention import attend
+from jitkern.ops._attention.bshd import attend_bshd
 from jitkern.ops._neighborhood.natten import Flags, Sizes
 
 _BY_AXES = {4: ops.na1d, 5: ops.na2d, 6: ops.na3d}
@@ -80,9 +80,8 @@ def attention(
     for lengths in (seqlens_Q, seqlens_KV, cumulative_seqlen_Q, cumulative_seqlen_KV):
         if lengths is not None:
             raise NotImplementedError(lacks("natten.attention with variable lengths"))
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options = 0.0, is_causal, scale or None, True, "16bit", return_lse, True
-    out, *lse = _uncast(attend)(q, k, v, None, *options)
+    options = is_causal, scale or None, "16bit", return_lse
+    out, *lse = _uncast(attend_bshd)(query, key, value, *options)
     return (out, lse[0].transpose(1, 2).contiguous()) if return_lse else out
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from jitkern._base.environment import PACKAGES
 from jitkern.integrations._provided import refuse_attributes
 from jitkern.ops._attention.attention import attend
+from jitkern.ops._attention.bshd import attend_bshd
 
 __version__ = PACKAGES["sageattention"]
 __getattr__ = refuse_attributes("sageattention")
@@ -29,11 +30,12 @@ def _attend(
     mask: Tensor | None,
     precision: str,
 ) -> Any:
-    if is_bshd := layout == "NHD":
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    elif layout != "HND":
+    if layout == "NHD":
+        results = attend_bshd(q, k, v, is_causal, scale, precision, has_lse, mask)
+    elif layout == "HND":
+        results = attend(q, k, v, mask, 0.0, is_causal, scale, True, precision, has_lse, False)
+    else:
         raise ValueError(f'jitkern\'s sageattention takes "HND" or "NHD", not {layout!r:.80}')
-    results = attend(q, k, v, mask, 0.0, is_causal, scale, True, precision, has_lse, is_bshd)
     return tuple(results) if has_lse else results[0]
 
 
