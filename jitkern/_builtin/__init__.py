@@ -10,6 +10,7 @@ from jitkern._builtin import (
     routed,
     varlen,
     wan,
+    wan_vae,
 )
 
 _BLOCK_SPARSE = block_sparse.OP, block_sparse_backward.OP
@@ -37,4 +38,9 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "enable_ltx2_fusions": ltx2.FUSIONS,
     "enable_sparse_attention": (*_BLOCK_SPARSE, attention.OP, routed.OP),
     "enable_wan_fusions": (wan.OP,),
+    "enable_wan_vae": (wan_vae.OP,),
+    "enable_pipeline": (
+        *(attention.OP, block_sparse.OP, routed.OP, wan.OP, wan_vae.OP),
+        *(neighborhood.OP, *ltx2.FUSIONS),
+    ),
 }

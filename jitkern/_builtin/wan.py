@@ -24,9 +24,11 @@ RESIDUAL_NORM = Kernel(
     entry="residual_norm",
     args={
         **typed("*T:16 x; *f32:16 wide_x; *T:16 branch; *f32:16 gate scale shift wide_total"),
-        **typed("*T:16 out; i32 has_wide_x has_branch has_gate has_scale tokens"),
+        **typed("*T:16 more_gate more_scale more_shift out"),
+        **typed("i32 has_wide_x has_branch has_gate has_scale has_more_gate has_more_scale tokens"),
         **typed("i32:8 width; f32 eps") | per_axis("x branch", AXES),
         **per_axis("gate scale shift", AXES, "i64:4"),
+        **per_axis("more_gate more_scale more_shift", AXES),
     },
     **_SHARED,
 )

@@ -84,14 +84,16 @@ template <int Pending = 0> __device__ inline void wgmma_wait() {
 #define SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SLOTS_32 SLOTS_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SLOTS_52 SLOTS_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51"
+#define SLOTS_48 SLOTS_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define SLOTS_52 SLOTS_48 ", %48, %49, %50, %51"
 #define SLOTS_56 SLOTS_52 ", %52, %53, %54, %55"
 #define SLOTS_64 SLOTS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define SLOTS_128 SLOTS_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+#define SLOTS_80 SLOTS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SLOTS_96 SLOTS_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SLOTS_128 SLOTS_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND(i) "+f"(d[i])
@@ -133,12 +135,21 @@ __device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBy
     WGMMA(32, "{" SLOTS_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;" : BIND_16(0) : OPERANDS)
   } else if constexpr (Columns == 64) {
     WGMMA(64, "{" SLOTS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" : BIND_32 : OPERANDS)
+  } else if constexpr (Columns == 96) {
+    WGMMA(96, "{" SLOTS_48 "}, {%48, %49, %50, %51}, %52, %53, 1, 1, %54;"
+          : BIND_32, BIND_16(32) : OPERANDS)
   } else if constexpr (Columns == 112) {
     WGMMA(112, "{" SLOTS_56 "}, {%56, %57, %58, %59}, %60, %61, 1, 1, %62;" : BIND_56 : OPERANDS)
   } else if constexpr (Columns == 128) {
     WGMMA(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" : BIND_64 : OPERANDS)
+  } else if constexpr (Columns == 160) {
+    WGMMA(160, "{" SLOTS_80 "}, {%80, %81, %82, %83}, %84, %85, 1, 1, %86;"
+          : BIND_64, BIND_16(64) : OPERANDS)
+  } else if constexpr (Columns == 192) {
+    WGMMA(192, "{" SLOTS_96 "}, {%96, %97, %98, %99}, %100, %101, 1, 1, %102;"
+          : BIND_64, BIND_16(64), BIND_16(80) : OPERANDS)
   } else {
-    static_assert(Columns == 256, "only 32, 64, 112, 128 and 256 columns are written out");
+    static_assert(Columns == 256, "this many columns are not written out");
     WGMMA(256, "{" SLOTS_128 "}, {%128, %129, %130, %131}, %132, %133, 1, 1, %134;"
           : BIND_128 : OPERANDS)
   }
@@ -175,9 +186,12 @@ template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], u64 a, u64 b
 #undef OPERANDS
 #undef SLOTS_16
 #undef SLOTS_32
+#undef SLOTS_48
 #undef SLOTS_52
 #undef SLOTS_56
 #undef SLOTS_64
+#undef SLOTS_80
+#undef SLOTS_96
 #undef SLOTS_128
 #undef BIND
 #undef BIND_4

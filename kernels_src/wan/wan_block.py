@@ -9,15 +9,17 @@ import triton.language as tl
 
 @triton.jit
 def residual_norm(
-    x, wide_x, branch, gate, scale, shift, wide_total, out,
-    has_wide_x, has_branch, has_gate, has_scale,
+    x, wide_x, branch, gate, scale, shift, wide_total, more_gate, more_scale, more_shift, out,
+    has_wide_x, has_branch, has_gate, has_scale, has_more_gate, has_more_scale,
     tokens, width, eps,
     x_batch, x_token, branch_batch, branch_token, gate_batch, gate_token,
-    scale_batch, scale_token, shift_batch, shift_token,
+    scale_batch, scale_token, shift_batch, shift_token, more_gate_batch, more_gate_token,
+    more_scale_batch, more_scale_token, more_shift_batch, more_shift_token,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
     """total = x + branch * gate. `out` is layer_norm(total) * scale + shift, or else the total.
 
+    `more_gate` is added to the gate, and so on. The scale's and the shift's come together.
     Inside a block the total stays in fp32, as `wide_total` and then `wide_x`. Rounding it at each
     of a block's three sums is what takes the stock model furthest from an fp32 run.
     """
@@ -36,15 +38,25 @@ def residual_norm(
         added = tl.load(branch + batch * branch_batch + token * branch_token + at, real, 0.0)
         wide = added.to(tl.float32)
         if has_gate:
-            wide *= tl.load(gate + batch * gate_batch + token * gate_token + at, real, 0.0)
+            gates = tl.load(gate + batch * gate_batch + token * gate_token + at, real, 0.0)
+            if has_more_gate:
+                more_gate += batch * more_gate_batch + token * more_gate_token
+                gates += tl.load(more_gate + at, real, 0.0)
+            wide *= gates
         values += wide
     if has_scale:
         if has_branch:
             tl.store(wide_total + row * width + at, values, real)
         values = tl.where(real, values - tl.sum(values, 0) / width, 0.0)
         values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
-        values *= tl.load(scale + batch * scale_batch + token * scale_token + at, real)
-        values += tl.load(shift + batch * shift_batch + token * shift_token + at, real)
+        scales = tl.load(scale + batch * scale_batch + token * scale_token + at, real)
+        shifts = tl.load(shift + batch * shift_batch + token * shift_token + at, real)
+        if has_more_scale:
+            more_scale += batch * more_scale_batch + token * more_scale_token
+            more_shift += batch * more_shift_batch + token * more_shift_token
+            scales += tl.load(more_scale + at, real)
+            shifts += tl.load(more_shift + at, real)
+        values = values * scales + shifts
     tl.store(out + row * width + at, values, real)
 
 

@@ -58,7 +58,7 @@ def fused_blocks(monkeypatch):
     """Runs a case, and says how many blocks took the fused path, which does no work."""
     fused = mock.Mock(side_effect=lambda block, x, *_: x + 1)
     monkeypatch.setattr(_wan_fusions, "_fused", fused)
-    monkeypatch.setattr(_wan_fusions, "suits", lambda x: True)
+    monkeypatch.setattr(_wan_fusions, "refuse", lambda x: "")
 
     def run(case):
         fused.reset_mock()

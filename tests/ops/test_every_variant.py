@@ -147,6 +147,8 @@ def wan_(device):
     for dtype, dim, width in itertools.product(HALVES, (64, 128), (1536, 3072, 5120)):
         wan.check_residual_norm(device, dtype, width)
         wan.check_norm_rope(device, dtype, width, dim)
+    for dtype, channels in itertools.product((*HALVES, torch.float32), (96, 192, 384, 640)):
+        wan.check_conv_input(device, dtype, channels)
 
 
 @torch.no_grad()

@@ -21,6 +21,10 @@ from torch.nn.attention import flex_attention as flex
 LAYER_TOLERANCE, WAN_TOLERANCE, DECODER_TOLERANCE = 0.01, 0.02, 0.04
 
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+WAN_5B = {"num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30}
+WAN_5B |= {"in_channels": 48, "out_channels": 48}
+WAN_2_2_VAE = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True}
+WAN_2_2_VAE |= {"in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16}
 
 _QUERIES_AT_ONCE = 4096
 _FLEX_BLOCK = 128
@@ -47,6 +51,20 @@ def decoder(device, **config):
 
 def wan(device, **config):
     return _randomised(WanTransformer3DModel, config, device)
+
+
+def wan_vae(device, dtype, **config):
+    """Its weights are bf16 values in any dtype, and most of a decoded video escapes the clamp."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = diffusers.AutoencoderKLWan(**config).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("gamma"):
+            weight.data += 0.2 * torch.randn_like(weight)
+        elif weight.dim() > 1:
+            weight.data.normal_(std=weight[0].numel() ** -0.5)
+        weight.data = weight.data.bfloat16().to(dtype)
+    return model
 
 
 def transformer(name, device, **config):

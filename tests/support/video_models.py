@@ -136,6 +136,16 @@ def minimax_h3(device, **changes):
 CASES = {make.__name__: make for make in (wan, wan_vace, hunyuan_video, minimax_h3)}
 
 
+def wan_vae(device, dtype, version):
+    """On the CPU, it is narrow and has one stage fewer."""
+    config = dict(models.WAN_2_2_VAE) if version == "2.2" else {}
+    if device == "cpu":
+        config |= {"base_dim": 24, "decoder_base_dim": 24, "num_res_blocks": 1}
+        config |= {"dim_mult": [1, 2, 2], "temperal_downsample": [True, True]}
+        config["scale_factor_spatial"] = 4 * config.get("patch_size", 1)
+    return models.wan_vae(device, dtype, **config)
+
+
 def sweep(names, quick):
     """`names` as a test's parameters, of which all but the quick ones are left to CI."""
     return [x if x in quick else pytest.param(x, marks=pytest.mark.exhaustive) for x in names]

@@ -5,20 +5,16 @@ It runs in strict mode, so `jitkern warm` comes first. It fails if a fusion retu
 
 import argparse
 import copy
-import re
 import statistics
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+from profiles import breakdown, measured
 from timing import print_machine, verdict
-from torch.autograd import DeviceType
 from torch.nn import ModuleList
-from torch.profiler import ProfilerActivity, profile
 
 import jitkern
 from jitkern.integrations.diffusers import (
@@ -37,26 +33,6 @@ Setups = Mapping[str, Callable[[], AbstractContextManager]]
 DECODE_TARGET, STEP_TARGET = 3.0, 2.0
 WAN_LATENT, WAN_SPARSITY = (21, 60, 104), 0.8  # 81 x 480 x 832
 
-# Kernels that match none of these, as jitkern's do, are listed by name.
-KINDS = {
-    "library attention": r"sdpa|flash|fmha|fna|flex|triton_tem",
-    "matrix products": r"nvjet|gemm|gemv|cutlass|xmma|cublas",
-    "norms": r"layer_norm|RowwiseMoments",
-    "elementwise and copies": r"at::native|^Mem(cpy|set)",
-}
-
-
-def breakdown(run: Callable[[], object]) -> str:
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run()
-        torch.cuda.synchronize()
-    times = Counter()
-    for event in profiler.events():
-        if event.device_type == DeviceType.CUDA:
-            kinds = (kind for kind, pattern in KINDS.items() if re.search(pattern, event.name))
-            times[next(kinds, event.name.split("(")[0][:40])] += event.device_time / 1000
-    return ", ".join(f"{kind} {ms:.1f}" for kind, ms in times.most_common() if ms >= 0.05)
-
 
 def compare(run: Callable[[], object], setups: Setups, target: float, rounds: int) -> None:
     """The first setup is the baseline and the last is jitkern. All have already run once."""
@@ -64,12 +40,7 @@ def compare(run: Callable[[], object], setups: Setups, target: float, rounds: in
     for _ in range(rounds):
         for name, setup in setups.items():
             with setup():
-                torch.cuda.synchronize()
-                torch.cuda.reset_peak_memory_stats()
-                start = time.perf_counter()
-                run()
-                torch.cuda.synchronize()
-                times[name].append(1000 * (time.perf_counter() - start))
+                times[name].append(measured(run)[0])
                 peaks[name] = torch.cuda.max_memory_allocated() / 2**30
     medians = {name: statistics.median(values) for name, values in times.items()}
     first, *_, last = setups
@@ -183,10 +154,7 @@ def wan(options: argparse.Namespace) -> None:
     }
     for name, setup in sorted(setups.items(), key=lambda item: item[0] != "jitkern"):
         with setup():
-            start = time.perf_counter()
-            step()
-            torch.cuda.synchronize()
-            print(f"  first step, {name}: {time.perf_counter() - start:.2f} s")
+            print(f"  first step, {name}: {measured(step)[0] / 1000:.2f} s")
     compare(step, setups, STEP_TARGET, options.rounds)
 
 

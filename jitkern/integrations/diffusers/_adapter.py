@@ -14,6 +14,9 @@ class Adapter:
     models: ClassVar[tuple[type, ...]]
     processor: ClassVar[type[SparseProcessor]]
     direction: ClassVar[int] = -1  # in which the timesteps of a request move
+    trained_sparsity: ClassVar[float] = 0.8  # of FastVideo's checkpoints, which do not record it
+    is_trained_on_tokens: ClassVar[bool] = False  # see `Schedule.counts_tokens`
+    masks_every_pair: ClassVar[bool] = False  # of tokens, which dense attention leaves to PyTorch
 
     def attentions(self, model: Any) -> Iterator[tuple[str, int, Any]]:
         """The name, the layer's number and the attention of each block."""

@@ -124,6 +124,10 @@ def _attend(
     setting = schedule.setting(int(layer), is_training)
     _, frames, height, width = grid.shape
     layout = Layout((frames, height, width), schedule.tile)
+    if schedule.counts_tokens and setting.sparsity:
+        tiles = frames * height * width / math.prod(schedule.tile)
+        topk = max(math.ceil((1 - setting.sparsity) * tiles), 1)
+        setting = setting._replace(sparsity=None, topk=topk)
     if segments is not None:
         count, *lengths = segments.tolist()
         layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))

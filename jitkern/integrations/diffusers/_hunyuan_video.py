@@ -46,6 +46,7 @@ class HunyuanVideoProcessor(SparseProcessor):
 
 class HunyuanVideo(Adapter):
     models, processor = (HunyuanVideo15Transformer3DModel,), HunyuanVideoProcessor
+    masks_every_pair = True
 
     def layout(self, rope: Any, rope_input: Tensor) -> tuple[Tensor, ...]:
         return (grid_of(rope_input, (rope.patch_size_t, rope.patch_size, rope.patch_size)),)

@@ -17,7 +17,9 @@ from diffusers.models.autoencoders.ltx2_diffusion_decoder import (
 from torch import Tensor, nn
 
 from jitkern.integrations.diffusers._custom_op import op_if_compiled
-from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
+from jitkern.integrations.diffusers._hooks import weights_of, why_not_plain
+from jitkern.integrations.diffusers._patch import Patch, find_modules, with_fused_classes
+from jitkern.integrations.diffusers._report import is_fused
 from jitkern.ops import ltx2, neighborhood_attention_3d
 from jitkern.ops._shared.registration import like_first
 
@@ -86,9 +88,11 @@ def _mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return cast(Tensor, LTX2VideoVaeSwiGLU.forward(layers, x))
 
 
-def _may_hide() -> bool:
+def _why_not_hidden() -> str:
     """These ops have no gradient, and their dtypes cannot follow autocast."""
-    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"))
+    if torch.is_grad_enabled():
+        return "grad mode is on"
+    return "autocast is on" if torch.is_autocast_enabled("cuda") else ""
 
 
 # These name their base rather than use `super()`: a hook may still hold one of their methods after
@@ -98,15 +102,18 @@ def _may_hide() -> bool:
 class FusedAttention(LTX2VideoVaeNeighborhoodAttention):
     def project_qkv(self, hidden_states: Tensor) -> Any:
         norm_q, norm_k, rope = self.norm_q, self.norm_k, self.rope
-        bare = is_bare(nn.RMSNorm, norm_q, norm_k) and is_bare(LTX2VideoVaeRotaryPosEmbed3D, rope)
-        if not (bare and _may_hide() and norm_q.eps == norm_k.eps):
+        refusal = why_not_plain(nn.RMSNorm, norm_q, norm_k) or _why_not_hidden()
+        refusal = refusal or why_not_plain(LTX2VideoVaeRotaryPosEmbed3D, rope)
+        refusal = refusal or ("" if norm_q.eps == norm_k.eps else "its norms differ in eps")
+        if not is_fused("QK norm and RoPE", refusal):
             return LTX2VideoVaeNeighborhoodAttention.project_qkv(self, hidden_states)
         query, key = (
             project(hidden_states).unflatten(-1, (self.heads, -1))
             for project in (self.to_q, self.to_k)
         )
         settings = norm_q.eps, self.scale, rope.rope_dim_split, rope.base
-        query, key = _norm_rope(query, key, norm_q.weight, norm_k.weight, *settings)
+        weights = *weights_of(norm_q, "weight"), *weights_of(norm_k, "weight")
+        query, key = _norm_rope(query, key, *weights, *settings)
         # Last, so that it can take the memory of the unrotated two.
         return query, key, self.to_v(hidden_states).unflatten(-1, (self.heads, -1))
 
@@ -114,8 +121,10 @@ class FusedAttention(LTX2VideoVaeNeighborhoodAttention):
 class FusedSwiGLU(LTX2VideoVaeSwiGLU):
     def forward(self, hidden_states: Tensor) -> Any:
         layers = self.w_gate, self.w_up, self.w_down
-        if _may_hide() and is_bare(nn.Linear, *layers) and all(x.bias is None for x in layers):
-            return _mlp(hidden_states, *(layer.weight for layer in layers))
+        refusal = _why_not_hidden() or why_not_plain(nn.Linear, *layers)
+        refusal = refusal or ("" if all(x.bias is None for x in layers) else "it has a bias")
+        if is_fused("SwiGLU", refusal):
+            return _mlp(hidden_states, *(weights_of(layer, "weight")[0] for layer in layers))
         return LTX2VideoVaeSwiGLU.forward(self, hidden_states)
 
 
@@ -129,7 +138,7 @@ class FusedDiffusionBlock(LTX2VideoVaeDiffusionNABlock):
         modulation: tuple[Tensor, ...],
         block_mask: object = None,
     ) -> Any:
-        if not is_bare(nn.RMSNorm, self.norm1, self.norm2):
+        if not is_fused("norms and residuals", why_not_plain(nn.RMSNorm, self.norm1, self.norm2)):
             return LTX2VideoVaeDiffusionNABlock.forward(
                 self, hidden_states, latent_context, modulation, block_mask
             )
@@ -146,7 +155,8 @@ class FusedDiffusionBlock(LTX2VideoVaeDiffusionNABlock):
 def _modulated(terms: list[Tensor], norm: Any, scale: Tensor, shift: Tensor) -> Any:
     """The sum of `terms`, normed and modulated. Eager code leaves that sum in their place."""
     x, a, b = terms[0], terms[1], terms[2] if len(terms) == 3 else None
-    out = ltx2.try_residual_rms_norm_modulate_exact(x, a, b, norm.weight, scale, shift, norm.eps)
+    (weight,) = weights_of(norm, "weight")
+    out = ltx2.try_residual_rms_norm_modulate_exact(x, a, b, weight, scale, shift, norm.eps)
     if out is not None:
         return out
     terms[:] = [sum(terms[1:], terms[0])]

@@ -42,7 +42,7 @@ class MiniMaxH3Processor(SparseProcessor):
 
 class MiniMaxH3(Adapter):
     models, processor = (MiniMaxH3Transformer3DModel,), MiniMaxH3Processor
-    direction = 1
+    direction, trained_sparsity = 1, 0.9
 
     @torch.compiler.disable
     def before_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -112,9 +112,11 @@ def _restore_processor(attention: Any, ours: object, previous: object) -> None:
         _hand_over(attention, previous)
 
 
-def with_fused_classes(model: nn.Module, fused: Mapping[type, type[nn.Module]]) -> Patch:
+def with_fused_classes(
+    model: nn.Module, fused: Mapping[type, type[nn.Module]], kind: str = "the fusions"
+) -> Patch:
     """Swap modules' classes. Unlike a new `forward`, that stays below any hook, and is copied."""
-    patch = Patch(model, "the fusions")
+    patch = Patch(model, kind)
     for module in model.modules():
         if (stock := type(module)) in fused:
             set_class(module, fused[stock])
@@ -130,21 +132,6 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
         for name in ("forward", "original_forward", "_old_forward"):
             if getattr(holder.get(name), "__func__", None) is previous:
                 holder[name] = kind.forward.__get__(module)
-
-
-def is_bare(kind: type[nn.Module], *modules: nn.Module) -> bool:
-    """Whether a fusion may stand in for these: no adapter, quantiser or hook is on them."""
-    return all(
-        type(module) is kind
-        and ("forward" not in vars(module) or _is_unhooked(module))
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        for module in modules
-    )
-
-
-def _is_unhooked(module: nn.Module) -> bool:
-    """A hook that was removed leaves the class's own method on the instance."""
-    return getattr(module.forward, "__func__", None) is type(module).forward
 
 
 def find_modules(model: object, kind: Any, wanted: str) -> list[Any]:

@@ -48,6 +48,9 @@ def on_host(*values: int) -> Tensor:
 
 
 class Schedule:
+    # Whether sparsity is a share of the tiles that the tokens would fill with no padding.
+    counts_tokens = False
+
     def __init__(self, tile: Triple, layers: int) -> None:
         self.tile, self._layers, self.handle = tile, layers, on_host(0)
         self._register()

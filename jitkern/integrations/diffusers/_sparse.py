@@ -26,8 +26,8 @@ from jitkern.integrations.diffusers._wan import Wan
 from jitkern.ops._block_sparse.tiles import tile_volume
 from jitkern.ops._shared.checks import needs_gradient, triple
 
-_ADAPTERS = {kind: one for one in (Wan(), HunyuanVideo(), MiniMaxH3()) for kind in one.models}
-for _kind in _ADAPTERS:
+ADAPTERS = {kind: one for one in (Wan(), HunyuanVideo(), MiniMaxH3()) for kind in one.models}
+for _kind in ADAPTERS:
     note_checkpoints(_kind)
 
 Block = tuple[str, int, Any]  # its name, its layer's number, and its attention
@@ -73,9 +73,9 @@ def enable_sparse_attention(
     and `precision`, may be a function of the step and the layer. The gates are those of the model's
     own checkpoint, unless `gates` is another checkpoint, one layer for each block, or False.
     """
-    *others, last = (kind.__name__ for kind in _ADAPTERS)
-    transformers = find_modules(model, tuple(_ADAPTERS), f"a {', '.join(others)} or {last}")
-    adapters = [next(a for k, a in _ADAPTERS.items() if isinstance(t, k)) for t in transformers]
+    *others, last = (kind.__name__ for kind in ADAPTERS)
+    transformers = find_modules(model, tuple(ADAPTERS), f"a {', '.join(others)} or {last}")
+    adapters = [next(a for k, a in ADAPTERS.items() if isinstance(t, k)) for t in transformers]
     blocks = {t: list(a.attentions(t)) for a, t in zip(adapters, transformers, strict=True)}
     tile_volume(tile := triple("tile_size", tile_size))  # refused now, not in the first step
     schedule = Schedule(tile, layers=1 + max(b[1] for some in blocks.values() for b in some))
@@ -93,6 +93,11 @@ def enable_sparse_attention(
         for _, layer, attention in blocks[transformer]:
             patch._set_processor(attention, adapter.processor(schedule, layer))
     return patch
+
+
+def has_gates(model: nn.Module, source: Source | None) -> bool:
+    """Whether it was trained with video sparse attention, as only its gates show."""
+    return any(hasattr(x, GATE) for x in model.modules()) or bool(find_checkpoint(model, source))
 
 
 def _gates(gates: Any, blocks: Mapping[Any, Sequence[Block]]) -> dict[Any, nn.Module]:

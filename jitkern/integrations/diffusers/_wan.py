@@ -10,18 +10,21 @@ from torch import Tensor, nn
 from jitkern._builtin.common import DIMS
 from jitkern.integrations.diffusers._adapter import Adapter, grid_of, project
 from jitkern.integrations.diffusers._attention import SparseProcessor, Tokens
-from jitkern.integrations.diffusers._patch import is_bare
+from jitkern.integrations.diffusers._hooks import weights_of, why_not_plain
+from jitkern.integrations.diffusers._report import is_fused
 from jitkern.ops._wan import fusions
 
 
 def rotated_qkv(attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """Q, K and V as BSHD. The first two are normed and turned, in one kernel if the patch is on."""
     qkv, norms, dim = project(attn, x), (attn.norm_q, attn.norm_k), cos.shape[-1]
-    is_fused = getattr(attn, "is_fused", False) and dim in DIMS and is_bare(nn.RMSNorm, *norms)
+    refusal = why_not_plain(nn.RMSNorm, *norms) if dim in DIMS else "it takes heads of 64 or 128"
+    is_patched = getattr(attn, "is_fused", False)
     for i, norm in enumerate(norms):
-        if is_fused and fusions.suits(qkv[i]):
+        if is_patched and is_fused("QK norm and RoPE", fusions.refuse(qkv[i]) or refusal):
             tables = cos.float().reshape(-1, dim), sin.float().reshape(-1, dim)
-            qkv[i] = fusions.norm_rope(qkv[i], norm.weight.to(qkv[i].dtype), *tables, norm.eps)
+            weight = weights_of(norm, "weight")[0].to(qkv[i].dtype)
+            qkv[i] = fusions.norm_rope(qkv[i], weight, *tables, norm.eps)
         else:
             qkv[i] = _rotate(norm(qkv[i]).unflatten(-1, (-1, dim)), cos, sin).to(qkv[2].dtype)
     return [one.reshape(*x.shape[:2], -1, dim) for one in qkv]
@@ -53,6 +56,7 @@ class WanProcessor(SparseProcessor):
 
 class Wan(Adapter):
     models, processor = (WanTransformer3DModel, WanVACETransformer3DModel), WanProcessor
+    is_trained_on_tokens = True
 
     def attentions(self, model: Any) -> Iterator[tuple[str, int, Any]]:
         for layer, block in enumerate(model.blocks):

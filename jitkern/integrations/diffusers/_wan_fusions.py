@@ -14,16 +14,23 @@ from diffusers.models.transformers import transformer_wan
 from diffusers.models.transformers.transformer_wan import (
     WanAttention,
     WanAttnProcessor,
+    WanTimeTextImageEmbedding,
     WanTransformerBlock,
 )
 from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
+from jitkern._cuda.torch_state import is_capturing
+from jitkern.integrations.diffusers._attention import SparseProcessor
 from jitkern.integrations.diffusers._custom_op import op_if_compiled
-from jitkern.integrations.diffusers._patch import Patch, find_modules, is_bare, with_fused_classes
+from jitkern.integrations.diffusers._hooks import in_place_of, weights_of, why_not_plain
+from jitkern.integrations.diffusers._patch import Patch, find_modules, with_fused_classes
+from jitkern.integrations.diffusers._report import is_fused
 from jitkern.integrations.diffusers._wan import Wan, rotated_qkv
 from jitkern.ops._shared.registration import like_first
-from jitkern.ops._wan.fusions import residual_norm, suits
+from jitkern.ops._wan.fusions import refuse, residual_norm
+
+Terms = tuple[Tensor | None, Tensor | None]  # of a modulation, in fp32 and in 16 bits
 
 _MLP_ROWS = 16384  # at a time, since the hidden layer would be the block's largest tensor
 # diffusers marks this class in a way that keeps Dynamo from looking up its methods.
@@ -52,8 +59,10 @@ class FusedAttention(WanAttention):
         **kwargs: Any,
     ) -> Any:
         processor, others = self.processor, (encoder_hidden_states, attention_mask, rotary_emb)
-        is_plain = type(processor) is WanAttnProcessor and encoder_hidden_states is None
-        if not (is_plain and rotary_emb is not None and not kwargs and suits(hidden_states)):
+        is_ours = encoder_hidden_states is None and not isinstance(processor, SparseProcessor)
+        is_plain = type(processor) is WanAttnProcessor and rotary_emb is not None and not kwargs
+        refusal = refuse(hidden_states) if is_plain else "it has another processor"
+        if not (is_ours and is_fused("QK norm and RoPE", refusal)):
             return WanAttention.forward(self, hidden_states, *others, **kwargs)
         out = transformer_wan.dispatch_attention_fn(
             *rotated_qkv(self, hidden_states, *rotary_emb),
@@ -62,6 +71,33 @@ class FusedAttention(WanAttention):
             parallel_config=processor._parallel_config,
         )
         return self.to_out[1](self.to_out[0](out.flatten(2)))
+
+
+class FusedEmbedding(WanTimeTextImageEmbedding):
+    """Wan 2.2's 5B model has a timestep for each token, but only one or two different ones."""
+
+    def forward(
+        self,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_image: Tensor | None = None,
+        timestep_seq_len: int | None = None,
+    ) -> Any:
+        stock, others = (
+            WanTimeTextImageEmbedding.forward,
+            (encoder_hidden_states, encoder_hidden_states_image),
+        )
+        if timestep_seq_len is None or not is_fused("distinct timesteps", _why_not_once(others[0])):
+            return stock(self, timestep, *others, timestep_seq_len)
+        distinct, places = timestep.view(-1, timestep_seq_len).unique(return_inverse=True)
+        temb, modulation, *embedded = stock(self, distinct, *others)
+        return temb[places], modulation[places], *embedded
+
+
+def _why_not_once(x: Tensor) -> str:
+    if torch.compiler.is_compiling() or is_capturing(x.device):
+        return "a graph cannot wait for their values"
+    return refuse(x)
 
 
 class FusedBlock(WanTransformerBlock):
@@ -91,34 +127,45 @@ class FusedControlBlock(WanVACETransformerBlock):
 
 
 def _can_fuse(block: Any, x: Tensor) -> bool:
-    return suits(x) and is_bare(FP32LayerNorm, block.norm1, block.norm2, block.norm3)
+    norms = block.norm1, block.norm2, block.norm3
+    return is_fused("norms and residuals", refuse(x) or why_not_plain(FP32LayerNorm, *norms))
 
 
 def _fused(block: Any, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
     # Wan 2.2's 5B model has a modulation for each token, and the others one for each sample.
-    rows = (block.scale_shift_table.to(temb.device) + temb.float()).view(
-        len(temb), -1, 6, x.shape[2]
-    )
-    dtype = x.dtype
-    shift, scale, gate, later_shift, later_scale, later_gate = rows.unbind(2)
-    normed = residual_norm(x, None, None, 1 + scale, shift, block.norm1.eps)[1]
+    dtype, table = x.dtype, block.scale_shift_table.to(temb.device, torch.float32)
+    temb = temb.view(len(temb), -1, 6, x.shape[2])
+    is_narrow = temb.dtype == dtype  # and so can be added as the kernels run
+    rows = (table if is_narrow else table + temb).unbind(-2)
+    more = temb.unbind(2) if is_narrow else [None] * 6
+    shift, scale, gate, later_shift, later_scale, later_gate = zip(rows, more, strict=True)
+
+    none = None, None
+    scale, later_scale = ((1 + wide, narrow) for wide, narrow in (scale, later_scale))
+    normed = _add_and_norm(x, None, none, scale, shift, block.norm1.eps)[1]
     branch = block.attn1(normed, None, None, rotary_emb).to(dtype)
-    affine = block.norm2.weight.float(), block.norm2.bias.float()
-    x, normed = residual_norm(x, branch, gate, *affine, block.norm2.eps)
+    weight, bias = ((one.float(), None) for one in weights_of(block.norm2, "weight", "bias"))
+    x, normed = _add_and_norm(x, branch, gate, weight, bias, block.norm2.eps)
     branch = block.attn2(normed, context, None, None).to(dtype)
-    x, normed = residual_norm(x, branch, None, 1 + later_scale, later_shift, block.norm3.eps)
+    x, normed = _add_and_norm(x, branch, none, later_scale, later_shift, block.norm3.eps)
     del branch  # before the block's largest temporary is made
-    return residual_norm(x, _feed_forward(block.ffn, normed), later_gate, None, None, 0.0)[1]
+    return _add_and_norm(x, _feed_forward(block.ffn, normed), later_gate, none, none, 0.0)[1]
+
+
+def _add_and_norm(
+    x: Tensor, branch: Tensor | None, gate: Terms, scale: Terms, shift: Terms, eps: float
+) -> tuple[Tensor, Tensor]:
+    return residual_norm(x, branch, gate[0], scale[0], shift[0], eps, gate[1], scale[1], shift[1])
 
 
 def _feed_forward(ffn: Any, x: Tensor) -> Any:
-    if is_bare(FeedForward, ffn) and is_bare(GELU, ffn.net[0]):
-        linears = ffn.net[0].proj, ffn.net[2]
-        if is_bare(nn.Linear, *linears):
-            weights = [one for linear in linears for one in (linear.weight, linear.bias)]
-            if all(type(one) is nn.Parameter and one.dtype == x.dtype for one in weights):
-                return _mlp(x, *weights)
-    return ffn(x).to(x.dtype)
+    refusal = why_not_plain(FeedForward, ffn) or why_not_plain(GELU, ffn.net[0])
+    linears = () if refusal else (ffn.net[0].proj, ffn.net[2])
+    if not is_fused("GELU in the MLP", refusal or why_not_plain(nn.Linear, *linears)):
+        return ffn(x).to(x.dtype)
+    with in_place_of(ffn), in_place_of(ffn.net[0]):
+        weights = [one for linear in linears for one in weights_of(linear, "weight", "bias")]
+        return _mlp(x, *(one.to(x.dtype) for one in weights))
 
 
 @op_if_compiled("jitkern_diffusers::gelu_mlp", like_first)
@@ -134,6 +181,7 @@ def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor
 
 _FUSED: dict[type, type[nn.Module]] = {
     WanAttention: FusedAttention,
+    WanTimeTextImageEmbedding: FusedEmbedding,
     WanTransformerBlock: FusedBlock,
     WanVACETransformerBlock: FusedControlBlock,
 }

@@ -16,6 +16,7 @@ from jitkern._base.memo import Memo
 from jitkern._base.settings import current_settings, forces_portable, log
 from jitkern._declare.variant import Variant
 from jitkern._model.arch import arch_name
+from jitkern.ops._shared import tally
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -76,12 +77,14 @@ def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts, op: s
 
 
 def note_choice(name: str, rejected: dict[str, str], op: str = "") -> None:
-    """Tell `explain`, if it is asking. With `op`, the log hears of a call that is left to torch."""
+    """Tell `explain` or a tally. With `op`, the log hears of a call that is left to torch."""
     if torch.compiler.is_compiling():  # either would break the graph
         return
     if explanation := explaining.get():
         explanation.implementation, explanation.rejected = name, rejected
-    elif op and name == "torch":
+        return
+    tally.count(tally.Choice(op, name, tuple(rejected.items())))
+    if op and name == "torch":
         reasons = "; ".join(rejected.values())
         _logged.once((op, reasons), lambda: _log_left(op, reasons))
 

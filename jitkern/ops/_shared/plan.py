@@ -7,6 +7,7 @@ for every call with the same dtypes, devices, shapes, strides, alignments and ot
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
@@ -19,7 +20,7 @@ from jitkern._cuda.arguments import Array, in_order
 from jitkern._cuda.devices import device_info
 from jitkern._declare.tuning.autotuner import autotuners
 from jitkern._declare.variant import Variant, record_declared
-from jitkern.ops._shared import implementations
+from jitkern.ops._shared import implementations, tally
 from jitkern.ops._shared.implementations import Declined
 
 MAX_PLANS = 256  # of each op
@@ -57,7 +58,9 @@ class Plan:
             x = args[slot - 1]
             like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META)
             stand_ins[slot - 1] = self._stand_in(slot, like, x.data_ptr() % _ALIGNMENT)
-        result = planner(self, *stand_ins)
+        with tally.counting(Counter()) as choices:
+            result = planner(self, *stand_ins)
+        self.choices = list(choices) or [tally.Choice("", "portable")]
         self.unfilled = result if self._explanation else None  # for `explain`, in place of a run
         if self._explanation:
             return
@@ -236,7 +239,7 @@ class Plan:
 
 
 def planned(
-    planner: Callable[[Plan, *Ts], R], check: Callable[[*Ts], None] | None = None
+    planner: Callable[[Plan, *Ts], R], check: Callable[[*Ts], None] | None = None, op: str = ""
 ) -> Callable[[*Ts], R]:
     """A function that runs the plan for its arguments, made with `planner(plan, *args)` if new.
 
@@ -262,6 +265,8 @@ def planned(
                 plans[key] = plan
                 if len(plans) > MAX_PLANS:
                     del plans[next(iter(plans))]
+        if (counts := tally.current.get()) is not None:
+            counts.update(choice._replace(part=op) for choice in plan.choices)
         result: R = plan.run(args)
         return result
 

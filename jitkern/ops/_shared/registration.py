@@ -107,7 +107,9 @@ def register(
         given = (*given[0], *given[1:]) if takes_list else given
         return [tuple(x) if isinstance(x, list) else x for x in given]
 
-    run = planned(lambda steps, *flat: plan(steps, typed(flat)), lambda *flat: check(typed(flat)))
+    run = planned(
+        lambda steps, *flat: plan(steps, typed(flat)), lambda *flat: check(typed(flat)), name
+    )
 
     def refuse_tangents(args: Sequence[Any]) -> None:
         if forward_ad._current_level >= 0 and any(is_floating(x) and has_tangent(x) for x in args):

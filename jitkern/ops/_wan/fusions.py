@@ -1,4 +1,4 @@
-"""The ops behind `enable_wan_fusions`, on `[B, tokens, channels]`. Ask `suits` first."""
+"""The ops behind `enable_wan_fusions`, on `[B, tokens, channels]`. Ask `refuse` first."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,17 @@ from jitkern.ops._shared.plan import Plan, optional, strides
 from jitkern.ops._shared.registration import allocate_like_first, like_first, register
 
 
-def suits(x: Tensor) -> bool:
-    """Whether the kernels take these activations. They have no gradient."""
+def refuse(x: Tensor) -> str:
+    """Why the kernels do not take these activations, if so."""
     is_plain = type(x) in PLAIN_TENSORS or torch.compiler.is_compiling()
-    if not (is_plain and checks.on_gpu(x) and x.dtype in HALF_DTYPES and x.dim() == 3):
-        return False
+    if not (is_plain and checks.on_gpu(x) and x.dim() == 3):
+        return "it takes plain tensors on a CUDA device"
+    if x.dtype not in HALF_DTYPES:
+        return "it takes bfloat16 or float16"
     batch, tokens, width = x.shape
-    fits = width % 8 == 0 and width <= kernels.WIDTHS[-1] and 0 < batch * tokens <= MAX_COUNT
-    return fits and not torch.is_grad_enabled()
+    if width % 8 or width > kernels.WIDTHS[-1] or not 0 < batch * tokens <= MAX_COUNT:
+        return "it takes up to 8,192 channels in multiples of 8, and 1 to 2**31 - 1 tokens"
+    return "grad mode is on" if torch.is_grad_enabled() else ""
 
 
 class _ResidualNorm(NamedTuple):
@@ -30,6 +33,10 @@ class _ResidualNorm(NamedTuple):
     scale: Tensor | None
     shift: Tensor | None
     eps: float
+    # In 16 bits, and added to those three. A modulation for each token is so never stored in fp32.
+    more_gate: Tensor | None = None
+    more_scale: Tensor | None = None
+    more_shift: Tensor | None = None
 
 
 class _NormRope(NamedTuple):
@@ -57,18 +64,18 @@ def _allocate(args: _ResidualNorm) -> tuple[Tensor, Tensor]:
 
 def _plan_residual_norm(plan: Plan, args: _ResidualNorm) -> tuple[Tensor, Tensor]:
     shape, is_wide = args.x.shape, args.x.dtype == torch.float32
-    x, branch, gate, scale, shift = inputs = [
-        None if one is None else plan.aligned(one.expand(shape)) for one in args[:-1]
-    ]
+    given = {name: one for name, one in args._asdict().items() if name != "eps"}
+    named = {n: None if x is None else plan.aligned(x.expand(shape)) for n, x in given.items()}
     total, out = (plan.empty(one.shape, one.dtype) for one in _allocate(args))
-    named = zip(("x", "branch", "gate", "scale", "shift"), inputs, strict=True)
+    x, maybe = named["x"], ("branch", "gate", "scale", "more_gate", "more_scale")
     plan.launch(
         kernels.RESIDUAL_NORM.variant(out.dtype, _width(out)),
         shape[0] * shape[1],
         x=None if is_wide else x,
-        **optional(wide_x=x if is_wide else None, branch=branch, gate=gate, scale=scale),
-        **strides(kernels.AXES, **{name: out if one is None else one for name, one in named}),
-        shift=shift,
+        **optional(wide_x=x if is_wide else None, **{name: named[name] for name in maybe}),
+        **strides(kernels.AXES, **{n: out if one is None else one for n, one in named.items()}),
+        shift=named["shift"],
+        more_shift=named["more_shift"],
         wide_total=total,
         out=out,
         tokens=shape[1],

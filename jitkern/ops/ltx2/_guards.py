@@ -12,7 +12,7 @@ from jitkern._cuda.devices import device_info
 from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.variant import record_declared
-from jitkern.ops._shared import checks
+from jitkern.ops._shared import checks, tally
 from jitkern.ops._shared.implementations import (
     Declined,
     explaining,
@@ -38,10 +38,12 @@ def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
         if torch.compiler.is_compiling():  # logging would break the graph
             return None
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except Declined as reason:
             note_choice("torch", {"portable": str(reason)}, function.__name__)
             return None
+        tally.count(tally.Choice(function.__name__, "jitkern"))
+        return result
 
     return attempt
 
