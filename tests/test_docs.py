@@ -37,7 +37,6 @@ from tests.support.processes import REPO, finish, start
 CANNOT_RUN = {
     "README:sh": "installs, and runs this suite",
     "deployment#build-an-image:sh": "needs Docker",
-    "diffusers#fastwan-and-other-checkpoints-with-gates:python:2": "downloads a checkpoint",
     "diffusers#several-gpus:python": "needs two GPUs",
     "diffusers#the-ltx-2-decoder:python": "needs a checkpoint",
     "kernels#declare-and-launch-it:toml": "is part of an installed package",
@@ -55,9 +54,7 @@ RUN_ELSEWHERE = {
     "deployment#load-kernels-before-the-first-request:python": "test_deployment.py",
     "test_my_kernels.py": "test_pytest_plugin.py",
     "my_tuned_kernels.py": "declare/tuning/test_autotune_on_gpu.py",
-    "diffusers#fastwan-and-other-checkpoints-with-gates:python": (
-        "integrations/test_diffusers_gates.py"
-    ),
+    "fastwan.py": "integrations/test_diffusers_pipeline.py",
 }
 # These continue from a model that the reader has loaded.
 NEED_A_MODEL = [
@@ -221,12 +218,12 @@ def test_python_on_a_small_wan(name, shared_cache, monkeypatch):
     def attentions():
         return [(one, one._attention_backend) for one in model.attn_processors.values()]
 
-    pipeline.transformer, stock = model, attentions()
+    pipeline.transformer, pipeline.components, stock = model, {"transformer": model}, attentions()
     if name == loop:
         enable_sparse_attention(model, sparsity=0.5, dense_steps=2)
     with torch.no_grad():
         scope = run_python(name, **given, pipeline=pipeline, prompt="A cat")
-        if "patch" in scope:
+        if "patch" in scope and "video" not in scope:
             pipeline("A cat")
     assert attentions() != stock
     assert len(flows) == 3 and all(flow.isfinite().all() for flow in flows)

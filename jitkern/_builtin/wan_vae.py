@@ -10,7 +10,6 @@ from jitkern._model.signature import TensorMap
 OP = "wan_vae"
 DTYPES = (*ATTENTION_DTYPES, "float32")
 WIDTHS = (128, 256, 512, 1024)  # a variant takes any number of channels up to its own
-CHUNK = 32  # the input channels that the convolution loads at a time
 PATCH_WIDTH = 16
 
 families[OP] = Family()
@@ -34,30 +33,30 @@ def _hopper_options(values: dict[str, Any]) -> dict[str, Any]:
     return {"threads": 128 * (values["CONSUMERS"] + 1), "shared_bytes": 226 << 10}
 
 
+def _is_built(values: dict[str, Any]) -> bool:
+    """A chunk is 64 bytes. In 16 bits, cuDNN is as fast on multiples of 128 channels."""
+    is_wide = values["dtype"] == "float32"
+    return bool(
+        values["CHUNK"] == (16 if is_wide else 32) and (is_wide or values["COLUMNS"] != 128)
+    )
+
+
 HOPPER_CONV = Kernel(
     OP,
     source=SOURCES / "wan" / "wan_conv_sm90.cu",
     entry="conv::conv",
     args={
-        "x": TensorMap("T", (1, 1, "HALO_ROWS", PATCH_WIDTH + 2, CHUNK), swizzle=64),
-        "weight": TensorMap("T", (1, 1, 3, "COLUMNS", CHUNK), swizzle=64),
+        "x": TensorMap("T", (1, 1, "HALO_ROWS", PATCH_WIDTH + 2, "CHUNK"), swizzle=64),
+        "weight": TensorMap("T", (1, 1, 3, "COLUMNS", "CHUNK"), swizzle=64),
         **typed("*T:16 out; i32 frames height width channels depth inputs tiles; *i32 counter"),
     },
-    dtypes=ATTENTION_DTYPES,
+    dtypes=DTYPES,
     tiles=[
-        {"COLUMNS": columns, "ROWS": rows, "CONSUMERS": groups, "HALO_ROWS": 4 * groups * rows + 2}
-        for columns, rows, groups in (
-            (32, 2, 3),
-            (96, 2, 3),
-            (96, 3, 2),
-            (96, 2, 2),
-            (128, 2, 2),
-            (128, 1, 3),
-            (160, 2, 2),
-            (192, 1, 3),
-            (256, 1, 2),
-        )
+        {"COLUMNS": columns, "CONSUMERS": groups, "ROWS": 2, "HALO_ROWS": 8 * groups + 2}
+        for columns, groups in ((32, 3), (96, 3), (96, 2), (128, 2), (160, 2))
     ],
+    constants={"CHUNK": [16, 32]},
+    where=_is_built,
     archs="sm_90",
     include_dirs=HOPPER_HEADERS,
     options=_hopper_options,

@@ -91,9 +91,8 @@ template <int Pending = 0> __device__ inline void wgmma_wait() {
 #define SLOTS_64 SLOTS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SLOTS_80 SLOTS_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define SLOTS_96 SLOTS_80 \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SLOTS_128 SLOTS_96 \
+#define SLOTS_128 SLOTS_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND(i) "+f"(d[i])
@@ -145,9 +144,6 @@ __device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBy
   } else if constexpr (Columns == 160) {
     WGMMA(160, "{" SLOTS_80 "}, {%80, %81, %82, %83}, %84, %85, 1, 1, %86;"
           : BIND_64, BIND_16(64) : OPERANDS)
-  } else if constexpr (Columns == 192) {
-    WGMMA(192, "{" SLOTS_96 "}, {%96, %97, %98, %99}, %100, %101, 1, 1, %102;"
-          : BIND_64, BIND_16(64), BIND_16(80) : OPERANDS)
   } else {
     static_assert(Columns == 256, "this many columns are not written out");
     WGMMA(256, "{" SLOTS_128 "}, {%128, %129, %130, %131}, %132, %133, 1, 1, %134;"
@@ -155,6 +151,28 @@ __device__ inline void wgmma_rs(float* d, const u32* a, SwizzledDescriptor<RowBy
   }
 #undef OPERANDS
 }
+
+// d += a b^T over 8 floats of each row, whose last 13 bits are ignored. `ldmatrix` lays a out.
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+#define TF32(columns, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k8.f32.tf32.tf32 " __VA_ARGS__)
+template <int Columns> __device__ inline void wgmma_tf32(float* d, const u32* a, u64 b) {
+  if constexpr (Columns == 32) {
+    TF32(32, "{" SLOTS_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1;" : BIND_16(0) : OPERANDS);
+  } else if constexpr (Columns == 96) {
+    TF32(96, "{" SLOTS_48 "}, {%48, %49, %50, %51}, %52, 1, 1, 1;"
+         : BIND_32, BIND_16(32) : OPERANDS);
+  } else if constexpr (Columns == 128) {
+    TF32(128, "{" SLOTS_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1;" : BIND_64 : OPERANDS);
+  } else {
+    static_assert(Columns == 160, "only 32, 96, 128 and 160 columns are written out");
+    TF32(160, "{" SLOTS_80 "}, {%80, %81, %82, %83}, %84, 1, 1, 1;"
+         : BIND_64, BIND_16(64) : OPERANDS);
+  }
+}
+
+#undef TF32
+#undef OPERANDS
 
 // d = a b^T, or d += a b^T, over 32 bytes of each row. Lane l holds bytes 4(l % 4) to 4(l % 4) + 3
 // of each 16 of a: in a[0] and a[2] for row l / 4, and in a[1] and a[3] for 8 rows down.
@@ -191,7 +209,6 @@ template <bool Add> __device__ inline void wgmma_int8(u32 (&d)[64], u64 a, u64 b
 #undef SLOTS_56
 #undef SLOTS_64
 #undef SLOTS_80
-#undef SLOTS_96
 #undef SLOTS_128
 #undef BIND
 #undef BIND_4

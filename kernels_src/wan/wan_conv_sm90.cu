@@ -1,9 +1,11 @@
 // A convolution of 3 x 3 pixels and any depth on Hopper, as an implicit GEMM with channels last.
 //
-// A work tile is a patch of one frame, 16 pixels wide, and COLUMNS output channels. A producer loads
-// the patch with its halo, 32 channels of one input frame at a time, and TMA's zeros are the
-// padding. All nine taps read that one copy. Each consumer warp owns ROWS rows of the patch, and
-// takes them into registers, where a row serves the three taps of a column.
+// A work tile is a patch of one frame, 16 pixels wide, and COLUMNS output channels. A producer
+// loads the patch with its halo, 64 bytes of channels of one input frame at a time, and TMA's zeros
+// are the padding. All nine taps read that one copy. Each consumer warp owns ROWS rows of the
+// patch, and takes them into registers, where a row serves the three taps of a column.
+//
+// Floats are multiplied as TF32. The pixels are rounded here, and the weights must have been.
 #include "hopper_tile_scheduler.cuh"
 #include "hopper_wgmma.cuh"
 #include "warp_rows.cuh"
@@ -12,11 +14,12 @@ namespace conv {
 
 using namespace hopper;
 
-constexpr int TAPS = 3, CHUNK = 32, PIXEL_BYTES = 2 * CHUNK, STEP_BYTES = 32;
+constexpr bool IS_TF32 = sizeof(T) == 4;
+constexpr int TAPS = 3, PIXEL_BYTES = CHUNK * sizeof(T), STEP_BYTES = PIXEL_BYTES / 2;
 constexpr int WIDTH = 16, HEIGHT = 4 * CONSUMERS * ROWS, PITCH = WIDTH + TAPS - 1;
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = CONSUMERS == 2 ? 240 : 160;
 
-constexpr int HALO_BYTES = (HEIGHT + TAPS - 1) * PITCH * PIXEL_BYTES, HALO_STAGES = 3;
+constexpr int HALO_BYTES = HALO_ROWS * PITCH * PIXEL_BYTES, HALO_STAGES = 3;
 constexpr int HALO_STRIDE = (HALO_BYTES + 1023) / 1024 * 1024;
 // A stage of weights is one column of taps.
 constexpr int TAP_BYTES = COLUMNS * PIXEL_BYTES, WEIGHT_BYTES = TAPS * TAP_BYTES;
@@ -29,6 +32,7 @@ using Weights = SwizzledDescriptor<PIXEL_BYTES>;
 constexpr int QUEUE_AT = RINGS_AT + Ring<HALO_STAGES + WEIGHT_STAGES>::BARRIER_BYTES;
 
 static_assert(JITKERN_THREADS == (CONSUMERS + 1) * GROUP_THREADS && WEIGHT_STAGES >= TAPS);
+static_assert(PIXEL_BYTES == 64 && HALO_ROWS == HEIGHT + TAPS - 1);
 static_assert(JITKERN_SHARED_BYTES >= QUEUE_AT + Queue::BYTES);
 
 struct Shared {
@@ -105,6 +109,32 @@ __device__ inline void produce(const Problem& p, const TileScheduler& scheduler,
   }
 }
 
+__device__ inline void round_to_tf32(u32 (&fragment)[4]) {
+#pragma unroll
+  for (u32& bits : fragment) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__int_as_float(bits)));
+  }
+  fence_operand(fragment);
+}
+
+// A warp's 16 pixels of one line. `xs` are this thread's two, and a negative one is left out.
+template <class Element>
+__device__ inline void store_line(const float (&sums)[COLUMNS / 2], Element* line, int stride,
+                                  const int (&xs)[2], int channels) {
+  if constexpr (IS_TF32) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; ++i) {
+      const int x = xs[i % 2], channel = i / 2 * 8 + threadIdx.x % 4 * 2;
+      float2* const pair = reinterpret_cast<float2*>(line + i64(x) * stride + channel);
+      if (x >= 0 && i / 2 * 8 < channels) __stcs(pair, float2{sums[2 * i], sums[2 * i + 1]});
+    }
+  } else {
+    u32 pairs[COLUMNS / 4];
+    pack_all<Element>(sums, pairs);
+    store_rows(pairs, line, stride, xs, channels);
+  }
+}
+
 struct Consumer {
   const Problem& p;
   const Shared shared;
@@ -114,7 +144,7 @@ struct Consumer {
   float sums[ROWS][COLUMNS / 2];
   u32 pixels[2][ROWS + TAPS - 1][4];  // one step's are loaded while the other's are multiplied
 
-  // Starts the products of one column of taps with 16 channels.
+  // Starts the products of one column of taps with half of a chunk.
   template <int Step> __device__ void multiply(int column) {
     const u32 lane = fresh_lane(), stage = TAPS * position + column;
 #pragma unroll
@@ -123,6 +153,10 @@ struct Consumer {
       const u32 offset = swizzled<PIXEL_BYTES>(pixel, 2 * Step + lane / 16);
       ldmatrix(pixels[Step][row], shared.halo(position) + offset);
     }
+    if constexpr (IS_TF32) {
+#pragma unroll
+      for (auto& row : pixels[Step]) round_to_tf32(row);
+    }
     if constexpr (Step == 0) shared.weight_ring().wait_full(stage);
     const Weights weights = Weights::at(shared.weights(stage) + Step * STEP_BYTES);
     wgmma_fence();
@@ -130,7 +164,12 @@ struct Consumer {
     for (int tap = 0; tap < TAPS; ++tap) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        wgmma_rs<T, COLUMNS, true>(sums[row], pixels[Step][row + tap], weights.plus(tap * TAP_BYTES));
+        const Weights b = weights.plus(tap * TAP_BYTES);
+        if constexpr (IS_TF32) {
+          wgmma_tf32<COLUMNS>(sums[row], pixels[Step][row + tap], b.bits());
+        } else {
+          wgmma_rs<T, COLUMNS, true>(sums[row], pixels[Step][row + tap], b);
+        }
       }
     }
     wgmma_commit();
@@ -168,10 +207,9 @@ struct Consumer {
     for (int row = 0; row < ROWS; ++row) {
       const int y = tile.top + first_row + row;
       const auto place = [&](int x) { return y < p.height && x < p.width ? x : -1; };
-      u32 pairs[COLUMNS / 4];
-      pack_all<T>(sums[row], pairs);
       T* const line = p.out + (frame * p.height + y) * p.width * p.channels + tile.channel;
-      store_rows(pairs, line, p.channels, {place(left), place(left + 8)}, p.channels - tile.channel);
+      const int xs[2] = {place(left), place(left + 8)};
+      store_line(sums[row], line, p.channels, xs, p.channels - tile.channel);
     }
   }
 

@@ -1,6 +1,5 @@
 import copy
 import inspect
-import re
 import shutil
 from unittest import mock
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import cpu_offload
+from diffusers import FlowMatchEulerDiscreteScheduler as Scheduler
 from diffusers import TensorParallelConfig, WanTransformer3DModel
 from diffusers.hooks import apply_group_offloading
 from safetensors.torch import load_file, save_file
@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from jitkern import ops
 from jitkern.integrations.diffusers import _checkpoints, enable_sparse_attention, remove_patches
 from tests.support import video_models
-from tests.support.processes import REPO
+from tests.support.manual import EXAMPLES
 
 
 def weights_of(gates, block="blocks.{}"):
@@ -320,10 +320,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(tmp_path,
 
 
 def test_the_manuals_sampler_predicts_the_video_and_adds_new_noise():
-    scope, page = {}, (REPO / "docs/diffusers.md").read_text()
-    exec(
-        re.search(r"```python\n(from diffusers import FlowMatch.*?)```", page, re.DOTALL)[1], scope
-    )
+    script, scope = EXAMPLES["fastwan.py"].text, {Scheduler.__name__: Scheduler}
+    exec(script[script.index("class ") : script.index("name =")], scope)
     sampler, (x, flow) = scope["sampler"], torch.randn(2, 1, 5)
     sampler.set_timesteps(3, device="cpu")
     assert sampler.timesteps.round().tolist() == [1000, 757, 522]

@@ -110,7 +110,7 @@ def test_offloading_changes_no_bit(device, how):
 
 
 @pytest.mark.gpu
-def test_autocast_and_a_compiled_decoder():
+def test_under_autocast():
     vae = wan_vae("cuda", torch.float32, "2.1")
     given = inputs(vae)
     exact = decode(vae, *given)
@@ -119,8 +119,16 @@ def test_autocast_and_a_compiled_decoder():
         enable_wan_vae(vae)
         ours = decode(vae, *given)
     assert ours.dtype == stock.dtype and relative_error(ours, exact) <= relative_error(stock, exact)
+
+
+@pytest.mark.gpu
+def test_a_patched_decoder_compiles_whole():
+    vae = wan_vae("cpu", torch.bfloat16, "2.1").cuda()
+    given = inputs(vae, 2)
+    enable_wan_vae(vae)
     eager = decode(vae, *given)
-    vae.decoder.compile(backend="aot_eager", fullgraph=True)
+    torch.compiler.reset()
+    vae.decoder.compile(backend="eager", fullgraph=True)
     assert torch.equal(decode(vae, *given), eager)
 
 

@@ -47,7 +47,7 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum Kind { BF16, F16, S8, U8, E4M3 };
+enum Kind { BF16, F16, S8, U8, E4M3, TF32 };
 
 struct Product {
   int columns;
@@ -134,11 +134,11 @@ char* swizzled(u32 address, int width) {
 
 void load_box(u32 to, const jitkern::TensorMap* map, u32 barrier, std::array<int, 5> origin) {
   const int rows = map->box[1] * map->box[2] * map->box[3] * map->box[4];
-  const int width = 2 * map->box[0], bytes = rows * width;
+  const int size = map->strides[0], width = size * map->box[0], bytes = rows * width;
   memset(shared_memory + to, 0xFF, bytes);
   block->copies.push_back([=, map = *map] {
     for (int chunk = 0; chunk < bytes / 16; ++chunk) {
-      long offset = 0, rest = chunk * 8;
+      long offset = 0, rest = chunk * 16 / size;
       bool inside = true;
       for (int axis = 0; axis < 5; rest /= map.box[axis++]) {
         const long at = origin[axis] + rest % map.box[axis];
@@ -242,6 +242,7 @@ float reciprocal(float x) {
 float element(u32 bits, Kind kind) {
   if (kind == S8) return (signed char)bits;
   if (kind == U8) return bits & 255;
+  if (kind == TF32) return std::bit_cast<float>(bits & ~0x1FFFu);
   return kind == E4M3 ? from_e4m3(bits) : widen(bits, kind == BF16);
 }
 
@@ -253,14 +254,14 @@ float operand(u64 descriptor, int row, int along, Kind kind) {
   const u32 address =
       field(0) + row / 8 * field(32) + row % 8 * width + along / width * field(16) + along % width;
   const auto at = is_swizzled ? swizzled(address, width) : shared_memory + address;
-  return element(*(unsigned short*)at, kind);
+  return element(kind == TF32 ? *(u32*)at : *(unsigned short*)at, kind);
 }
 
 // The warp's 16 rows of its oldest product.
 void multiply() {
   Thread* lanes = &self() - lane();
   const Product p = lanes[0].products.front();
-  const int size = p.kind == BF16 || p.kind == F16 ? 2 : 1;
+  const int size = p.kind == TF32 ? 4 : p.kind == BF16 || p.kind == F16 ? 2 : 1;
   float b[32][256];
   for (int k = 0; k < 32 / size; ++k) {
     for (int n = 0; n < p.columns; ++n) {

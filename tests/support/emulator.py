@@ -49,6 +49,7 @@ INSTRUCTIONS = {
     r"cvt\.rn\.relu\.f16x2": "$0 = narrow(relu($1), false) << 16 | narrow(relu($2), false)",
     r"cvt\.rn\.f16x2": "$0 = narrow($1, false) << 16 | narrow($2, false)",
     r"cvt\.rn\.satfinite\.e4m3x2": "$0 = to_e4m3({$1, $2, $3, $4})",
+    r"cvt\.rna\.tf32": "$0 = __float_as_uint($1) + 0x1000",
     r"cvt\.f32\.f16": "$0 = widen($2, false), $1 = widen($2 >> 16, false)",
     r"max\.NaN": "$0 = $0 > $1 || $0 != $0 ? $0 : $1",
     r"ex2\.approx": "$0 = exp2f($0)",

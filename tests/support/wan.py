@@ -47,7 +47,7 @@ def check_conv(device, dtype, shape, outputs, taps=(3, 3, 3), stride=(1, 1, 1), 
     x = torch.randint(-1, 2, shape, device=device).to(dtype)
     weight = torch.randint(-1, 2, (outputs, shape[-1], *taps), device=device).to(dtype)
     exact = F.conv3d(x.movedim(-1, 1).float(), weight.float(), None, stride, (0, padding, padding))
-    out = conv(x, weight.movedim(1, -1), stride, padding)
+    out = conv(x, weight.movedim(1, -1), stride, padding, True)
     assert out.is_contiguous() and torch.equal(out, exact.movedim(1, -1).to(dtype))
 
 

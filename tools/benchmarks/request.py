@@ -114,7 +114,9 @@ def offload(model: torch.nn.Module) -> None:
 CHANGES = {
     "nothing": lambda model: None,
     "a LoRA": add_lora,
-    "fp8 storage": lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16),
+    "fp8 storage": lambda model: model.enable_layerwise_casting(
+        torch.float8_e4m3fn, torch.bfloat16
+    ),
     "a cache hook": lambda model: model.enable_cache(FirstBlockCacheConfig(threshold=-1)),
     "offloading": offload,
 }

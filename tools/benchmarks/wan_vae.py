@@ -57,9 +57,10 @@ def compare(options: argparse.Namespace) -> None:
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = run(copy.deepcopy(stock).float(), start.float())
     for name, vae in vaes.items():
-        error = models.relative_error(run(vae, start), exact)
+        result = run(vae, x if "compiled" in name else start)  # or it would compile twice
+        error = models.relative_error(result[:, :, : exact.shape[2]], exact)
         print(f"  {name}: {error:.5f} from fp32, over {CHECKED_FRAMES} frames", flush=True)
-    del exact
+    del exact, result
     wall_times({name: lambda vae=vae: run(vae, x) for name, vae in vaes.items()}, options.rounds)
     print(f"  ms on the device: {breakdown(lambda: run(vaes['jitkern'], x))}", flush=True)
 

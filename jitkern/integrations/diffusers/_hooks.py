@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from jitkern._cuda.torch_state import PLAIN_TENSORS
 
-# These only bring a layer's weights for the length of its call. By name, as accelerate is optional.
+# These only see to a layer's weights during its call. By name, as accelerate is optional.
 _BRING_WEIGHTS = {
     "AlignDevicesHook",
     "GroupOffloadingHook",
     "LayerExecutionTrackerHook",
     "LayerwiseCastingHook",
     "LazyPrefetchGroupOffloadingHook",
+    "PeftInputAutocastDisableHook",
 }
 
 

@@ -45,7 +45,8 @@ def report_of(patches: Mapping[str, str], counts: Mapping[str, Counter[Choice]])
         if not choices:
             report.patches[component] += "; it has not run, or torch.compile hid its calls"
         for (part, implementation, reasons), calls in sorted(choices.copy().items()):
-            reason = "; ".join(f"not {name}: {why}" for name, why in reasons)
+            names = {why: [name for name, its in reasons if its == why] for _, why in reasons}
+            reason = "; ".join(f"not {' or '.join(names[why])}: {why}" for why in names)
             report.rows += [Row(component, part, implementation, calls, reason)] if part else []
     return report
 

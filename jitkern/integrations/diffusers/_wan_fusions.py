@@ -24,10 +24,11 @@ from jitkern._cuda.torch_state import is_capturing
 from jitkern.integrations.diffusers._attention import SparseProcessor
 from jitkern.integrations.diffusers._custom_op import op_if_compiled
 from jitkern.integrations.diffusers._hooks import in_place_of, weights_of, why_not_plain
+from jitkern.integrations.diffusers._linear import matrices_of, why_not_linear
 from jitkern.integrations.diffusers._patch import Patch, find_modules, with_fused_classes
 from jitkern.integrations.diffusers._report import is_fused
 from jitkern.integrations.diffusers._wan import Wan, rotated_qkv
-from jitkern.ops._shared.registration import like_first
+from jitkern.ops._shared import tally
 from jitkern.ops._wan.fusions import refuse, residual_norm
 
 Terms = tuple[Tensor | None, Tensor | None]  # of a modulation, in fp32 and in 16 bits
@@ -160,21 +161,40 @@ def _add_and_norm(
 
 def _feed_forward(ffn: Any, x: Tensor) -> Any:
     refusal = why_not_plain(FeedForward, ffn) or why_not_plain(GELU, ffn.net[0])
-    linears = () if refusal else (ffn.net[0].proj, ffn.net[2])
-    if not is_fused("GELU in the MLP", refusal or why_not_plain(nn.Linear, *linears)):
+    refusal = refusal or why_not_linear(ffn.net[0].proj) or why_not_linear(ffn.net[2])
+    if not is_fused("GELU in the MLP", refusal):
         return ffn(x).to(x.dtype)
     with in_place_of(ffn), in_place_of(ffn.net[0]):
-        weights = [one for linear in linears for one in weights_of(linear, "weight", "bias")]
-        return _mlp(x, *(one.to(x.dtype) for one in weights))
+        up, down = matrices_of(ffn.net[0].proj, x.dtype), matrices_of(ffn.net[2], x.dtype)
+        weight = up.weight
+        if up.lora_a is not None and up.lora_b is not None:
+            # As more input channels, so that GELU sees the whole sum.
+            x, weight = torch.cat([x, x @ up.lora_a.T], -1), torch.cat([weight, up.lora_b], 1)
+        return _mlp(x, weight, up.bias, *down)
 
 
-@op_if_compiled("jitkern_diffusers::gelu_mlp", like_first)
-def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
+def _allocate(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, *others: object) -> Tensor:
+    return x.new_empty(*x.shape[:2], len(down))
+
+
+@op_if_compiled("jitkern_diffusers::gelu_mlp", _allocate)
+def _mlp(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor,
+    down: Tensor,
+    down_bias: Tensor,
+    lora_a: Tensor | None,
+    lora_b: Tensor | None,
+) -> Tensor:
     """cuBLAS applies GELU, in Wan's tanh form, as it writes the first product."""
-    out = like_first(x)
+    tally.count(tally.Choice("GELU in the MLP", "cublas"))
+    out = _allocate(x, up, up_bias, down)
     for rows, results in zip(*(t.flatten(0, 1).split(_MLP_ROWS) for t in (x, out)), strict=True):
         hidden = torch._addmm_activation(up_bias, rows, up.T, use_gelu=True)
         torch.addmm(down_bias, hidden, down.T, out=results)
+        if lora_a is not None and lora_b is not None:
+            results.addmm_((hidden @ lora_a.T).to(x.dtype), lora_b.T)
         del hidden
     return out
 

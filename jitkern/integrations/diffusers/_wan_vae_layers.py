@@ -5,7 +5,7 @@ seen of earlier ones.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,18 +17,32 @@ from jitkern.ops._wan.conv import conv
 from jitkern.ops._wan.conv_input import Steps, conv_input
 
 
-class Sum(NamedTuple):
+class Sum:
     """A layer's result, which the kernel that reads it next adds up."""
 
-    x: Tensor
-    bias: Tensor | None = None
-    residual: Tensor | None = None
+    def __init__(self, x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None):
+        self.x, self.bias, self.residual = x, bias, residual
+
+    def take(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """It is read once, and a caller that still holds it must not keep its memory."""
+        terms = self.x, self.bias, self.residual
+        del self.x, self.bias, self.residual
+        return terms
+
+    def plus(self, residual: Tensor) -> "Sum":
+        x, bias, _ = self.take()
+        return Sum(x, bias, residual)
 
 
 def _padded(x: Tensor, axis: int) -> Tensor:
     """With whole 16-byte vectors of channels, as kernels read them."""
     missing = -x.shape[axis] % 8
     return F.pad(x, (0, 0) * (x.dim() - 1 - axis) + (0, missing)) if missing else x
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 class Video:
@@ -39,14 +53,12 @@ class Video:
     def next_frames(self, coder: Any, frames: Tensor) -> Tensor:
         """What an encoder or a decoder makes of `[B, channels, frames, height, width]`."""
         x = Sum(_padded(frames.to(self._dtype).movedim(1, -1), 4))
-        x = self._convolve(coder.conv_in, self._input(x, coder.conv_in)[1])
+        x = self._causal(coder.conv_in, x)
         is_decoder = hasattr(coder, "up_blocks")
         middle = [coder.mid_block]
         for layer in [*middle, *coder.up_blocks] if is_decoder else [*coder.down_blocks, *middle]:
             x = self._call(layer, x)
-        normed = self._input(x, coder.conv_out, coder.norm_out)[1]
-        del x
-        out = self._added(self._convolve(coder.conv_out, normed))
+        out = self._added(self._causal(coder.conv_out, x, coder.norm_out))
         self._is_first = False
         return out[..., : coder.conv_out.out_channels].movedim(-1, 1).contiguous()
 
@@ -67,13 +79,13 @@ class Video:
         if causal is not None:
             history = causal.kernel_size[0] - causal.stride[0]
             steps |= {"history": history, "earlier": self._earlier.get(causal)}
-        total, out, latest = conv_input(*Steps(*x, **steps))
+        total, out, latest = conv_input(*Steps(*x.take(), **steps))
         if causal is not None:
             self._earlier[causal] = latest
         return total, out
 
     def _added(self, x: Sum) -> Tensor:
-        return x.x if x.bias is None and x.residual is None else self._input(x)[1]
+        return x.take()[0] if x.bias is None and x.residual is None else self._input(x)[1]
 
     def _convolve(self, layer: Any, x: Tensor) -> Sum:
         weight, bias = self._weights(layer, "weight", "bias")
@@ -82,7 +94,10 @@ class Video:
         else:
             stride, padding = layer.stride, layer._padding[0]
         weight = _padded(_padded(weight, 0), 1).movedim(1, -1)
-        return Sum(conv(x, weight, stride, padding), _padded(bias, 0))
+        return Sum(conv(x, weight, stride, padding, _allows_tf32()), _padded(bias, 0))
+
+    def _causal(self, layer: Any, x: Sum, norm: nn.Module | None = None) -> Sum:
+        return self._convolve(layer, self._input(x, layer, norm)[1])
 
     def _linear(self, layer: nn.Module, x: Tensor) -> Tensor:
         """A convolution of one pixel."""
@@ -95,9 +110,7 @@ class Video:
             total = self._linear(block.conv_shortcut, total)
         x = self._convolve(block.conv1, normed)
         del normed
-        normed = self._input(x, block.conv2, block.norm2)[1]
-        del x
-        return self._convolve(block.conv2, normed)._replace(residual=total)
+        return self._causal(block.conv2, x, block.norm2).plus(total)
 
     def _attention(self, block: Any, x: Sum) -> Sum:
         total, normed = self._input(x, norm=block.norm, has_total=True, has_silu=False)
@@ -112,13 +125,14 @@ class Video:
         if layer.mode.startswith("upsample"):
             split = 1 if temporal is None or self._is_first else 2
             if split == 2:
-                x = self._convolve(temporal, self._input(x, temporal)[1])
+                x = self._causal(temporal, x)
             return self._convolve(spatial, self._input(x, split=split, zoom=1)[1])
         x = self._convolve(spatial, self._input(x, border=1)[1])
         if temporal is None:
             return x
-        frames = self._input(x, temporal)[1]
-        return x if self._is_first else self._convolve(temporal, frames)
+        if self._is_first:
+            return Sum(self._input(x, temporal, has_total=True)[0])
+        return self._causal(temporal, x)
 
     def _in_turn(self, layers: list[Any], x: Sum) -> Sum:
         for layer in layers:
@@ -137,14 +151,14 @@ class Video:
             return self._in_turn(block.resnets, x)
         start = self._added(x)
         x = self._in_turn([*block.resnets, block.upsampler], Sum(start))
-        return x._replace(residual=_spread(block.avg_shortcut, start)[:, -x.x.shape[1] :])
+        return x.plus(_spread(block.avg_shortcut, start)[:, -x.x.shape[1] :])
 
     def _down_with_shortcut(self, block: Any, x: Sum) -> Sum:
         start = self._added(x)
         x = self._in_turn([*block.resnets, block.downsampler], Sum(start))
         if x.residual is not None:
             x = Sum(self._added(x))
-        return x._replace(residual=_averaged(block.avg_shortcut, start))
+        return x.plus(_averaged(block.avg_shortcut, start))
 
 
 def _spread(layer: Any, x: Tensor) -> Tensor:
