@@ -162,6 +162,7 @@ def test_the_report_says_why_a_fusion_did_not_run(is_compiled):
     for part in ("norms and residuals", "QK norm and RoPE"):
         row = ran(patch, "transformer")[part]
         assert row.implementation == "diffusers" and "on a CUDA device" in row.reason
+    assert "on one CUDA device" in ran(patch, "transformer")["attention"].reason
 
 
 def test_a_refusal_changes_nothing():
@@ -178,6 +179,8 @@ def test_a_refusal_changes_nothing():
         enable_pipeline(pipeline, accuracy="fast")
     with pytest.raises(TypeError, match="a diffusers pipeline, not WanTransformer3DModel"):
         enable_pipeline(model)
+    with pytest.raises(ValueError, match="sparsity was given"):
+        enable_pipeline(pipeline_of(vae=vae), sparsity=0.5)
     with pytest.raises(TypeError, match="no patch takes"):
         enable_pipeline(pipeline_of(encoder=torch.nn.Linear(1, 1)))
 
@@ -200,6 +203,8 @@ def tiny_fastwan(folder):
 @pytest.mark.exhaustive
 def test_the_manuals_script_makes_a_video_file(device, tmp_path, monkeypatch, capsys):
     """The one in docs/diffusers.md, on a tiny checkpoint."""
+    import imageio_ffmpeg  # noqa: F401 (so that the test is skipped without it)
+
     tiny_fastwan(tmp_path / "tiny")
     size = (1, 16, 16) if device == "cpu" else (9, 96, 128)
     script = EXAMPLES["fastwan.py"].text

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
+from diffusers.hooks.group_offloading import ModuleGroup
 
 from jitkern.integrations.diffusers import enable_wan_vae
 from jitkern.ops._shared import tally
@@ -78,8 +79,8 @@ def test_tiles_slices_and_batches(device, how, run):
     vae = wan_vae(device, half(device), "2.1")
     side = vae.spatial_compression_ratio
     if how == "tiles":
-        vae.enable_tiling(2 * side, 2 * side, side, side)
-        given = inputs(vae, 1 if device == "cpu" else 2, latent_size=(1, 3))
+        vae.enable_tiling(3 * side, 3 * side, 2 * side, 2 * side)
+        given = inputs(vae, 1 if device == "cpu" else 2, latent_size=(1, 4))
     else:
         vae.use_slicing = how == "slices"
         given = inputs(vae, 1 if device == "cpu" else 2, batch=2)
@@ -99,8 +100,21 @@ OFFLOADS = {
 }
 
 
-@pytest.mark.parametrize("how", sweep(OFFLOADS, quick=["accelerate"]))
-def test_offloading_changes_no_bit(device, how):
+def spoil_offloaded_weights(monkeypatch):
+    """With only a CPU, they would stay where they are."""
+
+    def shift(group, by):
+        for weight in (*(x for one in group.modules for x in one.parameters()), *group.parameters):
+            weight.data = (weight.data.view(torch.int16) + by).view(weight.dtype)
+
+    monkeypatch.setattr(ModuleGroup, "offload_", lambda group: shift(group, 999))
+    monkeypatch.setattr(ModuleGroup, "onload_", lambda group: shift(group, -999))
+
+
+@pytest.mark.parametrize("how", sweep(OFFLOADS, quick=["blocks"]))
+def test_offloading_changes_no_bit(device, how, monkeypatch):
+    if device == "cpu":
+        spoil_offloaded_weights(monkeypatch)
     vae = wan_vae(device, half(device), "2.1")
     given = inputs(vae, 1)
     enable_wan_vae(vae)

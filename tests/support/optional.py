@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 PACKAGES = ("accelerate", "build", "cupy", "diffusers", "fsspec", "hatchling", "hypothesis", "s3fs")
-PACKAGES += ("imageio", "peft", "transformers")
+PACKAGES += ("imageio_ffmpeg", "peft", "transformers")
 # Found before any test can hide a package on purpose.
 MISSING = [name for name in PACKAGES if not find_spec(name)]
 

@@ -25,6 +25,7 @@ CHECKED_FRAMES = 9
 
 def compiled(vae: torch.nn.Module) -> torch.nn.Module:
     """A copy with channels last, under torch.compile."""
+    torch._dynamo.config.recompile_limit = 64  # its graph breaks, and its blocks share their code
     vae = copy.deepcopy(vae)
     for weight in vae.parameters():
         if weight.dim() > 3:

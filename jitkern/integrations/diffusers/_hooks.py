@@ -57,13 +57,13 @@ def why_not_plain(kind: type | tuple[type, ...], *modules: nn.Module) -> str:
 
 
 @contextmanager
-def in_place_of(module: nn.Module) -> Iterator[None]:
-    """Runs the module's hooks as its call would."""
+def in_place_of(module: nn.Module) -> Iterator[bool]:
+    """Runs the module's hooks as its call would, and gives whether there are any."""
     hooks = _hooks(module)
     for hook in hooks:
         hook.pre_forward(module)
     try:
-        yield
+        yield bool(hooks)
     finally:
         for hook in hooks[::-1]:
             hook.post_forward(module, None)

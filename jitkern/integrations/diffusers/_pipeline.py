@@ -38,22 +38,21 @@ class PipelinePatch(Patch):
     """The patch that `enable_pipeline` returns."""
 
     def __init__(self, models: dict[str, nn.Module], request: _Request) -> None:
-        super().__init__(nn.ModuleDict(models), "a pipeline's patches")
+        super().__init__(nn.ModuleList(models.values()), "a pipeline's patches")
         self._words: dict[str, str] = {}
         self._counts: dict[str, Counter[Choice]] = {}
         with ExitStack() as patches:  # which takes them all back if one is refused
             patches.callback(super().remove)
             for name, model in models.items():
-                words = []
-                for text, patch in _patches(model, request):
-                    words.append(text)
-                    if patch is not None:
-                        patches.enter_context(patch)
-                        self._counts[name] = self._counts.get(name, Counter())
-                self._words[name] = ", ".join(words) or "left alone, since no patch takes it"
+                given = {
+                    words: patch and patches.enter_context(patch)
+                    for words, patch in _patches(model, request)
+                }
+                self._words[name] = ", ".join(given) or "left alone, since no patch takes it"
+                if any(given.values()):
+                    self._counts[name] = watch(self, model)
             if not self._counts:
                 raise TypeError(f"no patch takes a model of this {type(request.pipeline).__name__}")
-            self._counts = {name: watch(self, models[name]) for name in self._counts}
             self._patches = patches.pop_all()
 
     def report(self) -> Report:
@@ -86,6 +85,8 @@ def enable_pipeline(
     names = {
         getattr(x, "_orig_mod", x): n for n, x in components.items() if isinstance(x, nn.Module)
     }
+    if sparsity is not None and not any(isinstance(model, tuple(ADAPTERS)) for model in names):
+        raise ValueError("sparsity was given, but sparse attention takes no model of this pipeline")
     request = _Request(pipeline, accuracy, sparsity, gates)
     return PipelinePatch({name: model for model, name in names.items()}, request)
 

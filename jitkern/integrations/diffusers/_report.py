@@ -35,7 +35,7 @@ class Report:
             lines.append(f"{component}: {patches}")
             for owner, part, implementation, calls, reason in self.rows:
                 if owner == component:
-                    lines.append(f"  {part:28} {implementation:11}{calls:6}  {reason}".rstrip())
+                    lines.append(f"  {part:24} {implementation:11}{calls:6}  {reason}".rstrip())
         return "\n".join(lines)
 
 
@@ -54,14 +54,8 @@ def report_of(patches: Mapping[str, str], counts: Mapping[str, Counter[Choice]])
 def is_fused(part: str, refusal: str) -> bool:
     """Notes why a part is left to diffusers' own code, if there is a reason."""
     if refusal:
-        _note(part, refusal)
+        tally.count(part, "diffusers", (("jitkern", refusal),))
     return not refusal
-
-
-# torch.compile calls this as it traces, so a compiled block's reason counts once.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _note(part: str, refusal: str) -> None:
-    tally.count(Choice(part, "diffusers", (("jitkern", refusal),)))
 
 
 def watch(patch: Patch, model: nn.Module) -> Counter[Choice]:

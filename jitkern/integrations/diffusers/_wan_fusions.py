@@ -188,7 +188,7 @@ def _mlp(
     lora_b: Tensor | None,
 ) -> Tensor:
     """cuBLAS applies GELU, in Wan's tanh form, as it writes the first product."""
-    tally.count(tally.Choice("GELU in the MLP", "cublas"))
+    tally.count("GELU in the MLP", "cublas")
     out = _allocate(x, up, up_bias, down)
     for rows, results in zip(*(t.flatten(0, 1).split(_MLP_ROWS) for t in (x, out)), strict=True):
         hidden = torch._addmm_activation(up_bias, rows, up.T, use_gelu=True)

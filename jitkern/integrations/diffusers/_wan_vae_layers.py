@@ -63,8 +63,11 @@ class Video:
         return out[..., : coder.conv_out.out_channels].movedim(-1, 1).contiguous()
 
     def _call(self, layer: nn.Module, x: Sum) -> Sum:
-        with in_place_of(layer):
-            return LAYERS[type(layer)](self, layer, x)
+        with in_place_of(layer) as has_hooks:
+            x = LAYERS[type(layer)](self, layer, x)
+            if has_hooks and x.bias is not None:  # which is offloaded before it has been added
+                x.bias = x.bias.clone()
+            return x
 
     def _weights(self, layer: nn.Module, *names: str) -> list[Tensor]:
         found = weights_of(layer, *names)

@@ -78,12 +78,13 @@ def first_applicable(ranked: Mapping[str, Callable[[*Ts], R]], *args: *Ts, op: s
 
 def note_choice(name: str, rejected: dict[str, str], op: str = "") -> None:
     """Tell `explain` or a tally. With `op`, the log hears of a call that is left to torch."""
-    if torch.compiler.is_compiling():  # either would break the graph
+    if torch.compiler.is_compiling():  # where only a tally does not break the graph
+        tally.count(op, name, tuple(rejected.items()))
         return
     if explanation := explaining.get():
         explanation.implementation, explanation.rejected = name, rejected
         return
-    tally.count(tally.Choice(op, name, tuple(rejected.items())))
+    tally.count(op, name, tuple(rejected.items()))
     if op and name == "torch":
         reasons = "; ".join(rejected.values())
         _logged.once((op, reasons), lambda: _log_left(op, reasons))

@@ -16,9 +16,13 @@ class Choice(NamedTuple):
 current: ContextVar[Counter[Choice] | None] = ContextVar("tally", default=None)
 
 
-def count(choice: Choice) -> None:
+def count(part: str, implementation: str, reasons: tuple[tuple[str, str], ...] = ()) -> None:
     if (counts := current.get()) is not None:
-        counts[choice] += 1
+        counts[Choice(part, implementation, reasons)] += 1
+
+
+# So torch.compile calls it as it traces. `assume_constant_result` does this, but imports Dynamo.
+count._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @contextmanager

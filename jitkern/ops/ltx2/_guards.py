@@ -33,16 +33,19 @@ _FLOAT32 = torch.finfo(torch.float32)
 def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
     """A function that returns None where this one declines."""
 
+    name = function.__name__
+
     @functools.wraps(function)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> R | None:
         if torch.compiler.is_compiling():  # logging would break the graph
+            tally.count(name, "torch", (("jitkern", "torch.compile fuses this itself"),))
             return None
         try:
             result = function(*args, **kwargs)
         except Declined as reason:
-            note_choice("torch", {"portable": str(reason)}, function.__name__)
+            note_choice("torch", {"portable": str(reason)}, name)
             return None
-        tally.count(tally.Choice(function.__name__, "jitkern"))
+        tally.count(name, "jitkern")
         return result
 
     return attempt
