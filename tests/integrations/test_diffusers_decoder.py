@@ -50,6 +50,20 @@ def test_the_fusions_alone_change_no_bit(model, latent, warned):
     assert warned() == []
 
 
+@pytest.mark.exhaustive
+def test_the_fusions_stay_on_offloaded_layers(device):
+    model = models.decoder(device, **SMALL | {"decoder_stage_depths": (1, 1, 1, 1, 1)})
+    block, x = model.decoder.diff_blocks[0], normal(1, 3, 3, 5, 256, device=device)
+    inputs = x, normal(*x.shape[:4], block.context_proj.in_features, device=device)
+    inputs += (tuple(normal(len(block.scale_shift_table), 1, 1, 1, 1, 256, device=device)),)
+    block.attn.set_processor(lambda attn, x, mask: sum(attn.project_qkv(x)).flatten(-2))
+    expected = block(*inputs)
+    pytest.importorskip("accelerate").cpu_offload(block, x.device)
+    with enable_ltx2_fusions(block), every_fusion_applied() as calls:
+        assert_same(block(*inputs), expected)
+    assert calls == {"qk": 1, "swiglu": 1, "norm": 2, "add3": 1}
+
+
 def test_our_attention_stays_within_the_tolerance(model, latent):
     """Layer by layer too, since a window that is slightly wrong hardly shows in the video."""
     layer_errors = []

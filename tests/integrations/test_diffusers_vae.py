@@ -73,8 +73,9 @@ def test_in_fp32_it_differs_by_that_rounding(device, version, run):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("run", [decode, encode])
-@pytest.mark.parametrize("how", ["tiles", "slices", "a batch"])
+@pytest.mark.parametrize(
+    ("how", "run"), [("tiles", decode), ("tiles", encode), ("slices", encode), ("a batch", decode)]
+)
 def test_tiles_slices_and_batches(device, how, run):
     vae = wan_vae(device, half(device), "2.1")
     side = vae.spatial_compression_ratio

@@ -6,6 +6,7 @@ It runs in strict mode, so `jitkern warm --op enable_wan_vae` comes first.
 import argparse
 import copy
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,14 +24,18 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CHECKED_FRAMES = 9
 
 
-def compiled(vae: torch.nn.Module) -> torch.nn.Module:
-    """A copy with channels last, under torch.compile."""
-    torch._dynamo.config.recompile_limit = 64  # its graph breaks, and its blocks share their code
+def channels_last(vae: torch.nn.Module) -> torch.nn.Module:
     vae = copy.deepcopy(vae)
     for weight in vae.parameters():
         if weight.dim() > 3:
             layout = torch.channels_last_3d if weight.dim() == 5 else torch.channels_last
             weight.data = weight.data.contiguous(memory_format=layout)
+    return vae
+
+
+def compiled(vae: torch.nn.Module) -> torch.nn.Module:
+    torch._dynamo.config.recompile_limit = 64  # its graph breaks, and its blocks share their code
+    vae = channels_last(vae)
     for coder in (vae.encoder, vae.decoder):
         coder.compile(dynamic=False)
     return vae
@@ -62,8 +67,12 @@ def compare(options: argparse.Namespace) -> None:
         error = models.relative_error(result[:, :, : exact.shape[2]], exact)
         print(f"  {name}: {error:.5f} from fp32, over {CHECKED_FRAMES} frames", flush=True)
     del exact, result
-    wall_times({name: lambda vae=vae: run(vae, x) for name, vae in vaes.items()}, options.rounds)
-    print(f"  ms on the device: {breakdown(lambda: run(vaes['jitkern'], x))}", flush=True)
+    wall_times({name: partial(run, vae, x) for name, vae in vaes.items()}, options.rounds)
+    for name, vae in {
+        "stock, channels last": channels_last(stock),
+        "jitkern": vaes["jitkern"],
+    }.items():
+        print(f"  ms on the device, {name}: {breakdown(partial(run, vae, x))}", flush=True)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
