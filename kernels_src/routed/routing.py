@@ -102,7 +102,7 @@ def route_blocks(
         values = tl.load(value_means + start + (at + channels), real, 0.0)
         logits = tl.dot(high, key_high, tl.dot(high, key_low, tl.dot(low, key_high))) * (2 * scale)
         strong = tl.where(logits > bar[:, None], column_bits[None, :], 0)
-        # The other rules apply to whole words. A reshape would take the scores through shared memory.
+        # The other rules apply to whole words. A reshape would go through shared memory.
         absent = tl.zeros([QUERIES, 64], tl.int32)
         for half in tl.static_range(2):
             word, is_here = first // 32 + half, columns[None, :] // 32 == half

@@ -88,7 +88,7 @@ def test_a_dense_checkpoint_stays_dense_and_gets_its_bits_back(device):
     )
 
 
-@pytest.mark.parametrize(("accuracy", "precision"), [("full", "16bit"), ("routed", "8bit")])
+@pytest.mark.parametrize(("accuracy", "precision"), [("Full", "16bit"), ("routed", "8bit")])
 def test_each_expert_gets_the_attention_of_its_own_training(
     tmp_path, sparse_calls, accuracy, precision
 ):

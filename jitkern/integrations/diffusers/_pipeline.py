@@ -1,6 +1,7 @@
 """One call that gives each of a pipeline's models the patches that suit it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -77,7 +78,7 @@ def enable_pipeline(
     and gets that attention, with `sparsity` in place of its family's usual value if that is given.
     `gates` is as for `enable_sparse_attention`.
     """
-    if accuracy not in _PRECISIONS:
+    if (level := re.sub(r"[-_\s]", "", str(accuracy).lower())) not in _PRECISIONS:
         raise ValueError(f"accuracy is 'full', '8bit' or 'routed', not {accuracy!r}")
     if not isinstance(components := getattr(pipeline, "components", None), dict):
         raise TypeError(f"expected a diffusers pipeline, not {type(pipeline).__name__}")
@@ -87,7 +88,7 @@ def enable_pipeline(
     }
     if sparsity is not None and not any(isinstance(model, tuple(ADAPTERS)) for model in names):
         raise ValueError("sparsity was given, but sparse attention takes no model of this pipeline")
-    request = _Request(pipeline, accuracy, sparsity, gates)
+    request = _Request(pipeline, level, sparsity, gates)
     return PipelinePatch({name: model for model, name in names.items()}, request)
 
 
