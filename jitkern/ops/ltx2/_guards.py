@@ -12,7 +12,7 @@ from jitkern._cuda.devices import device_info
 from jitkern._cuda.torch_state import PLAIN_TENSORS, is_traced
 from jitkern._declare.kernel import Kernel
 from jitkern._declare.variant import record_declared
-from jitkern.ops._shared import checks
+from jitkern.ops._shared import checks, tally
 from jitkern.ops._shared.implementations import (
     Declined,
     explaining,
@@ -33,15 +33,20 @@ _FLOAT32 = torch.finfo(torch.float32)
 def fusion(function: Callable[P, R]) -> Callable[P, R | None]:
     """A function that returns None where this one declines."""
 
+    name = function.__name__
+
     @functools.wraps(function)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> R | None:
         if torch.compiler.is_compiling():  # logging would break the graph
+            tally.count(name, "torch", (("jitkern", "torch.compile fuses this itself"),))
             return None
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except Declined as reason:
-            note_choice("torch", {"portable": str(reason)}, function.__name__)
+            note_choice("torch", {"portable": str(reason)}, name)
             return None
+        tally.count(name, "jitkern")
+        return result
 
     return attempt
 
