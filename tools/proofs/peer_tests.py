@@ -117,6 +117,7 @@ def main() -> None:
             borrow_helpers(folder / "src")
         if (folder / "python/fastvideo_kernel").is_dir():
             name_private_helpers(folder / "python/fastvideo_kernel")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # which compiles for each of their random shapes
     sys.exit(pytest.main(sys.argv[1:], [sys.modules[__name__]]))
 
 
