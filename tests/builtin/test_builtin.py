@@ -27,7 +27,9 @@ FIRST_THEN_THE_REST = [slice(1), pytest.param(slice(1, None), marks=pytest.mark.
 def test_each_built_in_kernel_compiles_and_fits_on_its_archs(shared_entry, name, part, tmp_path):
     """One variant an arch, in turn. The install test builds every variant for sm_90."""
     kernel = KERNELS[name]
-    for turn, arch in [(n, arch) for n, arch in enumerate(KNOWN) if kernel.variants(arch)][part]:
+    swept = (100, 120) if kernel.variants(100) else ()  # by the next test
+    archs = [(n, arch) for n, arch in enumerate(KNOWN) if kernel.variants(arch)]
+    for turn, arch in [(n, arch) for n, arch in archs if arch not in swept][part]:
         variants = kernel.variants(arch)
         entry = shared_entry(variants[5 * turn % len(variants)], arch)
         assert entry.cubin.startswith(b"\x7fELF")
