@@ -3,6 +3,7 @@
 import torch
 
 from jitkern import ops
+from jitkern.ops._block_sparse import fastvideo  # noqa: F401 (it registers one of `every_op`)
 from tests.support import block_sparse as blocks
 from tests.support import neighborhood as windows
 from tests.support.devices import half
