@@ -16,6 +16,7 @@ from jitkern.integrations.diffusers._dense import BACKENDS, chosen_backend
 from jitkern.integrations.diffusers._schedule import Schedule, Setting, on_host, schedule_of
 from jitkern.ops._block_sparse.joint import gated_coarse_term
 from jitkern.ops._block_sparse.tiles import Layout
+from jitkern.ops._block_sparse.video import topk_for
 from jitkern.ops._routed.attention import routed_video_attention
 from jitkern.ops._shared.checks import needs_gradient
 from jitkern.ops._shared.registration import like_first
@@ -126,8 +127,7 @@ def _attend(
     layout = Layout((frames, height, width), schedule.tile)
     if schedule.counts_tokens and setting.sparsity:
         tiles = frames * height * width / math.prod(schedule.tile)
-        topk = max(math.ceil((1 - setting.sparsity) * tiles), 1)
-        setting = setting._replace(sparsity=None, topk=topk)
+        setting = setting._replace(sparsity=None, topk=topk_for(setting.sparsity, tiles))
     if segments is not None:
         count, *lengths = segments.tolist()
         layout = layout._replace(before=tuple(lengths[:count]), after=tuple(lengths[count:]))

@@ -72,8 +72,12 @@ def sparsity_or_topk(op: str, sparsity: float | None, topk: int | None) -> tuple
     return share, None
 
 
+def topk_for(sparsity: float, tiles: float) -> int:
+    return max(math.ceil((1 - sparsity) * tiles), 1)
+
+
 def kept_tiles(layout: Layout, sparsity: float, topk: int | None) -> int:
-    return max(math.ceil((1 - sparsity) * layout.tiles), 1) if topk is None else topk
+    return topk_for(sparsity, layout.tiles) if topk is None else topk
 
 
 def check_gate(op: str, name: str, gate: Tensor | None, q: Tensor, layout: Sequence[str]) -> None:
