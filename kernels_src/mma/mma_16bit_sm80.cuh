@@ -59,11 +59,8 @@ template <> struct Format<16> {
     return (first ^ channels % 4 * 32) + channels / 4 * PANEL_BYTES + 16 * keys * ROW_BYTES;
   }
 
-  template <class Tile> __device__ void copy_keys(int stage, const Tile& tile) const {
+  template <class Tile> __device__ void copy_tile(int stage, const Tile& tile) const {
     copy(keys(stage), head.k, head.k_token, tile);
-  }
-
-  template <class Tile> __device__ void copy_values(int stage, const Tile& tile) const {
     copy(values(stage), head.v, head.v_token, tile);
   }
 

@@ -73,11 +73,8 @@ template <> struct Format<8> {
     }
   }
 
-  template <class Tile> __device__ void copy_keys(int stage, const Tile& tile) const {
+  template <class Tile> __device__ void copy_tile(int stage, const Tile& tile) const {
     copy(keys(stage), head.k, tile);
-  }
-
-  template <class Tile> __device__ void copy_values(int stage, const Tile& tile) const {
     copy(values(stage), head.v, tile);
   }
 

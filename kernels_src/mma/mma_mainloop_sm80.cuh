@@ -107,18 +107,16 @@ __device__ inline void mainloop(Format& format, const Work& work, int steps, Wal
   auto tile = tile_at(0), next = tile_at(1);
   static_assert(Format::SHARED_BYTES <= JITKERN_SHARED_BYTES);
   constexpr bool IS_MASKED = decltype(tile)::IS_MASKED;
-  format.copy_keys(0, tile);
-  format.copy_values(0, tile);
+  format.copy_tile(0, tile);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const auto upcoming = tile_at(step + 2);
     const int stage = step & 1;
     cp_async_wait();
     __syncthreads();
-    format.copy_keys(stage ^ 1, next);
+    format.copy_tile(stage ^ 1, next);
     Scores scores;
     format.gemm_qk(stage, tile, scores);
-    format.copy_values(stage ^ 1, next);
     if constexpr (IS_MASKED) {
 #pragma unroll
       for (int i = 0; i < STRIPS * KEYS / 2; ++i) {
